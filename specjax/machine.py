@@ -1,0 +1,67 @@
+"""What this process may use of the machine."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+import jax
+import psutil
+
+from specjax.errors import ModelError, OptionError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores within the process's affinity and CPU quota, or SPECJAX_THREADS."""
+    if setting := os.environ.get("SPECJAX_THREADS"):
+        if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
+            raise OptionError(f"SPECJAX_THREADS must be from 1 to 1024, not {setting!r}.")
+        return int(setting)
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if quota:
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def free_memory() -> int:
+    """Bytes that can still be allocated on the default device."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    held = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """Refuses an allocation that would get the process killed."""
+    if size > (free := free_memory()):
+        raise ModelError(
+            f"Not enough memory for {what}: {size / 1e9:.1f} GB needed, {free / 1e9:.1f} GB free. "
+            + remedy
+        )
+
+
+def device_name() -> str:
+    """The default device, for reports."""
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return device.device_kind
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {usable_cores()} cores"
+
+
+def _numbers(*names: str) -> list[int]:
+    """The numbers in files of the control group; none if it sets no limit."""
+    try:
+        words = [word for name in names for word in (_CGROUP / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
