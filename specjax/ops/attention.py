@@ -1,0 +1,132 @@
+"""Causal attention against a cache that is indexed by position."""
+
+import math
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specjax.ops import native
+
+PADDING = 2**30
+"""The position of a token that only fills a static shape. It lies past the end of every cache, so
+JAX's own indexing drops the write."""
+
+MAX_HEAD_SIZE = 256  # kBlock in multiply.h
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KeyValues:
+    """One layer's cache: [batch, heads, capacity, size] for "jax", and panels for the kernels."""
+
+    keys: Array
+    values: Array
+    backend: str = field(metadata={"static": True})
+
+
+def empty_cache(
+    batch: int, heads: int, capacity: int, size: int, dtype: DTypeLike, backend: str
+) -> KeyValues:
+    """A cache for weights of the given dtype."""
+    if backend == "jax":
+        # XLA's CPU backend would widen a whole 16-bit cache for each write, and narrow it again.
+        dtype = jnp.float32 if jax.default_backend() == "cpu" else dtype
+        keys = values = (batch, heads, capacity, size)
+        return KeyValues(jnp.zeros(keys, dtype), jnp.zeros(values, dtype), backend)
+    width = native.panel_width(backend)
+    return KeyValues(
+        jnp.zeros((batch, heads, math.ceil(capacity / width), size, width), dtype),
+        jnp.zeros((batch, heads, math.ceil(size / width), capacity, width), dtype),
+        backend,
+    )
+
+
+def attention(
+    qkv: Float[Array, "batch tokens projections"],
+    positions: Int[Array, "batch tokens"],
+    cache: KeyValues,
+    *,
+    frequencies: np.ndarray | None,
+    scale: float,
+) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+    """Writes each token's key and value at its position, then attends to all up to that position.
+
+    `qkv` holds the queries' heads, then the keys' and the values'. `frequencies` are those of the
+    rotary embedding, if there is one.
+    """
+    if cache.backend != "jax":
+        return _native_attention(qkv, positions, cache, frequencies, scale)
+    kv_heads, size = cache.keys.shape[1], cache.keys.shape[3]
+    heads = qkv.reshape(*positions.shape, -1, size).swapaxes(1, 2)
+    queries, keys, values = heads[:, : -2 * kv_heads], *jnp.split(heads[:, -2 * kv_heads :], 2, 1)
+    if frequencies is not None:
+        queries, keys = (_rotate(x, positions, frequencies) for x in (queries, keys))
+    keys, values = _write(cache.keys, keys, positions), _write(cache.values, values, positions)
+    visible = jnp.arange(keys.shape[2])[None, None] <= positions[..., None]
+    return _attend(queries * scale, keys, values, visible), KeyValues(keys, values, "jax")
+
+
+def _rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
+    angles = positions[:, None, :, None].astype(jnp.float32) * frequencies[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _write(cache: Array, new: Array, positions: Array) -> Array:
+    rows, heads = jnp.ogrid[: cache.shape[0], : cache.shape[1]]
+    at = cache.at[rows[..., None], heads[..., None], positions[:, None]]
+    return at.set(new.astype(cache.dtype), mode="drop")
+
+
+def _attend(queries: Array, keys: Array, values: Array, visible: Array) -> Array:
+    batch, _, tokens, size = queries.shape
+    grouped = queries.reshape(batch, keys.shape[1], -1, tokens, size).astype(keys.dtype)
+    scores = jnp.einsum("bhgtd,bhsd->bhgts", grouped, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+    mixed = jnp.einsum(
+        "bhgts,bhsd->bhgtd",
+        weights.astype(values.dtype),
+        values,
+        preferred_element_type=jnp.float32,
+    )
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1)
+
+
+def _native_attention(
+    qkv: Array, positions: Array, cache: KeyValues, frequencies: np.ndarray | None, scale: float
+) -> tuple[Array, KeyValues]:
+    batch, kv_heads, _, size, _ = cache.keys.shape
+    group = qkv.shape[-1] // (kv_heads * size) - 2
+    rotary = None if frequencies is None else jnp.asarray(frequencies)
+    native.check_shapes(
+        (qkv, (batch, positions.shape[1], (group + 2) * kv_heads * size)),
+        (positions, qkv.shape[:2]),
+        (rotary, (size // 2,)),
+    )
+    if size > MAX_HEAD_SIZE:
+        raise ValueError(f"The kernels take heads of up to {MAX_HEAD_SIZE} features, not {size}.")
+    mixed, keys, values = jax.ffi.ffi_call(
+        "specjax_attention",
+        (
+            jax.ShapeDtypeStruct((*positions.shape, group * kv_heads * size), jnp.float32),
+            jax.ShapeDtypeStruct(cache.keys.shape, cache.keys.dtype),
+            jax.ShapeDtypeStruct(cache.values.shape, cache.values.dtype),
+        ),
+        input_output_aliases={3: 1, 4: 2},
+        vmap_method="sequential",
+    )(
+        native.operand(qkv),
+        positions.astype(jnp.int32),
+        native.operand(rotary),
+        cache.keys,
+        cache.values,
+        isa=cache.backend,
+        format=native.format_code(cache.keys.dtype),
+        scale=np.float32(scale),
+    )
+    return mixed, KeyValues(keys, values, cache.backend)

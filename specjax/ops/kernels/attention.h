@@ -1,0 +1,154 @@
+// Attention that reads only the positions that a query can see.
+//
+// Keys and values are cached as packed matrices, so both of its products are `multiply`.
+#pragma once
+
+#include "multiply.h"
+#include "threads.h"
+
+namespace specjax::SPECJAX_ISA {
+
+SPECJAX_INLINE bool is_live(const Attention& job, int64_t token) {
+  return job.positions[token] >= 0 && job.positions[token] < job.capacity;
+}
+
+// Each token's cosines and then its sines, or null.
+inline const float* rotations(const Attention& job) {
+  if (!job.frequencies) return nullptr;
+  const int64_t tokens = job.batch * job.tokens, half = job.head_size / 2;
+  auto* table = static_cast<float*>(scratch(Use::kJob, tokens * job.head_size * sizeof(float)));
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (!is_live(job, token)) continue;
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = float(job.positions[token]) * job.frequencies[i];
+      table[token * job.head_size + i] = __builtin_cosf(angle);
+      table[token * job.head_size + half + i] = __builtin_sinf(angle);
+    }
+  }
+  return table;
+}
+
+// One key-value head of one row of the batch, with the query heads that share it.
+template <class T>
+class Head {
+ public:
+  Head(const Attention& job, const float* rotations, int64_t index)
+      : job_(job),
+        rotations_(rotations),
+        size_(job.head_size),
+        head_(index % job.kv_heads),
+        start_(index / job.kv_heads * job.tokens),
+        keys_(static_cast<T*>(job.keys) + index * round_up(job.capacity, kWidth) * size_),
+        values_(static_cast<T*>(job.values) + index * round_up(size_, kWidth) * job.capacity) {}
+
+  void run() const {
+    for (int64_t token = start_; token < start_ + job_.tokens; ++token)
+      if (is_live(job_, token)) append(token);
+
+    const int64_t group = job_.heads / job_.kv_heads;
+    Query queries[kTileRows];
+    int count = 0;
+    for (int64_t token = start_; token < start_ + job_.tokens; ++token) {
+      for (int64_t head = head_ * group; head < (head_ + 1) * group; ++head) {
+        float* out = job_.out + (token * job_.heads + head) * size_;
+        __builtin_memset(out, 0, size_ * sizeof(float));
+        if (is_live(job_, token)) queries[count++] = {token, head, job_.positions[token] + 1, out};
+        if (count == kTileRows) attend(queries, count), count = 0;
+      }
+    }
+    if (count > 0) attend(queries, count);
+  }
+
+ private:
+  struct Query {
+    int64_t token, head, length;
+    float* out;
+  };
+
+  const float* projection(int64_t token, int64_t head) const {
+    return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + head) * size_;
+  }
+
+  void rotate(int64_t token, int64_t head, float* __restrict out) const {
+    const float* x = projection(token, head);
+    if (!rotations_) return (void)__builtin_memcpy(out, x, size_ * sizeof(float));
+    const int64_t half = size_ / 2;
+    const float *cos = rotations_ + token * size_, *sin = cos + half;
+    for (int64_t i = 0; i < half; ++i) {
+      out[i] = x[i] * cos[i] - x[half + i] * sin[i];
+      out[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
+    }
+  }
+
+  void append(int64_t token) const {
+    const int64_t position = job_.positions[token];
+    const float* value = projection(token, job_.heads + job_.kv_heads + head_);
+    float key[kBlock];
+    rotate(token, job_.heads + head_, key);
+    for (int64_t i = 0; i < size_; ++i) {
+      keys_[position / kWidth * size_ * kWidth + T::at(i, position % kWidth)] = T::from(key[i]);
+      values_[i / kWidth * job_.capacity * kWidth + T::at(position, i % kWidth)] = T::from(value[i]);
+    }
+  }
+
+  // Turns one query's scores, `stride` blocks apart, into weights and returns their sum.
+  float soften(Inputs<T>* scores, int64_t stride, int64_t length, int64_t padded) const {
+    const auto at = [&](int64_t i) { return scores[i / kBlock * stride].values + i % kBlock; };
+    Floats peaks = splat(-__builtin_inff()), totals = {};
+    for (int64_t i = 0; i < length; i += kLanes)
+      peaks = max(peaks, first(length - i, load(at(i)), -__builtin_inff()));
+    const float peak = largest(peaks);
+    for (int64_t i = 0; i < padded; i += kLanes) {
+      const Floats weights = first(length - i, exp((load(at(i)) - peak) * job_.scale), 0.0f);
+      store(at(i), weights);
+      totals += weights;
+    }
+    return sum(totals);
+  }
+
+  void attend(const Query* queries, int count) const {
+    int64_t longest = 0;
+    Inputs<T> rotated[kTileRows];
+    for (int i = 0; i < count; ++i) {
+      rotate(queries[i].token, queries[i].head, rotated[i].values);
+      longest = max(longest, queries[i].length);
+    }
+
+    constexpr int64_t ahead = kPrefetchBytes / sizeof(T);
+    const int64_t bytes = ceil_div(longest, kBlock) * count * sizeof(Inputs<T>);
+    auto* scores = static_cast<Inputs<T>*>(__builtin_memset(scratch(Use::kTask, bytes), 0, bytes));
+    for (int64_t k = 0; k < longest; k += kBlock) {
+      float* sums = scores[k / kBlock * count].values;
+      const int64_t panels = ceil_div(min<int64_t>(kBlock, longest - k), kWidth);
+      multiply<T>({rotated, keys_ + k * size_, size_ * kWidth, size_, kTilePanels * size_ * kWidth, sums, kBlock}, count, panels);
+    }
+
+    float totals[kTileRows];
+    for (int i = 0; i < count; ++i) totals[i] = soften(scores + i, count, queries[i].length, longest);
+
+    const int64_t columns = round_up(size_, kWidth);
+    alignas(64) float mixed[kTileRows * kBlock];
+    __builtin_memset(mixed, 0, count * columns * sizeof(float));
+    for (int64_t k = 0; k < longest; k += kBlock) {
+      const Inputs<T>* weights = scores + k / kBlock * count;
+      const int64_t depth = min<int64_t>(kBlock, longest - k), stride = job_.capacity * kWidth;
+      multiply<T>({weights, values_ + k * kWidth, stride, depth, ahead, mixed, columns}, count, columns / kWidth);
+    }
+    for (int i = 0; i < count; ++i)
+      for (int64_t d = 0; d < size_; ++d) queries[i].out[d] = mixed[i * columns + d] / totals[i];
+  }
+
+  const Attention& job_;
+  const float* rotations_;
+  const int64_t size_, head_, start_;
+  T *const keys_, *const values_;
+};
+
+inline void attention(const Attention& job) {
+  const float* table = rotations(job);
+  with_float_format(job.format, [&](auto t) {
+    parallel_for(job.batch * job.kv_heads, [&](int64_t i) { Head<decltype(t)>(job, table, i).run(); });
+  });
+}
+
+}  // namespace specjax::SPECJAX_ISA

@@ -1,0 +1,105 @@
+// The library's entry points: handlers for XLA, and plain C functions for ctypes.
+// Shapes are checked in Python, when a call is traced.
+#include <string>
+#include <string_view>
+
+#include "kernels.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+#define SPECJAX_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace specjax {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+
+// An empty array stands for an operand that is absent.
+float* optional(const Floats& array) {
+  return array.element_count() ? array.typed_data() : nullptr;
+}
+
+template <class Function>
+ffi::Error with_kernels(std::string_view name, Function function) {
+  const Kernels* kernels = find_kernels(std::string(name).c_str());
+  if (!kernels) return ffi::Error::InvalidArgument("this processor cannot run " + std::string(name));
+  function(*kernels);
+  return ffi::Error::Success();
+}
+
+ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, Floats scales,
+                  Floats norm_scale, Floats norm_bias, Floats bias, Floats residual,
+                  ffi::Result<Floats> out, std::string_view isa, int32_t format, int64_t inputs,
+                  int32_t prologue, float epsilon) {
+  const Matrix weight = {Format(format), panels.untyped_data(), optional(scales),
+                         out->dimensions().back(), inputs};
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.linear({weight, int64_t(live.element_count()), x.typed_data(), live.typed_data(),
+                    Prologue(prologue), epsilon, optional(norm_scale), optional(norm_bias),
+                    optional(bias), optional(residual), out->typed_data()});
+  });
+}
+
+// The cache's results alias its operands, so it is updated in place.
+ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, ffi::AnyBuffer, ffi::AnyBuffer,
+                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> keys,
+                     ffi::Result<ffi::AnyBuffer> values, std::string_view isa, int32_t format,
+                     float scale) {
+  const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
+  const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
+  const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.attention({Format(format), batch, tokens, heads, kv_heads, head_size, capacity,
+                       qkv.typed_data(), positions.typed_data(), optional(frequencies), scale,
+                       keys->untyped_data(), values->untyped_data(), out->typed_data()});
+  });
+}
+
+ffi::Error take_rows(Ints ids, ffi::AnyBuffer panels, Floats scales, ffi::Result<Floats> out,
+                     std::string_view isa, int32_t format, int64_t outputs) {
+  const Matrix matrix = {Format(format), panels.untyped_data(), optional(scales), outputs,
+                         out->dimensions().back()};
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.take_rows(matrix, ids.typed_data(), ids.element_count(), out->typed_data());
+  });
+}
+
+}  // namespace
+
+// clang-format off
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<ffi::Buffer<ffi::PRED>>().Arg<ffi::AnyBuffer>().Arg<Floats>()
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<int64_t>("inputs")
+    .Attr<int32_t>("prologue").Attr<float>("epsilon"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+    .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
+    .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
+    .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>()
+    .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<int64_t>("outputs"));
+#pragma GCC visibility pop
+// clang-format on
+
+SPECJAX_EXPORT int specjax_ffi_version() { return XLA_FFI_API_MAJOR * 1000 + XLA_FFI_API_MINOR; }
+
+SPECJAX_EXPORT void specjax_set_threads(int count) { set_thread_count(count); }
+
+// Zero for an instruction set that cannot run here.
+SPECJAX_EXPORT int specjax_panel_width(const char* isa) {
+  const Kernels* kernels = find_kernels(isa);
+  return kernels ? kernels->width : 0;
+}
+
+SPECJAX_EXPORT void specjax_pack(const char* isa, const void* rows, Format format, Format packed,
+                                 void* panels, float* scales, int64_t outputs, int64_t inputs) {
+  find_kernels(isa)->pack(rows, format, {packed, panels, scales, outputs, inputs});
+}
+
+}  // namespace specjax

@@ -1,0 +1,61 @@
+// What the kernels compute, free of XLA's types and of any one instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace specjax {
+
+// The numbers are shared with native.py.
+enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8 };
+enum class Prologue : int32_t { kNone, kRmsNorm, kLayerNorm, kSwiglu, kGelu };
+
+// Inputs that share one scale when they are rounded to int8. Rows of int8 weights are padded to it.
+constexpr int kGroup = 64;
+
+// A matrix [outputs, inputs] stored as panels [ceil(outputs / width), depth, width], so that one
+// pass down a panel reads memory in order and yields `width` outputs.
+struct Matrix {
+  Format format;
+  void* panels;
+  float* scales;  // One for each output; int8 only.
+  int64_t outputs, inputs;
+};
+
+// out = residual + bias + prologue(x) @ weight.T for live rows, and zero for the others.
+struct Linear {
+  Matrix weight;
+  int64_t rows;
+  const float* x;
+  const bool* live;
+  Prologue prologue;
+  float epsilon;
+  const float *norm_scale, *norm_bias, *bias, *residual;  // Each may be null.
+  float* out;
+};
+
+// Rotates, appends to the cache and attends. A position outside the capacity is padding.
+struct Attention {
+  Format format;
+  int64_t batch, tokens, heads, kv_heads, head_size, capacity;
+  const float* qkv;          // [batch, tokens, heads + 2 * kv_heads, head_size]
+  const int32_t* positions;  // [batch, tokens]
+  const float* frequencies;  // [head_size / 2], or null for no rotation
+  float scale;
+  void* keys;    // [batch, kv_heads] matrices of [capacity, head_size]
+  void* values;  // [batch, kv_heads] matrices of [head_size, capacity]
+  float* out;    // [batch, tokens, heads, head_size]
+};
+
+// The kernels as compiled for one instruction set.
+struct Kernels {
+  int width;
+  void (*linear)(const Linear&);
+  void (*attention)(const Attention&);
+  void (*pack)(const void* rows, Format format, const Matrix& into);
+  void (*take_rows)(const Matrix&, const int32_t* ids, int64_t count, float* out);
+};
+
+// Null unless the library holds kernels of that name and this processor can run them.
+const Kernels* find_kernels(const char* name);
+
+}  // namespace specjax

@@ -1,0 +1,91 @@
+// A linear layer, from one row to a whole prompt.
+#pragma once
+
+#include "prologue.h"
+#include "threads.h"
+
+namespace specjax::SPECJAX_ISA {
+
+// Rows taken at once: one block of each fits in L2.
+constexpr int kSlabRows = 192;
+
+// Some of the live rows, with their inputs as [block, row].
+template <class T>
+struct Slab {
+  const int64_t* rows;
+  int64_t count;
+  Inputs<T>* inputs;
+};
+
+template <class T>
+void read_row(const Linear& job, const Slab<T>& slab, int64_t i) {
+  const int64_t depth = depth_of(job.weight);
+  auto* row = static_cast<float*>(scratch(Use::kRow, round_up(depth, kGroup) * sizeof(float)));
+  apply_prologue(job, slab.rows[i], row);
+  for (int64_t k = 0; k < depth; k += kBlock)
+    fill(slab.inputs[k / kBlock * slab.count + i], row + k, min<int64_t>(kBlock, depth - k));
+}
+
+inline void write_row(const Linear& job, int64_t row, const float* sums, int64_t start, int64_t end) {
+  const int64_t offset = row * job.weight.outputs;
+  for (int64_t i = start; i < end; i += kLanes) {
+    Floats value = load(sums + i - start);
+    if (job.weight.scales) value *= load_some(job.weight.scales + i, end - i);
+    if (job.bias) value += load_some(job.bias + i, end - i);
+    if (job.residual) value += load_some(job.residual + offset + i, end - i);
+    store_some(job.out + offset + i, value, end - i);
+  }
+}
+
+template <class T>
+void multiply_panels(const Linear& job, const Slab<T>& slab, int64_t start, int64_t end) {
+  const int64_t depth = depth_of(job.weight), stride = depth * kWidth;
+  const int64_t columns = (end - start) * kWidth, bytes = slab.count * columns * sizeof(float);
+  auto* sums = static_cast<float*>(__builtin_memset(scratch(Use::kTask, bytes), 0, bytes));
+  const T* panels = static_cast<const T*>(job.weight.panels) + start * stride;
+
+  // Few rows run down their panels side by side. Many rows take one block of each panel in turn.
+  const int64_t ahead = slab.count > 2 * kTileRows ? stride : kPrefetchBytes / sizeof(T);
+  for (int64_t k = 0; k < depth; k += kBlock) {
+    const Inputs<T>* x = slab.inputs + k / kBlock * slab.count;
+    const int64_t size = min<int64_t>(kBlock, depth - k);
+    multiply<T>({x, panels + k * kWidth, stride, size, ahead, sums, columns}, slab.count, end - start);
+  }
+  for (int64_t i = 0; i < slab.count; ++i)
+    write_row(job, slab.rows[i], sums + i * columns, start * kWidth, min(end * kWidth, job.weight.outputs));
+}
+
+template <class T>
+void multiply_slab(const Linear& job, const int64_t* rows, int64_t count) {
+  const int64_t blocks = ceil_div(depth_of(job.weight), kBlock) * count;
+  const Slab<T> slab = {rows, count, static_cast<Inputs<T>*>(scratch(Use::kJob, blocks * sizeof(Inputs<T>)))};
+  if (count <= 2) {
+    for (int64_t i = 0; i < count; ++i) read_row(job, slab, i);
+  } else {
+    parallel_for(count, [&](int64_t i) { read_row(job, slab, i); });
+  }
+
+  const int64_t panels = ceil_div(job.weight.outputs, kWidth);
+  const int64_t together = count > 2 * kTileRows ? 8 : max<int64_t>(1, min<int64_t>(kTilePanels, kTileRows / count));
+  const int64_t tasks = min(panels, round_up(ceil_div(panels, together), thread_count()));
+  parallel_for(tasks, [&](int64_t i) {
+    multiply_panels(job, slab, panels * i / tasks, panels * (i + 1) / tasks);
+  });
+}
+
+inline void linear(const Linear& job) {
+  int64_t rows[kSlabRows], count = 0;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    if (job.live[row]) {
+      rows[count++] = row;
+    } else {
+      __builtin_memset(job.out + row * job.weight.outputs, 0, job.weight.outputs * sizeof(float));
+    }
+    if (count == kSlabRows || (count > 0 && row + 1 == job.rows)) {
+      with_format(job.weight.format, [&](auto t) { multiply_slab<decltype(t)>(job, rows, count); });
+      count = 0;
+    }
+  }
+}
+
+}  // namespace specjax::SPECJAX_ISA

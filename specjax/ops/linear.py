@@ -1,0 +1,137 @@
+"""A linear layer, together with the norm or activation before it and the residual after it.
+
+They are one operation so that a decoder layer is five calls to the CPU kernels, and so that no
+reduction is left to XLA, whose sums differ in their last bit between one row and several.
+"""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.ops import native
+from specjax.ops.weights import Packed, Quantized, Weight
+
+Activation = Literal["swiglu", "gelu"]
+
+_PROLOGUES = (None, "rms", "layer", "swiglu", "gelu")  # Prologue in kernels.h
+
+
+class Norm(NamedTuple):
+    """RMSNorm, or LayerNorm, which also subtracts the mean."""
+
+    kind: Literal["rms", "layer"]
+    epsilon: float
+    scale: Array
+    bias: Array | None = None
+
+
+def linear(
+    x: Float[Array, "*rows features"],
+    weight: Weight,
+    *,
+    live: Bool[Array, "*rows"],
+    before: Norm | Activation | None = None,
+    bias: Float[Array, " outputs"] | None = None,
+    residual: Float[Array, "*rows outputs"] | None = None,
+) -> Float[Array, "*rows outputs"]:
+    """residual + before(x) @ weight.T + bias, in float32.
+
+    "swiglu" takes the gates and then the values, so twice the weight's inputs. Rows that are not
+    live cost the kernels nothing, and their results are unspecified.
+    """
+    if isinstance(weight, Packed):
+        return _native_linear(x, weight, live, before, bias, residual)
+    y = _multiply(_apply(before, x), weight)
+    if bias is not None:
+        y += jnp.broadcast_to(bias.astype(y.dtype), y.shape)
+    return y if residual is None else residual + y
+
+
+def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+    """An embedding lookup, in float32. Ids outside the matrix are clipped."""
+    if isinstance(weight, Packed):
+        outputs, inputs = weight.shape
+        result = jax.ShapeDtypeStruct((*ids.shape, inputs), jnp.float32)
+        return jax.ffi.ffi_call("specjax_take_rows", result, vmap_method="sequential")(
+            ids.astype(jnp.int32),
+            weight.panels,
+            native.operand(weight.scales),
+            isa=weight.isa,
+            format=native.format_code(weight.panels.dtype),
+            outputs=np.int64(outputs),
+        )
+    if isinstance(weight, Quantized):
+        return take_rows(weight.values, ids) * take_rows(weight.scales[:, None], ids)
+    return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+def _apply(before: Norm | Activation | None, x: Array) -> Array:
+    if before is None:
+        return x
+    if isinstance(before, Norm):
+        return _normalize(before, x)
+    if before == "gelu":
+        return jax.nn.gelu(x, approximate=True)
+    gates, values = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gates) * values
+
+
+def _normalize(norm: Norm, x: Array) -> Array:
+    if norm.kind == "layer":
+        x -= x.mean(-1, keepdims=True)
+    x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + norm.epsilon)
+    x *= jnp.broadcast_to(norm.scale.astype(x.dtype), x.shape)
+    return x if norm.bias is None else x + jnp.broadcast_to(norm.bias.astype(x.dtype), x.shape)
+
+
+def _multiply(x: Array, weight: Array | Quantized) -> Array:
+    if isinstance(weight, Quantized):
+        y = _dot(x.astype(jnp.bfloat16), weight.values)
+        return y * jnp.broadcast_to(weight.scales, y.shape)
+    return _dot(x.astype(weight.dtype), weight)
+
+
+def _dot(x: Array, matrix: Array) -> Array:
+    rows = x.reshape(-1, x.shape[-1])
+    count = len(rows)
+    if count == 1 and matrix.dtype != jnp.float32 and jax.default_backend() == "cpu":
+        # XLA's CPU backend is many times slower on one narrow row than on two.
+        rows = jnp.pad(rows, ((0, 1), (0, 0)))
+    y = jax.lax.dot_general(rows, matrix, (([1], [1]), ([], [])), preferred_element_type=jnp.float32)
+    return y[:count].reshape(*x.shape[:-1], -1)
+
+
+def _native_linear(
+    x: Array,
+    weight: Packed,
+    live: Array,
+    before: Norm | Activation | None,
+    bias: Array | None,
+    residual: Array | None,
+) -> Array:
+    outputs, inputs = weight.shape
+    norm = before if isinstance(before, Norm) else None
+    prologue = before.kind if isinstance(before, Norm) else before
+    norm_scale, norm_bias = (norm.scale, norm.bias) if norm else (None, None)
+    native.check_shapes(
+        (x, (*live.shape, 2 * inputs if prologue == "swiglu" else inputs)),
+        (norm_scale, (inputs,)),
+        (norm_bias, (inputs,)),
+        (bias, (outputs,)),
+        (residual, (*live.shape, outputs)),
+    )
+    result = jax.ShapeDtypeStruct((*live.shape, outputs), jnp.float32)
+    return jax.ffi.ffi_call("specjax_linear", result, vmap_method="sequential")(
+        native.operand(x),
+        live,
+        weight.panels,
+        *map(native.operand, (weight.scales, norm_scale, norm_bias, bias, residual)),
+        isa=weight.isa,
+        format=native.format_code(weight.panels.dtype),
+        inputs=np.int64(inputs),
+        prologue=np.int32(_PROLOGUES.index(prologue)),
+        epsilon=np.float32(norm.epsilon if norm else 0),
+    )

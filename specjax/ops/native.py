@@ -1,0 +1,124 @@
+"""Finds the compiled CPU kernels, registers them with XLA and chooses their instruction set."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import re
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from specjax.errors import OptionError
+from specjax.machine import usable_cores
+
+INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
+
+_LIBRARY = "libspecjax_kernels.so"
+_FORMATS = ("float32", "bfloat16", "float16", "int8")
+
+
+class KernelsUnavailableError(Exception):
+    """The kernels were not built, or cannot be used with this jaxlib."""
+
+
+def choose_backend(backend: str | None) -> str:
+    """Resolves a user's choice to "jax" or to an instruction set that runs here."""
+    backend = backend or os.environ.get("SPECJAX_BACKEND") or "auto"
+    if backend == "auto":
+        return _automatic_backend()
+    if backend == "jax":
+        return backend
+    if backend not in ("native", *INSTRUCTION_SETS):
+        raise OptionError(
+            f"Unknown backend {backend!r}. Use auto, jax, native, or one of "
+            f"{', '.join(INSTRUCTION_SETS)}."
+        )
+    try:
+        usable = instruction_sets()
+    except KernelsUnavailableError as error:
+        raise OptionError(f"Backend {backend!r} cannot be used: {error}. Use 'jax'.") from error
+    if backend != "native" and backend not in usable:
+        raise OptionError(f"This processor cannot run {backend}. Use {' or '.join(usable)}.")
+    return usable[0] if backend == "native" else backend
+
+
+@functools.cache
+def _automatic_backend() -> str:
+    if jax.default_backend() != "cpu":
+        return "jax"
+    try:
+        return instruction_sets()[0]
+    except KernelsUnavailableError as error:
+        warnings.warn(
+            f"specjax is running on plain JAX, which is slower on a CPU: {error}. "
+            "Install it again with a C++ compiler (GCC or Clang) to build its kernels.",
+            stacklevel=2,
+        )
+        return "jax"
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, fastest first."""
+    return [isa for isa in INSTRUCTION_SETS if panel_width(isa)]
+
+
+def panel_width(isa: str) -> int:
+    """How many outputs the kernels of an instruction set keep side by side."""
+    return library().specjax_panel_width(isa.encode())
+
+
+def format_code(dtype: DTypeLike) -> np.int32:
+    """The kernels' number for a dtype."""
+    return np.int32(_FORMATS.index(jnp.dtype(dtype).name))
+
+
+def operand(array: jax.Array | None) -> jax.Array:
+    """A float32 operand, where an empty one stands for None."""
+    return jnp.zeros(0, jnp.float32) if array is None else array.astype(jnp.float32)
+
+
+def check_shapes(*expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:
+    """The kernels trust the shapes of their operands, so each call checks them as it is traced."""
+    for array, shape in expected:
+        if array is not None and array.shape != shape:
+            raise ValueError(f"A kernel expected an operand of shape {shape}, not {array.shape}.")
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The kernels' library, registered with XLA."""
+    # This also starts the backend. A handler that is registered earlier and then refused takes the
+    # whole backend down with it, where now it only raises.
+    if jax.default_backend() != "cpu":
+        raise KernelsUnavailableError(f"JAX's default device is a {jax.default_backend()}")
+    try:
+        kernels = ctypes.CDLL(str(_library_path()))
+        if kernels.specjax_ffi_version() > _jaxlib_ffi_version():
+            raise KernelsUnavailableError("the kernels were built for a newer jaxlib")
+        for name in ("specjax_linear", "specjax_attention", "specjax_take_rows"):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels[name]), platform="cpu")
+    except (OSError, AttributeError, RuntimeError) as error:
+        raise KernelsUnavailableError(f"the kernels did not load ({error})") from error
+    kernels.specjax_set_threads(usable_cores())
+    return kernels
+
+
+def _library_path() -> Path:
+    # An editable install keeps the library in the environment, away from the sources.
+    installs = importlib.metadata.distributions(name="specjax")
+    folders = [Path(__file__).parent, *(Path(str(d.locate_file("specjax/ops"))) for d in installs)]
+    for folder in folders:
+        if (folder / _LIBRARY).is_file():
+            return folder / _LIBRARY
+    raise KernelsUnavailableError("the kernels were not built")
+
+
+def _jaxlib_ffi_version() -> int:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    return int(version["MAJOR"]) * 1000 + int(version["MINOR"])
