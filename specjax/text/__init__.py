@@ -1,0 +1,1 @@
+"""Text on the host: the tokenizer, chat templates and files of prompts."""

@@ -1,0 +1,68 @@
+"""Chat templates, in the dialect of Jinja that Hugging Face checkpoints are written in."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from specjax.errors import ModelError, PromptError
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+    """The conversation as text, ending where the assistant's reply begins."""
+    check_messages(messages)
+    compiled = _compile(template)
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+    try:
+        return compiled.render({**defaults, **variables, "messages": messages})
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise PromptError(f"The model's chat template refused the messages: {error}") from error
+
+
+def check_messages(messages: Messages) -> None:
+    """Refuses what a template would silently leave out."""
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise PromptError(f"Message {number} needs a 'role' and a 'content': {message!r:.80}")
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise PromptError(f"Message {number} needs text as its 'content': {message!r:.80}")
+    if not any(message.get("content") for message in messages):
+        raise PromptError("The prompt is empty. Give at least one message with some content.")
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for trainers, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelError(
+            f"The model's chat template is not valid (line {error.lineno}: {error.message}). "
+            "Mend it, or give the prompt as raw text."
+        ) from error
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

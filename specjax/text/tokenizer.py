@@ -1,0 +1,129 @@
+"""A checkpoint's tokenizer, with its chat template."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from specjax.errors import ModelError, PromptError
+from specjax.files import read_json, read_text
+from specjax.text import chat
+
+
+class Tokenizer:
+    """Text to ids and back. Two that were read from the same contents are equal."""
+
+    def __init__(self, definition: str, template: str | None, special: Mapping[str, str]) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._special = dict(special)
+        self._digest = hashlib.sha256(f"{definition}{template}{special}".encode()).digest()
+        self.chat_template = template
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def encode(self, prompt: str | chat.Messages) -> list[int]:
+        """The ids of raw text, or of messages under the chat template."""
+        if isinstance(prompt, str):
+            return self._encode(prompt, add_special_tokens=True)
+        if self.chat_template is None:
+            raise PromptError("This model has no chat template. Give the prompt as a string.")
+        text = chat.render(self.chat_template, prompt, self._special)
+        return self._encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of ids, special tokens included."""
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
+
+    def conflict_with(self, other: "Tokenizer") -> tuple[int, str, str] | None:
+        """The first id that is another token there. Added tokens may have been renamed."""
+        if self == other:
+            return None
+        mine, theirs = self._vocabulary, other._vocabulary
+        renamed = self._added & other._added
+        differing = [i for i, token in mine.items() if theirs.get(i, token) != token]
+        first = min((i for i in differing if i not in renamed), default=None)
+        return None if first is None else (first, mine[first], theirs[first])
+
+    @functools.cached_property
+    def _vocabulary(self) -> dict[int, str]:
+        return {i: token for token, i in self._tokenizer.get_vocab().items()}
+
+    @property
+    def _added(self) -> set[int]:
+        return set(self._tokenizer.get_added_tokens_decoder())
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"The prompt is not valid Unicode at offset {error.start}.") from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+class TextStream:
+    """Decodes tokens as they come, holding back a character until all its bytes are there."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+        self._held.append(token)
+        try:
+            text = self._stream.step(self._tokenizer._tokenizer, token)
+        except Exception:  # `tokenizers` raises nothing narrower.
+            # With byte fallback, a stray byte spoils the valid bytes before it, which have gone.
+            return self.flush()
+        if text is not None:
+            self._held.clear()
+        return text or ""
+
+    def flush(self) -> str:
+        """What was held back, now that nothing will complete it."""
+        held, self._held = self._held, []
+        self._stream = DecodeStream(skip_special_tokens=False)
+        return self._tokenizer.decode(held)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer in a checkpoint's folder, if it has one."""
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        return None
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    arguments = read_text(path), _template(folder, settings), _special_tokens(settings)
+    try:
+        return Tokenizer(*arguments)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ModelError(f"{path} is damaged ({error}). Download or copy it again.") from error
+
+
+def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return {entry.get("name"): entry.get("template") for entry in template}.get("default")
+    return template
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in sorted(settings.items())
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
