@@ -1,0 +1,58 @@
+"""The shape of a decoder, whatever family it comes from."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from specjax.ops import Activation
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary position embedding, optionally slowed down by `factor` for a longer context.
+
+    With `ramp`, as in Llama 3, a frequency is slowed only as far as it turns rarely within the
+    original context: fully below `low` turns, and not at all above `high`.
+    """
+
+    theta: float
+    factor: float = 1.0
+    ramp: tuple[int, float, float] | None = None
+    """The original context, `low` and `high`."""
+
+    def frequencies(self, size: int) -> np.ndarray:
+        """Radians for each position, for each pair of a head's features."""
+        # Rounded to float32 where training rounded: at long positions the difference shows.
+        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+        base = 1 / (self.theta ** exponents.astype(np.float64)).astype(np.float32)
+        if self.ramp is None:
+            return base / np.float32(self.factor)
+        context, low, high = self.ramp
+        kept = np.clip((context * base / (2 * math.pi) - low) / (high - low), 0, 1)
+        return ((1 - kept) * base / self.factor + kept * base).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything about a decoder but its weights."""
+
+    vocab_size: int
+    context_length: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm: Literal["rms", "layer"]
+    epsilon: float
+    activation: Activation
+    rotary: Rotary | None
+    """None for learned positions."""
+    tied: bool
+    """Whether the embedding is also the output head."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False

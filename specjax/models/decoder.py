@@ -1,0 +1,118 @@
+"""The decoder-only transformer that every family runs on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax import ops
+from specjax.models.config import Config
+
+Cache = tuple[ops.KeyValues, ...]
+Weights = Mapping[str, Any]
+
+
+def _value(parameter: nnx.Param | None) -> Any:
+    return None if parameter is None else parameter.get_value()
+
+
+class Affine(nnx.Module):
+    """A weight, and a bias if the checkpoint has one."""
+
+    def __init__(self, weights: Weights, name: str) -> None:
+        bias = weights.get(f"{name}.bias")
+        self.weight = nnx.Param(weights[f"{name}.weight"])
+        self.bias = None if bias is None else nnx.Param(bias)
+
+
+class Norm(Affine):
+    """A norm's parameters. The linear layer that follows applies it."""
+
+    def operation(self, config: Config) -> ops.Norm:
+        return ops.Norm(config.norm, config.epsilon, _value(self.weight), _value(self.bias))
+
+
+class Linear(Affine):
+    """A linear layer, or by `take` an embedding."""
+
+    def __call__(
+        self,
+        x: Float[Array, "batch tokens features"],
+        live: Bool[Array, "batch tokens"],
+        before: ops.Norm | ops.Activation | None = None,
+        residual: Array | None = None,
+    ) -> Float[Array, "batch tokens outputs"]:
+        weight, bias = _value(self.weight), _value(self.bias)
+        return ops.linear(x, weight, live=live, before=before, bias=bias, residual=residual)
+
+    def take(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
+        return ops.take_rows(_value(self.weight), ids)
+
+
+class Layer(nnx.Module):
+    """Attention and then a feed-forward network, each behind a norm."""
+
+    def __init__(self, config: Config, weights: Weights, name: str) -> None:
+        self.config = config
+        self.attention_norm = Norm(weights, f"{name}.attention_norm")
+        self.qkv = Linear(weights, f"{name}.qkv")
+        self.output = Linear(weights, f"{name}.output")
+        self.mlp_norm = Norm(weights, f"{name}.mlp_norm")
+        self.up = Linear(weights, f"{name}.up")
+        self.down = Linear(weights, f"{name}.down")
+
+    def __call__(
+        self,
+        x: Float[Array, "batch tokens width"],
+        positions: Int[Array, "batch tokens"],
+        live: Bool[Array, "batch tokens"],
+        cache: ops.KeyValues,
+    ) -> tuple[Float[Array, "batch tokens width"], ops.KeyValues]:
+        config = self.config
+        with jax.named_scope("attention"):
+            mixed, cache = ops.attention(
+                self.qkv(x, live, before=self.attention_norm.operation(config)),
+                positions,
+                cache,
+                frequencies=config.rotary.frequencies(config.head_size) if config.rotary else None,
+                scale=config.head_size**-0.5,
+            )
+            x = self.output(mixed, live, residual=x)
+        with jax.named_scope("mlp"):
+            hidden = self.up(x, live, before=self.mlp_norm.operation(config))
+            return self.down(hidden, live, before=config.activation, residual=x), cache
+
+
+class Decoder(nnx.Module):
+    """Token ids to logits."""
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config = config
+        self.embedding = Linear(weights, "embedding")
+        self.positions = None if config.rotary else Linear(weights, "positions")
+        self.layers = nnx.List(Layer(config, weights, f"layers.{i}") for i in range(config.layers))
+        self.norm = Norm(weights, "norm")
+        self.head = None if config.tied else Linear(weights, "head")
+
+    def __call__(
+        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Cache
+    ) -> tuple[list[Float[Array, "batch tokens width"]], Cache]:
+        """The residual stream as it enters each layer and as it leaves the last."""
+        live = positions < ops.PADDING
+        x = self.embedding.take(tokens)
+        stream = [x if self.positions is None else x + self.positions.take(positions)]
+        updated = []
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, layer_cache = layer(stream[-1], positions, live, layer_cache)
+            stream.append(x)
+            updated.append(layer_cache)
+        return stream, tuple(updated)
+
+    def logits(
+        self, x: Float[Array, "batch tokens width"], live: Bool[Array, "batch tokens"]
+    ) -> Float[Array, "batch tokens vocab"]:
+        """The output head, on the stream that left the last layer."""
+        head = self.embedding if self.head is None else self.head
+        return head(x, live, before=self.norm.operation(self.config))

@@ -1,0 +1,81 @@
+"""Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from specjax.errors import ModelError, OptionError
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder with a checkpoint's small files. Its weights may not be there yet."""
+
+    folder: Path
+    repository: str | None = None
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Downloads those that are missing, from the commit that the small files came from."""
+        missing = [name for name in files if not (self.folder / name).exists()]
+        if missing and self.repository:
+            _download(self.repository, self.folder.name, missing)
+
+
+def locate(name: str | Path, revision: str | None) -> Location:
+    """Finds a checkpoint, downloading all but its weights."""
+    if not isinstance(name, str | Path) or not str(name).strip():
+        raise ModelError(f"A model is named by a hub id or a folder, not by {name!r:.80}.")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise OptionError(f"{name} is a folder, so it has no revision {revision!r}.")
+        return Location(path)
+    if path.exists():
+        raise ModelError(f"{name} is a file. Give the folder with config.json and safetensors.")
+    if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ModelError(f"There is no folder {name}. Check the path.")
+    return Location(_download(name, revision, _SMALL_FILES), name)
+
+
+def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=list(files)
+        )
+    except (OSError, hub_errors.HTTPError, hub_errors.HFValidationError) as error:
+        raise ModelError(_explain(error, repository, revision)) from error
+    return Path(folder)
+
+
+def _explain(error: Exception, repository: str, revision: str | None) -> str:
+    causes = (error, error.__cause__)
+    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+        return (
+            f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "
+            "then sign in with `hf auth login`."
+        )
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return f"{repository} has no revision {revision!r}. Give a branch, a tag or a commit."
+    if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
+        return (
+            f"{repository} is neither a folder nor a model on the Hugging Face Hub. "
+            "Check the spelling; for a private model, sign in with `hf auth login`."
+        )
+    reason = str(error.__cause__ or error).strip().partition("\n")[0]
+    return (
+        f"{repository} is not a folder, and could not be fetched from the Hugging Face Hub "
+        f"({reason:.200}). Check the name, your access to it, the connection and the disk."
+    )

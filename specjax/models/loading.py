@@ -1,0 +1,100 @@
+"""From a checkpoint to a model on the device."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from specjax import ops
+from specjax.errors import OptionError
+from specjax.machine import require_memory
+from specjax.models.checkpoint import Checkpoint
+from specjax.models.model import Pretrained
+from specjax.models.tensors import DTYPES
+from specjax.ops.native import choose_backend
+
+
+def load(
+    name: str | Path,
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    revision: str | None = None,
+    backend: str | None = None,
+) -> Pretrained:
+    """Loads a model and its tokenizer.
+
+    Args:
+        name: A Hugging Face hub id, or a folder with config.json and safetensors.
+        dtype: "float32", "bfloat16" or "float16". By default the checkpoint's own.
+        quantize: "int8" rounds the matrices to 8 bits.
+        revision: A branch, tag or commit on the hub.
+        backend: "jax" for plain arrays, which can be differentiated and exported; "native" for the
+            CPU kernels. By default the kernels on a CPU where they were built, and else "jax".
+    """
+    storage = Storage.choose(dtype, quantize, backend)
+    return read_model(Checkpoint.open(name, revision), storage)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a model is to be held in memory."""
+
+    dtype: str | None
+    quantize: str | None
+    backend: str
+
+    @classmethod
+    def choose(
+        cls, dtype: DTypeLike | None, quantize: str | None, backend: str | None
+    ) -> "Storage":
+        """Checks the arguments of `load`."""
+        if quantize not in (None, "int8"):
+            raise OptionError(f"quantize must be 'int8' or None, not {quantize!r}.")
+        return cls(None if dtype is None else _dtype_name(dtype), quantize, choose_backend(backend))
+
+    def size(self, checkpoint: Checkpoint) -> int:
+        """Bytes that the checkpoint's weights will take."""
+        dtype = self.quantize or self.dtype or checkpoint.dtype
+        return checkpoint.parameters * jnp.dtype(dtype).itemsize
+
+
+def require_room(*models: tuple[Checkpoint, Storage]) -> None:
+    """Refuses models that do not fit in memory together."""
+    require_memory(
+        sum(storage.size(checkpoint) for checkpoint, storage in models),
+        " and ".join(checkpoint.description.name for checkpoint, _ in models),
+        "Use a smaller model, or int8 weights (quantize='int8', --quantize int8).",
+    )
+
+
+def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
+    """Downloads the weights if need be, and reads them one matrix at a time."""
+    require_room((checkpoint, storage))
+    checkpoint = checkpoint.fetched()
+    dtype = storage.dtype or checkpoint.dtype
+
+    def convert(name: str, tensor: np.ndarray) -> ops.Weight:
+        if tensor.ndim == 1:
+            return jnp.asarray(tensor.astype(np.float32))
+        int8 = storage.quantize == "int8" and name != "positions.weight"
+        return ops.prepare(tensor.astype(dtype, copy=False), storage.backend, int8=int8)
+
+    weights = {
+        name: convert(name, checkpoint.read(source)) for name, source in checkpoint.sources.items()
+    }
+    return Pretrained.build(
+        checkpoint.description, weights, storage.backend, dtype, storage.quantize
+    )
+
+
+def _dtype_name(dtype: DTypeLike) -> str:
+    try:
+        name = jnp.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = None
+    if name not in DTYPES.values():
+        raise OptionError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}.")
+    return str(name)

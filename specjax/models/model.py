@@ -1,0 +1,135 @@
+"""What decoding asks of a model, and the model that `load` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from specjax import ops
+from specjax.models.config import Config
+from specjax.models.decoder import Cache, Decoder, Weights
+from specjax.text.tokenizer import Tokenizer
+
+
+@runtime_checkable
+class Model(Protocol):
+    """A pytree that scores tokens against a cache.
+
+    The cache is indexed by position, and each of its arrays leads with the batch axis. A call
+    stores each token at its position and lets it see positions up to its own, so to roll back is
+    just to write there again. A token at `PADDING` is not stored, and its logits are never read.
+    """
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    def init_cache(self, batch: int, capacity: int) -> Any: ...
+
+    def __call__(
+        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Any
+    ) -> tuple[Float[Array, "batch tokens vocab"], Any]: ...
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known of a checkpoint before its weights are read."""
+
+    name: str
+    config: Config
+    tokenizer: Tokenizer | None
+    stop_tokens: tuple[int, ...]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        return self.config.context_length
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Pretrained:
+    """A loaded checkpoint: a `Model` whose leaves are its weights, with its tokenizer.
+
+    The NNX module is split once, here, so that passing a model to `jax.jit` walks no object graph.
+    """
+
+    weights: dict[str, Any]
+    graph: nnx.GraphDef = field(metadata={"static": True})
+    description: Description = field(metadata={"static": True})
+    backend: str = field(metadata={"static": True})
+    """"jax", or the instruction set of the CPU kernels."""
+    dtype: str = field(metadata={"static": True})
+    quantize: str | None = field(metadata={"static": True})
+
+    @classmethod
+    def build(
+        cls,
+        description: Description,
+        weights: Weights,
+        backend: str,
+        dtype: str,
+        quantize: str | None = None,
+    ) -> "Pretrained":
+        """From weights under the decoder's own names."""
+        graph, state = nnx.split(Decoder(description.config, weights))
+        return cls(nnx.to_pure_dict(state), graph, description, backend, dtype, quantize)
+
+    @property
+    def name(self) -> str:
+        return self.description.name
+
+    @property
+    def config(self) -> Config:
+        return self.description.config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.description.tokenizer
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return self.description.stop_tokens
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        return self.config.context_length
+
+    def module(self) -> Decoder:
+        """The Flax module, over these weights."""
+        return nnx.merge(self.graph, self.weights)
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        """An empty cache for `capacity` positions in each of `batch` rows."""
+        shape = batch, self.config.kv_heads, capacity, self.config.head_size
+        layers = range(self.config.layers)
+        return tuple(ops.empty_cache(*shape, self.dtype, self.backend) for _ in layers)
+
+    def __call__(
+        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Cache
+    ) -> tuple[Float[Array, "batch tokens vocab"], Cache]:
+        """Float32 logits for the token after each one, and the cache with these tokens in it."""
+        logits, _, cache = self.with_hidden(tokens, positions, cache)
+        return logits, cache
+
+    def with_hidden(
+        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Cache
+    ) -> tuple[Float[Array, "batch tokens vocab"], list[Array], Cache]:
+        """The same call, also giving each layer's input and the last layer's output."""
+        decoder = self.module()
+        hidden, cache = decoder(tokens, positions, cache)
+        return decoder.logits(hidden[-1], positions < ops.PADDING), hidden, cache
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}>"

@@ -1,0 +1,76 @@
+"""The tensors of a checkpoint's safetensors files."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from specjax.errors import ModelError
+from specjax.files import read_json
+
+DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+class Stored(NamedTuple):
+    """One tensor in one file."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        # The file is mapped for this tensor alone, or all of it would end up resident.
+        with _open(self.path) as file:
+            return file.get_tensor(self.name)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of a checkpoint's files of weights, whether or not they are there."""
+    path = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not path.exists():
+        return ["model.safetensors"]
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise ModelError(f"{path} has no valid weight_map. Download or copy it again.")
+    return sorted(set(shards.values()))
+
+
+def list_tensors(paths: Sequence[Path]) -> list[Stored]:
+    """Reads the files' headers, which also shows whether the files are whole."""
+    tensors = []
+    for path in paths:
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118
+                view = file.get_slice(name)
+                tensors.append(Stored(path, name, tuple(view.get_shape()), view.get_dtype()))
+    return tensors
+
+
+def main_dtype(tensors: Sequence[Stored]) -> str:
+    """The dtype of most of the weights."""
+    sizes: collections.Counter[str] = collections.Counter()
+    for tensor in tensors:
+        sizes[tensor.dtype] += math.prod(tensor.shape)
+    return DTYPES[sizes.most_common(1)[0][0]]
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise ModelError(
+            f"{path} is missing. specjax reads weights in the safetensors format only: "
+            "fetch the file, or save the model again with transformers' save_pretrained."
+        )
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelError(
+            f"{path} is truncated or damaged ({error}). Delete {path.resolve()} and fetch it again."
+        ) from error
