@@ -1,0 +1,7 @@
+"""The round of speculative decoding, as pure functions of pytrees."""
+
+from specjax.decode.prefill import init
+from specjax.decode.round import step
+from specjax.decode.state import Counts, Info, State, Status
+
+__all__ = ["Counts", "Info", "State", "Status", "init", "step"]

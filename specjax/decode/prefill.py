@@ -1,0 +1,128 @@
+"""The first state: prompts read into both caches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Int, Key
+
+from specjax import draft
+from specjax.decode.parts import check_target, run_target
+from specjax.decode.state import Counts, State, Status
+from specjax.errors import OptionError, PromptError
+from specjax.models import Model
+from specjax.ops import PADDING
+from specjax.sampling import Options
+
+CHUNK = 128
+"""Tokens of a prompt read in one pass. It bounds memory, and one program serves all lengths."""
+
+
+def init(
+    keys: Key[Array, "*batch"],
+    target: Model,
+    drafter: Model | draft.Drafter | None,
+    tokens: Int[ArrayLike, "batch width"],
+    lengths: Int[ArrayLike, " batch"],
+    options: Options,
+    *,
+    capacity: int | None = None,
+) -> State:
+    """Reads a batch of prompts, padded on the right, and returns the state before any round.
+
+    `keys` has one key for each row, or is one key to split among them. `capacity` is the most
+    tokens that a row can hold, prompt included. It is a shape: by default the prompts' width plus
+    `options.max_new_tokens`, so it must be given when that option is traced.
+    """
+    check_target(target)
+    drafter = draft.drafter(drafter, target)
+    capacity = _capacity(target, tokens, lengths, options.checked(), capacity)
+    _check_values(target, tokens, lengths, capacity)
+    tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
+    valid = (lengths > 0) & (lengths < capacity) & (lengths <= tokens.shape[1])
+    lengths = jnp.where(valid, lengths, 0)
+    state = empty_state(_row_keys(keys, len(lengths)), target, drafter, capacity)
+    prompts = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, 0)
+    valid &= ((prompts >= 0) & (prompts < target.vocab_size)).all(-1)
+    cache, draft_state = _read(target, drafter, prompts, lengths - 1, state.cache, state.draft)
+    return state._replace(
+        tokens=state.tokens.at[:, : tokens.shape[1]].set(prompts),
+        lengths=lengths,
+        prompt_lengths=lengths.copy(),  # one buffer cannot be donated twice
+        status=jnp.where(valid, int(Status.RUNNING), int(Status.INVALID)).astype(jnp.int32),
+        cache=cache,
+        draft=draft_state,
+    )
+
+
+def empty_state(keys: Array, target: Model, drafter: draft.Drafter | None, capacity: int) -> State:
+    """A batch of finished rows that hold nothing."""
+    batch = len(keys)
+    return State(
+        keys=keys,
+        tokens=jnp.zeros((batch, capacity), jnp.int32),
+        lengths=jnp.zeros(batch, jnp.int32),
+        prompt_lengths=jnp.zeros(batch, jnp.int32),
+        logprobs=jnp.zeros((batch, capacity), jnp.float32),
+        sampling_logprobs=jnp.zeros((batch, capacity), jnp.float32),
+        status=jnp.full(batch, int(Status.LENGTH), jnp.int32),
+        counts=Counts(*(jnp.zeros(batch, kind) for kind in [jnp.int32] * 4 + [jnp.float32])),
+        cache=target.init_cache(batch, capacity),
+        draft=None if drafter is None else drafter.init(batch, capacity),
+    )
+
+
+@jax.named_scope("prefill")
+def _read(
+    target: Model, drafter: draft.Drafter | None, tokens: Array, ends: Array, *caches: Any
+) -> tuple[Any, Any]:
+    size = min(CHUNK, tokens.shape[1])
+
+    def read_chunk(chunk: Array, caches: tuple[Any, Any]) -> tuple[Any, Any]:
+        at = chunk * size + jnp.arange(size, dtype=jnp.int32)
+        piece = jnp.take(tokens, at, axis=1, mode="clip")
+        positions = jnp.where(at[None] < ends[:, None], at[None], PADDING)
+        _, hidden, cache = run_target(target, drafter, piece, positions, caches[0])
+        if drafter is None:
+            return cache, None
+        return cache, drafter.prefill(caches[1], draft.Span(piece, positions, hidden))
+
+    return lax.fori_loop(jnp.int32(0), (ends.max() + size - 1) // size, read_chunk, caches)
+
+
+def _capacity(target: Model, tokens: Any, lengths: Any, options: Options, given: int | None) -> int:
+    tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
+    whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (tokens, lengths))
+    if not whole or tokens.ndim != 2 or not tokens.size or lengths.shape != tokens.shape[:1]:
+        raise PromptError(
+            "init takes integer tokens [batch, width] and lengths [batch], not "
+            f"{tokens.dtype}{list(tokens.shape)} and {lengths.dtype}{list(lengths.shape)}."
+        )
+    if given is None:
+        if isinstance(options.max_new_tokens, jax.core.Tracer):
+            raise OptionError("max_new_tokens is traced, so init needs capacity= for its shapes.")
+        given = tokens.shape[1] + int(options.max_new_tokens.max())
+    if not isinstance(given, int | np.integer) or given < 2:
+        raise OptionError(f"capacity must be a whole number, 2 or more, not {given!r}.")
+    return min(int(given), target.context_length)
+
+
+def _check_values(target: Model, tokens: Any, lengths: Any, capacity: int) -> None:
+    """Traced prompts cannot raise an error, so their bad rows start as INVALID instead."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((tokens, lengths))):
+        return
+    for row, length in zip(np.asarray(tokens), np.asarray(lengths), strict=True):
+        if not 0 < length <= (most := min(len(row), capacity - 1)):
+            raise PromptError(f"A prompt's length must be from 1 to {most}, not {length}.")
+        if row[:length].min() < 0 or row[:length].max() >= target.vocab_size:
+            raise PromptError(f"A prompt has an id outside the vocabulary of {target.vocab_size}.")
+
+
+def _row_keys(keys: Array, batch: int) -> Array:
+    if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        keys = jax.random.wrap_key_data(keys)
+    if keys.shape not in ((), (batch,)):
+        raise OptionError(f"init takes one key or {batch}, one for each row, not {keys.shape}.")
+    return keys.copy() if keys.shape else jax.random.split(keys, batch)

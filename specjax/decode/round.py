@@ -1,0 +1,110 @@
+"""One round: draft, score, judge, commit."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax import draft, verify
+from specjax.decode.commit import commit, room
+from specjax.decode.parts import check_target, run_target
+from specjax.decode.state import Info, State
+from specjax.models import Model
+from specjax.ops import PADDING
+from specjax.sampling import Keys, Options, distribution
+
+
+def step(
+    target: Model,
+    drafter: Model | draft.Drafter | None,
+    verifier: verify.Verifier | str,
+    options: Options,
+    state: State,
+) -> tuple[State, Info]:
+    """Adds 1 to `num_draft + 1` tokens to each running row, with one pass of the target.
+
+    Without a drafter this is plain decoding. Finished rows do not change. Under `jax.jit`, donate
+    `state`, or each round copies the caches.
+    """
+    check_target(target)
+    drafter, verifier = draft.drafter(drafter, target), verify.verifier(verifier)
+    options = options.for_rows(len(state.lengths))
+    keys = Keys(state.keys, state.lengths)
+
+    with jax.named_scope("draft"):
+        proposal, draft_state = _propose(target, drafter, verifier, options, keys, state)
+    with jax.named_scope("score"):
+        tokens, positions = _block(state, proposal)
+        logits, hidden, cache = run_target(target, drafter, tokens, positions, state.cache)
+        logits, sound = _screen(logits, positions)
+    with jax.named_scope("verify"):
+        probs = distribution(logits, options)
+        evidence = verify.Evidence(proposal.tokens, proposal.counts, proposal.probs, probs, logits)
+        verdict = jax.vmap(lambda *row: verifier(*row))(keys, evidence)
+    with jax.named_scope("commit"):
+        state, info = commit(state, options, evidence, verdict, sound)
+        if drafter is not None:
+            kept = jnp.where(positions < state.lengths[:, None] - 1, positions, PADDING)
+            draft_state = drafter.commit(draft_state, draft.Span(tokens, kept, hidden))
+    return state._replace(cache=cache, draft=draft_state), info
+
+
+def _propose(
+    target: Model,
+    drafter: draft.Drafter | None,
+    verifier: verify.Verifier,
+    options: Options,
+    keys: Keys,
+    state: State,
+) -> tuple[draft.Proposal, object]:
+    batch, vocab, k = len(state.lengths), target.vocab_size, options.num_draft
+    if drafter is None or k == 0:
+        tokens, counts = jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32)
+        return draft.Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts), state.draft
+
+    def sample(logits: Array, slot: Array) -> tuple[Array, Array]:
+        missing = max(0, vocab - logits.shape[-1])
+        logits = jnp.pad(logits[:, :vocab], ((0, 0), (0, missing)), constant_values=-jnp.inf)
+        probs = distribution(logits[:, None], options)[:, 0]
+        return jax.vmap(verifier.draw, (0, None, 0))(keys, slot, probs), probs
+
+    limits = jnp.clip(room(state, options) - 1, 0, k)
+    context = draft.Context(state.tokens, state.lengths, limits, k, vocab, sample)
+    proposal, draft_state = drafter.propose(state.draft, context)
+    if (shapes := tuple(x.shape for x in proposal)) != ((batch, k), (batch, k, vocab), (batch,)):
+        raise ValueError(f"{batch} rows of {k} drafts over {vocab} tokens cannot be {shapes}.")
+    return _usable(proposal, limits), draft_state
+
+
+def _usable(proposal: draft.Proposal, limits: Int[Array, " batch"]) -> draft.Proposal:
+    """Ends each draft at its limit, or at a token that has no probability, such as after a NaN."""
+    tokens, probs, counts = proposal
+    slots = jnp.arange(tokens.shape[1])[None]
+    chosen = jnp.take_along_axis(probs, tokens[..., None], -1, mode="fill", fill_value=0)[..., 0]
+    sound = (tokens >= 0) & (chosen > 0) & jnp.isfinite(probs.sum(-1))
+    live = jnp.cumprod(sound & (slots < jnp.minimum(counts, limits)[:, None]), -1).astype(bool)
+    return draft.Proposal(
+        jnp.where(live, tokens, 0).astype(jnp.int32),
+        jnp.where(live[..., None], probs, 0).astype(jnp.float32),
+        live.sum(-1, dtype=jnp.int32),
+    )
+
+
+def _block(state: State, proposal: draft.Proposal) -> tuple[Array, Array]:
+    """What the target reads: each row's newest token and its drafts, and their positions."""
+    newest = state.lengths[:, None] - 1
+    last = jnp.take_along_axis(state.tokens, newest, 1, mode="clip")
+    tokens = jnp.concatenate([last, proposal.tokens], 1)
+    slots = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    live = (slots <= proposal.counts[:, None]) & ~state.done[:, None]
+    return tokens, jnp.where(live, newest + slots, PADDING)
+
+
+def _screen(
+    logits: Float[Array, "batch slots vocab"], positions: Int[Array, "batch slots"]
+) -> tuple[Float[Array, "batch slots vocab"], Bool[Array, "batch slots"]]:
+    """Marks the slots that hold a distribution, and gives the verifier harmless ones elsewhere."""
+    logits = logits.astype(jnp.float32)
+    # Not every backend's maximum passes a NaN on.
+    largest = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1)
+    sound = jnp.isfinite(largest) & (positions < PADDING)
+    return jnp.where(sound[..., None], logits, 0), sound

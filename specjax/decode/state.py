@@ -1,0 +1,62 @@
+"""What decoding carries from round to round, and what each round reports."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int, Key
+
+
+class Status(IntEnum):
+    RUNNING = 0
+    STOP = 1
+    """An end token was committed."""
+    LENGTH = 2
+    """The budget or the context is used up."""
+    INVALID = 3
+    """The target's logits for the next token describe no distribution, or the prompt's length
+    does not fit."""
+
+
+class Counts(NamedTuple):
+    """Each row's tally of speculation. Drafts after an end token are not counted."""
+
+    rounds: Int[Array, " batch"]
+    drafted: Int[Array, " batch"]
+    accepted: Int[Array, " batch"]
+    judged: Int[Array, " batch"]
+    """Drafts whose whole prefix was committed."""
+    overlap: Float[Array, " batch"]
+    """The sum of min(p, q) over the judged drafts: their expected number of acceptances."""
+
+
+class State(NamedTuple):
+    """A batch in the middle of decoding. Each array leads with the batch axis.
+
+    The target's cache holds every committed token but the newest, which opens the next round.
+    """
+
+    keys: Key[Array, " batch"]
+    tokens: Int[Array, "batch capacity"]
+    """The prompt and then the output, up to `lengths`."""
+    lengths: Int[Array, " batch"]
+    prompt_lengths: Int[Array, " batch"]
+    logprobs: Float[Array, "batch capacity"]
+    """Of each generated token under the target's raw logits; 0 elsewhere."""
+    sampling_logprobs: Float[Array, "batch capacity"]
+    """The same after temperature, top-k and top-p."""
+    status: Int[Array, " batch"]
+    counts: Counts
+    cache: Any
+    draft: Any
+
+    @property
+    def done(self) -> Bool[Array, " batch"]:
+        return self.status != int(Status.RUNNING)
+
+
+class Info(NamedTuple):
+    """One round. A row's first `committed` tokens are its new output."""
+
+    tokens: Int[Array, "batch k+1"]
+    committed: Int[Array, " batch"]
+    counts: Counts

@@ -1,0 +1,97 @@
+"""The distribution that options make of logits. Draft and target both pass through here."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from specjax.sampling.options import Options
+
+Logits = Float[Array, "batch slots vocab"]
+
+
+def distribution(logits: Logits, options: Options) -> Float[Array, "batch slots vocab"]:
+    """Probabilities after temperature, top-k and top-p, for options with a value in each row.
+
+    Temperature 0 gives the limit: all the mass on the first of the likeliest tokens. A row's
+    result does not depend on the others; the branches only skip work that no row needs.
+
+    >>> options = Options(temperature=1.0, top_k=2).for_rows(1)
+    >>> distribution(jnp.log(jnp.array([[[0.6, 0.2, 0.15, 0.05]]])), options).round(2)
+    Array([[[0.75, 0.25, 0.  , 0.  ]]], dtype=float32)
+    """
+    logits = logits.astype(jnp.float32)
+    sampled = options.temperature[:, None, None] > 0
+
+    def greedy() -> Logits:
+        return jax.nn.one_hot(_first_largest(logits), logits.shape[-1])
+
+    def mixed() -> Logits:
+        return jnp.where(sampled, _sampling_distribution(logits, options), greedy())
+
+    return lax.cond(sampled.any(), mixed, greedy)
+
+
+def draw(key: Key[Array, ""], weights: Float[Array, " vocab"]) -> Int[Array, ""]:
+    """An index with probability in proportion to its weight, and never one of weight 0.
+
+    A block is drawn and then an index in it: two random numbers where the Gumbel trick needs one
+    for each token, and sums short enough for float32 to keep the rare tokens.
+    """
+    side = math.isqrt(len(weights) - 1) + 1
+    blocks = jnp.pad(weights, (0, side * side - len(weights))).reshape(side, side)
+    noise = jax.random.uniform(key, (2,))
+    block = _invert(blocks.sum(-1), noise[0])
+    return block * side + _invert(blocks[block], noise[1])
+
+
+def _invert(weights: Array, uniform: Array) -> Array:
+    """The last index of positive weight whose interval starts at or below the noise."""
+    ends = jnp.cumsum(weights)
+    starts = jnp.concatenate([jnp.zeros(1, ends.dtype), ends[:-1]])
+    index = jnp.arange(len(weights), dtype=jnp.int32)
+    first = jnp.argmax(weights > 0).astype(jnp.int32)
+    return jnp.where((weights > 0) & (starts <= uniform * ends[-1]), index, first).max()
+
+
+def _first_largest(logits: Logits) -> Int[Array, "batch slots"]:
+    # Two plain reductions vectorise on a CPU, and argmax's reduction over pairs does not.
+    index = lax.broadcasted_iota(jnp.int32, logits.shape, 2)
+    return jnp.where(logits == logits.max(-1, keepdims=True), index, logits.shape[-1]).min(-1)
+
+
+def _sampling_distribution(logits: Logits, options: Options) -> Logits:
+    temperature, top_k, top_p = (
+        x[:, None, None] for x in (options.temperature, options.top_k, options.top_p)
+    )
+    gaps = logits - logits.max(-1, keepdims=True)
+    weights = jnp.exp(gaps / jnp.where(temperature > 0, temperature, 1))
+    weights = _keep(logits, weights, top_k > 0, jnp.ones_like(weights), top_k)
+    weights = _keep(logits, weights, top_p < 1, weights, top_p * weights.sum(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _keep(logits: Logits, weights: Logits, wanted: Array, sizes: Array, total: Array) -> Logits:
+    """Zeroes all weights but those of the fewest top tokens whose sizes reach the total."""
+
+    def filtered() -> Logits:
+        return jnp.where(_top(logits, sizes, total) | ~wanted, weights, 0)
+
+    return lax.cond(wanted.any(), filtered, lambda: weights)
+
+
+def _top(logits: Logits, sizes: Array, total: Array) -> Bool[Array, "batch slots vocab"]:
+    """Finds the cut bit by bit. It is exact, and 32 sums cost far less than one sort."""
+    bits = lax.bitcast_convert_type(jnp.where(logits == 0, 0, logits), jnp.uint32)
+    sign = jnp.uint32(2**31)
+    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # ordered as the floats are
+
+    def refine(bit: Array, cut: Array) -> Array:
+        trial = cut | (sign >> bit.astype(jnp.uint32))
+        held = jnp.where(ranks >= trial, sizes, 0).sum(-1, keepdims=True)
+        return jnp.where((held >= total) & (held > 0), trial, cut)
+
+    start = jnp.zeros((*logits.shape[:2], 1), jnp.uint32)
+    return ranks >= lax.fori_loop(jnp.int32(0), jnp.int32(32), refine, start)

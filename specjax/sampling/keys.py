@@ -1,0 +1,27 @@
+"""Random keys that depend on a row's own history alone, not on its batch."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, ArrayLike, Int, Key
+
+
+class Purpose(IntEnum):
+    """Noise that chose a draft must not also judge it, so each use has a stream of its own."""
+
+    DRAFT = 0
+    VERIFY = 1
+
+
+class Keys(NamedTuple):
+    """The noise of one row in one round. No two rounds start at the same length."""
+
+    row: Key[Array, "*batch"]
+    length: Int[Array, "*batch"]
+
+    def key(self, purpose: int, slot: ArrayLike = 0) -> Key[Array, ""]:
+        key = self.row
+        for part in self.length, int(purpose), slot:
+            key = jax.random.fold_in(key, part)
+        return key

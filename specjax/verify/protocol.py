@@ -1,0 +1,40 @@
+"""What decoding asks of a verifier. All of it is for one row; the round maps it over the batch."""
+
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from jaxtyping import Array, Float, Int
+
+from specjax.sampling import Keys
+
+
+class Evidence(NamedTuple):
+    """A draft of k tokens and both models' view of it. Slots from `count` on hold no draft."""
+
+    draft_tokens: Int[Array, " k"]
+    count: Int[Array, ""]
+    draft_probs: Float[Array, "k vocab"]
+    """The distribution that each token was really drawn from; all zeros where there is none."""
+    target_probs: Float[Array, "k+1 vocab"]
+    target_logits: Float[Array, "k+1 vocab"]
+    """Before temperature, top-k and top-p."""
+
+
+class Verdict(NamedTuple):
+    """Keep the first `num_accepted` drafts, and put `next_token` after them."""
+
+    num_accepted: Int[Array, ""]
+    next_token: Int[Array, ""]
+
+
+@runtime_checkable
+class Verifier(Protocol):
+    """A pytree that judges a draft."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether the output has the target's distribution."""
+
+    def draw(self, keys: Keys, slot: Int[Array, ""], probs: Float[Array, " vocab"]) -> Array:
+        """Draws the drafter's token for a slot, so that a verifier can share its noise."""
+
+    def __call__(self, keys: Keys, evidence: Evidence) -> Verdict: ...
