@@ -1,0 +1,50 @@
+"""Many rounds, and the refill of a row, without a return to Python."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, Key
+
+from specjax.decode.prefill import init
+from specjax.decode.round import step
+from specjax.decode.state import State
+from specjax.draft import Drafter
+from specjax.models import Model
+from specjax.sampling import Options
+from specjax.verify import Verifier
+
+
+def advance(
+    target: Model,
+    drafter: Drafter | None,
+    verifier: Verifier,
+    options: Options,
+    state: State,
+    rounds: Int[Array, ""],
+) -> State:
+    """Runs up to `rounds` rounds, and stops when a row finishes, so that its slot can be refilled."""
+    finished = state.done.sum()
+
+    def unfinished(carry: tuple[Array, State]) -> Array:
+        return (carry[0] < rounds) & (carry[1].done.sum() == finished)
+
+    def one_round(carry: tuple[Array, State]) -> tuple[Array, State]:
+        return carry[0] + 1, step(target, drafter, verifier, options, carry[1])[0]
+
+    return lax.while_loop(unfinished, one_round, (jnp.int32(0), state))[1]
+
+
+def refill(
+    target: Model,
+    drafter: Drafter | None,
+    state: State,
+    slot: Int[Array, ""],
+    key: Key[Array, ""],
+    tokens: Int[Array, " capacity"],
+    length: Int[Array, ""],
+) -> State:
+    """Starts a prompt in one slot of a batch. Nothing of the slot's last row remains."""
+    row = init(key[None], target, drafter, tokens[None], length[None], Options(), capacity=len(tokens))
+    if len(state.lengths) == 1:
+        return row
+    return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row)

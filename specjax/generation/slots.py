@@ -1,0 +1,93 @@
+"""A batch on the device, and the compiled programs that move it."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.decode import State
+from specjax.decode.loop import advance, refill
+from specjax.decode.prefill import empty_state
+from specjax.draft import Drafter
+from specjax.generation.request import Request
+from specjax.machine import require_memory
+from specjax.models import Model
+from specjax.sampling import Options
+from specjax.verify import Verifier
+
+MIN_CAPACITY = 512
+
+
+def _key(data: Any) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+@jax.jit(static_argnums=(2, 3))
+def _empty(target: Model, drafter: Drafter | None, batch: int, capacity: int) -> State:
+    return empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity)
+
+
+@jax.jit(donate_argnums=2, keep_unused=True)
+def _refill(target: Model, drafter: Any, state: State, slot: Any, key: Any, *prompt: Any) -> State:
+    return refill(target, drafter, state, slot, _key(key), *prompt)
+
+
+_advance = jax.jit(advance, donate_argnames="state")
+
+
+def capacity_for(target: Model, requests: Sequence[Request]) -> int:
+    """Room for the longest row, rounded up to a power of two so that few shapes are compiled."""
+    needed = max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
+    return min(max(MIN_CAPACITY, 1 << (needed - 1).bit_length()), target.context_length)
+
+
+class Slots:
+    """A fixed number of rows. Compiling happens here, so that no later timing includes it."""
+
+    def __init__(
+        self,
+        target: Model,
+        drafter: Drafter | None,
+        verifier: Verifier,
+        options: Options,
+        capacity: int,
+    ) -> None:
+        """`options` has a row for each slot, and gives the shapes of those to come."""
+        start, batch = time.perf_counter(), len(options.temperature)
+        self._models, self._verifier, self._capacity = (target, drafter), verifier, capacity
+        shapes = _empty.eval_shape(target, drafter, batch, capacity)
+        _require_room(shapes, batch, capacity)
+        blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32))
+        self._refill = _refill.lower(target, drafter, shapes, *blank).compile()
+        self._advance = _advance.lower(
+            target, drafter, verifier, options, shapes, np.int32(0)
+        ).compile()
+        self._state = jax.block_until_ready(_empty(target, drafter, batch, capacity))
+        self.compile_seconds = time.perf_counter() - start
+
+    def fill(self, slot: int, request: Request) -> None:
+        """Reads a prompt into a slot."""
+        row = self._row(slot, request.key, request.tokens)
+        self._state = jax.block_until_ready(self._refill(*self._models, self._state, *row))
+
+    def advance(self, options: Options, rounds: int) -> State:
+        """Decodes until a row finishes or the rounds are up. Returns the rows, on the host."""
+        arguments = *self._models, self._verifier, options, self._state, np.int32(rounds)
+        self._state = self._advance(*arguments)
+        rows = self._state._replace(keys=None, cache=None, draft=None)
+        return jax.tree.map(np.array, rows)  # a view would keep the state from being donated
+
+    def _row(self, slot: int, key: np.ndarray, tokens: np.ndarray) -> tuple[Any, ...]:
+        padded = np.pad(tokens, (0, self._capacity - len(tokens)))
+        return np.int32(slot), key, padded, np.int32(len(tokens))
+
+
+def _require_room(state: State, batch: int, capacity: int) -> None:
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state.cache, state.draft)))
+    require_memory(
+        size + size // batch,  # a prompt is read into a row of its own
+        f"caches of {batch} x {capacity} tokens",
+        "Lower max_new_tokens or batch_size.",
+    )
