@@ -14,6 +14,7 @@ from specjax.generation import (
     generate_batch,
     stream,
 )
+from specjax.measure import bench
 from specjax.models import Model, load
 from specjax.ops import PADDING
 from specjax.sampling import Options
@@ -35,6 +36,7 @@ __all__ = [
     "State",
     "Stats",
     "Status",
+    "bench",
     "draft",
     "generate",
     "generate_batch",

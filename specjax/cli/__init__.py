@@ -1,0 +1,44 @@
+"""The `specjax` command. Each subcommand is a thin layer over a Python function."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import specjax
+from specjax.cli.bench import bench
+from specjax.cli.generate import generate
+from specjax.cli.output import note
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"specjax {specjax.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Speculative decoding for JAX: the target model's own output, sooner."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Runs a command. An error of the user's is one message and status 1, with no traceback."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment]
+        try:
+            app(arguments, prog_name="specjax")
+        except specjax.SpecjaxError as error:
+            note(f"Error: {error}")
+            sys.exit(1)

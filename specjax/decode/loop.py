@@ -44,7 +44,11 @@ def refill(
     length: Int[Array, ""],
 ) -> State:
     """Starts a prompt in one slot of a batch. Nothing of the slot's last row remains."""
-    row = init(key[None], target, drafter, tokens[None], length[None], Options(), capacity=len(tokens))
+    row = init(
+        key[None], target, drafter, tokens[None], length[None], Options(), capacity=len(tokens)
+    )
     if len(state.lengths) == 1:
         return row
-    return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row)
+    return jax.tree.map(
+        lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row
+    )

@@ -26,7 +26,11 @@ class Job:
         self, target: Model, prompts: Sequence[Prompt], batch_size: int, settings: Mapping[str, Any]
     ) -> None:
         check_target(target)
-        if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        if (
+            isinstance(batch_size, bool)
+            or not isinstance(batch_size, int | np.integer)
+            or batch_size < 1
+        ):
             raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
         self._requests = prepare(target, prompts, settings)
         self._size = min(int(batch_size), len(prompts))

@@ -94,7 +94,9 @@ class Checkpoint:
         if np.array_equal(tensors.setdefault(name, tensors[HEAD]).read(), tensors[HEAD].read()):
             del tensors[HEAD]
             return self
-        untied = dataclasses.replace(self.description, config=dataclasses.replace(config, tied=False))
+        untied = dataclasses.replace(
+            self.description, config=dataclasses.replace(config, tied=False)
+        )
         return dataclasses.replace(self, description=untied)
 
     def _check(self, tensors: dict[str, Stored]) -> None:

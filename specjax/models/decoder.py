@@ -97,7 +97,10 @@ class Decoder(nnx.Module):
         self.head = None if config.tied else Linear(weights, "head")
 
     def __call__(
-        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Cache
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        cache: Cache,
     ) -> tuple[list[Float[Array, "batch tokens width"]], Cache]:
         """The residual stream as it enters each layer and as it leaves the last."""
         live = positions < ops.PADDING

@@ -1,11 +1,14 @@
 """Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import utils as hub_utils
+from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 
 from specjax.errors import ModelError, OptionError
 
@@ -47,7 +50,21 @@ def locate(name: str | Path, revision: str | None) -> Location:
         raise ModelError(f"{name} is a file. Give the folder with config.json and safetensors.")
     if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ModelError(f"There is no folder {name}. Check the path.")
-    return Location(_download(name, revision, _SMALL_FILES), name)
+    with _quietly():
+        return Location(_download(name, revision, _SMALL_FILES), name)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The hub draws a progress bar even for small files that it already has."""
+    shown = not hub_utils.are_progress_bars_disabled() and HF_HUB_DISABLE_PROGRESS_BARS is None
+    if shown:
+        hub_utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            hub_utils.enable_progress_bars()
 
 
 def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:

@@ -117,14 +117,20 @@ class Pretrained:
         return tuple(ops.empty_cache(*shape, self.dtype, self.backend) for _ in layers)
 
     def __call__(
-        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Cache
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        cache: Cache,
     ) -> tuple[Float[Array, "batch tokens vocab"], Cache]:
         """Float32 logits for the token after each one, and the cache with these tokens in it."""
         logits, _, cache = self.with_hidden(tokens, positions, cache)
         return logits, cache
 
     def with_hidden(
-        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Cache
+        self,
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
+        cache: Cache,
     ) -> tuple[Float[Array, "batch tokens vocab"], list[Array], Cache]:
         """The same call, also giving each layer's input and the last layer's output."""
         decoder = self.module()

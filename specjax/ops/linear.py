@@ -100,7 +100,9 @@ def _dot(x: Array, matrix: Array) -> Array:
     if count == 1 and matrix.dtype != jnp.float32 and jax.default_backend() == "cpu":
         # XLA's CPU backend is many times slower on one narrow row than on two.
         rows = jnp.pad(rows, ((0, 1), (0, 0)))
-    y = jax.lax.dot_general(rows, matrix, (([1], [1]), ([], [])), preferred_element_type=jnp.float32)
+    y = jax.lax.dot_general(
+        rows, matrix, (([1], [1]), ([], [])), preferred_element_type=jnp.float32
+    )
     return y[:count].reshape(*x.shape[:-1], -1)
 
 

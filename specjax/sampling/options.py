@@ -56,7 +56,7 @@ class Options:
         """These options with a leading axis of `batch` on every field."""
         options = self.checked()
         names = "temperature", "top_k", "top_p", "max_new_tokens"
-        shapes = {name: (batch,) for name in names}
+        shapes = dict.fromkeys(names, (batch,))
         shapes["stop_tokens"] = (batch, options.stop_tokens.shape[-1])
         for name, shape in shapes.items():
             if (found := getattr(options, name).shape) not in (shape, shape[1:]):

@@ -40,7 +40,9 @@ def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example
                     raise PromptError(f"{source}: {error}") from None
                 count += 1
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise PromptError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+        raise PromptError(
+            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
+        ) from error
     if not count:
         raise PromptError(f"{path} holds no prompts.")
 
@@ -116,9 +118,7 @@ def _json_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tupl
         raise PromptError(f"{path}, line {line}: the array is never closed. Is the file cut off?")
 
 
-def _csv_records(
-    path: Path, lines: Iterator[str], start: int
-) -> Iterator[tuple[int, Any]]:
+def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[int, Any]]:
     header = next(lines)
     if header.lower().startswith("sep="):
         header, start = next(lines, ""), start + 1
@@ -177,6 +177,8 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _task(record: Any) -> str | None:
-    fields = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
+    fields = (
+        {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
+    )
     task = fields.get("category") or fields.get("task")
     return str(task).strip() if task else None

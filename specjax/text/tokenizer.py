@@ -2,12 +2,12 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from specjax.errors import ModelError, PromptError
 from specjax.files import read_json, read_text
@@ -18,9 +18,7 @@ class Tokenizer:
     """Text to ids and back. Two that were read from the same contents are equal."""
 
     def __init__(self, definition: str, template: str | None, special: Mapping[str, str]) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = _build(definition)
         self._special = dict(special)
         self._digest = hashlib.sha256(f"{definition}{template}{special}".encode()).digest()
         self.chat_template = template
@@ -60,7 +58,8 @@ class Tokenizer:
 
     @property
     def _added(self) -> set[int]:
-        return set(self._tokenizer.get_added_tokens_decoder())
+        added = getattr(self._tokenizer, "added_tokens", None)
+        return set(self._tokenizer.get_added_tokens_decoder() if added is None else added)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -75,14 +74,14 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=False)
+        self._step = _stepper(self._tokenizer._tokenizer)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
         self._held.append(token)
         try:
-            text = self._stream.step(self._tokenizer._tokenizer, token)
+            text = self._step(token)
         except Exception:  # `tokenizers` raises nothing narrower.
             # With byte fallback, a stray byte spoils the valid bytes before it, which have gone.
             return self.flush()
@@ -93,8 +92,22 @@ class TextStream:
     def flush(self) -> str:
         """What was held back, now that nothing will complete it."""
         held, self._held = self._held, []
-        self._stream = DecodeStream(skip_special_tokens=False)
+        self._step = _stepper(self._tokenizer._tokenizer)
         return self._tokenizer.decode(held)
+
+
+def _build(definition: str) -> Any:
+    """From 1.0 on, `tokenizers` compiles before it encodes. transformers still needs an older one."""
+    whole = json.loads(definition) | {"truncation": None, "padding": None}
+    built: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+    return built.compile() if hasattr(built, "compile") else built
+
+
+def _stepper(tokenizer: Any) -> Callable[[int], str | None]:
+    if hasattr(tokenizer, "decode_stream"):
+        return tokenizer.decode_stream(skip_special_tokens=False).step
+    decoders: Any = tokenizers.decoders
+    return functools.partial(decoders.DecodeStream(skip_special_tokens=False).step, tokenizer)
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

@@ -87,7 +87,8 @@ class Head {
     rotate(token, job_.heads + head_, key);
     for (int64_t i = 0; i < size_; ++i) {
       keys_[position / kWidth * size_ * kWidth + T::at(i, position % kWidth)] = T::from(key[i]);
-      values_[i / kWidth * job_.capacity * kWidth + T::at(position, i % kWidth)] = T::from(value[i]);
+      values_[i / kWidth * job_.capacity * kWidth + T::at(position, i % kWidth)] =
+          T::from(value[i]);
     }
   }
 
@@ -120,11 +121,14 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       float* sums = scores[k / kBlock * count].values;
       const int64_t panels = ceil_div(min<int64_t>(kBlock, longest - k), kWidth);
-      multiply<T>({rotated, keys_ + k * size_, size_ * kWidth, size_, kTilePanels * size_ * kWidth, sums, kBlock}, count, panels);
+      multiply<T>({rotated, keys_ + k * size_, size_ * kWidth, size_, kTilePanels * size_ * kWidth,
+                   sums, kBlock},
+                  count, panels);
     }
 
     float totals[kTileRows];
-    for (int i = 0; i < count; ++i) totals[i] = soften(scores + i, count, queries[i].length, longest);
+    for (int i = 0; i < count; ++i)
+      totals[i] = soften(scores + i, count, queries[i].length, longest);
 
     const int64_t columns = round_up(size_, kWidth);
     alignas(64) float mixed[kTileRows * kBlock];
@@ -132,7 +136,8 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       const Inputs<T>* weights = scores + k / kBlock * count;
       const int64_t depth = min<int64_t>(kBlock, longest - k), stride = job_.capacity * kWidth;
-      multiply<T>({weights, values_ + k * kWidth, stride, depth, ahead, mixed, columns}, count, columns / kWidth);
+      multiply<T>({weights, values_ + k * kWidth, stride, depth, ahead, mixed, columns}, count,
+                  columns / kWidth);
     }
     for (int i = 0; i < count; ++i)
       for (int64_t d = 0; d < size_; ++d) queries[i].out[d] = mixed[i * columns + d] / totals[i];
@@ -147,7 +152,8 @@ class Head {
 inline void attention(const Attention& job) {
   const float* table = rotations(job);
   with_float_format(job.format, [&](auto t) {
-    parallel_for(job.batch * job.kv_heads, [&](int64_t i) { Head<decltype(t)>(job, table, i).run(); });
+    parallel_for(job.batch * job.kv_heads,
+                 [&](int64_t i) { Head<decltype(t)>(job, table, i).run(); });
   });
 }
 

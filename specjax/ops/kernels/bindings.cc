@@ -24,7 +24,8 @@ float* optional(const Floats& array) {
 template <class Function>
 ffi::Error with_kernels(std::string_view name, Function function) {
   const Kernels* kernels = find_kernels(std::string(name).c_str());
-  if (!kernels) return ffi::Error::InvalidArgument("this processor cannot run " + std::string(name));
+  if (!kernels)
+    return ffi::Error::InvalidArgument("this processor cannot run " + std::string(name));
   function(*kernels);
   return ffi::Error::Success();
 }

@@ -5,11 +5,21 @@
 
 namespace specjax {
 
-namespace portable { extern const Kernels kernels; }
-namespace neon { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
-namespace avx512vnni { extern const Kernels kernels; }
+namespace portable {
+extern const Kernels kernels;
+}
+namespace neon {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx512vnni {
+extern const Kernels kernels;
+}
 
 const Kernels* find_kernels(const char* name) {
   const std::string_view wanted = name;

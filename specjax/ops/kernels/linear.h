@@ -26,7 +26,8 @@ void read_row(const Linear& job, const Slab<T>& slab, int64_t i) {
     fill(slab.inputs[k / kBlock * slab.count + i], row + k, min<int64_t>(kBlock, depth - k));
 }
 
-inline void write_row(const Linear& job, int64_t row, const float* sums, int64_t start, int64_t end) {
+inline void write_row(const Linear& job, int64_t row, const float* sums, int64_t start,
+                      int64_t end) {
   const int64_t offset = row * job.weight.outputs;
   for (int64_t i = start; i < end; i += kLanes) {
     Floats value = load(sums + i - start);
@@ -49,16 +50,19 @@ void multiply_panels(const Linear& job, const Slab<T>& slab, int64_t start, int6
   for (int64_t k = 0; k < depth; k += kBlock) {
     const Inputs<T>* x = slab.inputs + k / kBlock * slab.count;
     const int64_t size = min<int64_t>(kBlock, depth - k);
-    multiply<T>({x, panels + k * kWidth, stride, size, ahead, sums, columns}, slab.count, end - start);
+    multiply<T>({x, panels + k * kWidth, stride, size, ahead, sums, columns}, slab.count,
+                end - start);
   }
   for (int64_t i = 0; i < slab.count; ++i)
-    write_row(job, slab.rows[i], sums + i * columns, start * kWidth, min(end * kWidth, job.weight.outputs));
+    write_row(job, slab.rows[i], sums + i * columns, start * kWidth,
+              min(end * kWidth, job.weight.outputs));
 }
 
 template <class T>
 void multiply_slab(const Linear& job, const int64_t* rows, int64_t count) {
   const int64_t blocks = ceil_div(depth_of(job.weight), kBlock) * count;
-  const Slab<T> slab = {rows, count, static_cast<Inputs<T>*>(scratch(Use::kJob, blocks * sizeof(Inputs<T>)))};
+  const Slab<T> slab = {rows, count,
+                        static_cast<Inputs<T>*>(scratch(Use::kJob, blocks * sizeof(Inputs<T>)))};
   if (count <= 2) {
     for (int64_t i = 0; i < count; ++i) read_row(job, slab, i);
   } else {
@@ -66,7 +70,8 @@ void multiply_slab(const Linear& job, const int64_t* rows, int64_t count) {
   }
 
   const int64_t panels = ceil_div(job.weight.outputs, kWidth);
-  const int64_t together = count > 2 * kTileRows ? 8 : max<int64_t>(1, min<int64_t>(kTilePanels, kTileRows / count));
+  const int64_t together =
+      count > 2 * kTileRows ? 8 : max<int64_t>(1, min<int64_t>(kTilePanels, kTileRows / count));
   const int64_t tasks = min(panels, round_up(ceil_div(panels, together), thread_count()));
   parallel_for(tasks, [&](int64_t i) {
     multiply_panels(job, slab, panels * i / tasks, panels * (i + 1) / tasks);

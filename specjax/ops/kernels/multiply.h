@@ -50,14 +50,13 @@ struct Product {
 template <class T>
 SPECJAX_INLINE void prefetch(const T* weights, int count) {
   SPECJAX_UNROLL for (int byte = 0; byte < count * int(sizeof(T)); byte += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(weights) + byte, 0, 3);
+      __builtin_prefetch(reinterpret_cast<const char*>(weights) + byte, 0, 3);
 }
 
 template <int Rows, int Panels, class T>
 void tile(const Product<T> job) {
   Floats sums[Rows][2 * Panels];
-  SPECJAX_UNROLL for (int r = 0; r < Rows; ++r)
-    SPECJAX_UNROLL for (int v = 0; v < 2 * Panels; ++v)
+  SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) SPECJAX_UNROLL for (int v = 0; v < 2 * Panels; ++v)
       sums[r][v] = load(job.sums + r * job.row_stride + v * kLanes);
 
   for (int64_t k = 0; k < job.depth; ++k) {
@@ -74,8 +73,7 @@ void tile(const Product<T> job) {
     }
   }
 
-  SPECJAX_UNROLL for (int r = 0; r < Rows; ++r)
-    SPECJAX_UNROLL for (int v = 0; v < 2 * Panels; ++v)
+  SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) SPECJAX_UNROLL for (int v = 0; v < 2 * Panels; ++v)
       store(job.sums + r * job.row_stride + v * kLanes, sums[r][v]);
 }
 
@@ -84,8 +82,8 @@ void tile(const Product<Int8> job) {
   for (int group = 0; group < job.depth / kGroup; ++group) {
     Ints dots[Rows][2 * Panels];
     SPECJAX_UNROLL for (int r = 0; r < Rows; ++r)
-      SPECJAX_UNROLL for (int v = 0; v < 2 * Panels; ++v)
-        dots[r][v] = splat(kDotOffset ? job.x[r].offsets[group] : 0);
+        SPECJAX_UNROLL for (int v = 0; v < 2 * Panels; ++v) dots[r][v] =
+            splat(kDotOffset ? job.x[r].offsets[group] : 0);
 
     _Pragma("GCC unroll 1") for (int64_t k = group * kGroup; k < (group + 1) * kGroup; k += 4) {
       SPECJAX_UNROLL for (int p = 0; p < Panels; ++p) {
@@ -122,7 +120,8 @@ SPECJAX_INLINE void across_panels(const Product<T>& job, int64_t panels) {
 template <int Rows = kTileRows, class T>
 SPECJAX_INLINE void few_rows(const Product<T>& job, int64_t rows, int64_t panels) {
   constexpr int fit = kTileRows / Rows;
-  if (rows == Rows) return across_panels<Rows, (fit < kTilePanels ? fit : kTilePanels)>(job, panels);
+  if (rows == Rows)
+    return across_panels<Rows, (fit < kTilePanels ? fit : kTilePanels)>(job, panels);
   if constexpr (Rows > 1) few_rows<Rows - 1>(job, rows, panels);
 }
 

@@ -27,7 +27,8 @@ void quantize_panel(const T* rows, int64_t count, int64_t inputs, Int8* panel, f
     for (int64_t k = 0; k < inputs; ++k) wide[k] = rows[row * inputs + k].to_float();
     int32_t total;
     scales[row] = quantize(wide, depth, narrow, &total);
-    for (int64_t k = 0; k < depth; k += 4) store(panel + Int8::at(k, row), load<int32_t>(narrow + k));
+    for (int64_t k = 0; k < depth; k += 4)
+      store(panel + Int8::at(k, row), load<int32_t>(narrow + k));
   }
 }
 
@@ -40,7 +41,8 @@ inline void pack(const void* rows, Format format, const Matrix& into) {
       const T* from = static_cast<const T*>(rows) + start * into.inputs;
       const int64_t offset = start * depth_of(into);
       if (into.format == Format::kInt8) {
-        quantize_panel(from, count, into.inputs, static_cast<Int8*>(into.panels) + offset, into.scales + start);
+        quantize_panel(from, count, into.inputs, static_cast<Int8*>(into.panels) + offset,
+                       into.scales + start);
       } else {
         copy_panel(from, count, into.inputs, static_cast<T*>(into.panels) + offset);
       }
@@ -54,9 +56,11 @@ inline void take_rows(const Matrix& matrix, const int32_t* ids, int64_t count, f
     using T = decltype(t);
     for (int64_t i = 0; i < count; ++i, out += matrix.inputs) {
       const int64_t id = max<int64_t>(0, min<int64_t>(ids[i], matrix.outputs - 1));
-      const T* panel = static_cast<const T*>(matrix.panels) + id / kWidth * kWidth * depth_of(matrix);
+      const T* panel =
+          static_cast<const T*>(matrix.panels) + id / kWidth * kWidth * depth_of(matrix);
       const float scale = matrix.scales ? matrix.scales[id] : 1.0f;
-      for (int64_t k = 0; k < matrix.inputs; ++k) out[k] = panel[T::at(k, id % kWidth)].to_float() * scale;
+      for (int64_t k = 0; k < matrix.inputs; ++k)
+        out[k] = panel[T::at(k, id % kWidth)].to_float() * scale;
     }
   });
 }

@@ -77,7 +77,8 @@ SPECJAX_INLINE void fill(Inputs<T>& block, const float* x, int64_t count) {
 SPECJAX_INLINE void fill(Inputs<Int8>& block, const float* x, int64_t count) {
   for (int group = 0; group < count / kGroup; ++group) {
     int32_t total;
-    block.scales[group] = quantize(x + group * kGroup, kGroup, block.values + group * kGroup, &total);
+    block.scales[group] =
+        quantize(x + group * kGroup, kGroup, block.values + group * kGroup, &total);
     block.offsets[group] = -kDotOffset * total;
   }
 }

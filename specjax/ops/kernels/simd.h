@@ -37,8 +37,14 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
-template <class T> SPECJAX_INLINE T min(T a, T b) { return a < b ? a : b; }
-template <class T> SPECJAX_INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T>
+SPECJAX_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+SPECJAX_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
 SPECJAX_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 SPECJAX_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
@@ -90,7 +96,9 @@ SPECJAX_INLINE float reduce(Floats x, Combine combine) {
   return x[0];
 }
 
-SPECJAX_INLINE float sum(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
+SPECJAX_INLINE float sum(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
 SPECJAX_INLINE float largest(Floats x) { return reduce(x, max<Floats>); }
 
 SPECJAX_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -143,7 +151,8 @@ SPECJAX_INLINE Ints dot(Ints sums, Ints w, Ints x) {
   return vdotq_s32(sums, (int8x16_t)w, (int8x16_t)x);
 #elif defined(SPECJAX_NEON)
   const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
-  return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+  return vpadalq_s16(sums,
+                     vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #else
   for (int shift = 0; shift < 32; shift += 8)
     sums += ((Ints)((Words)w << shift) >> 24) * ((Ints)((Words)x << shift) >> 24);

@@ -1,0 +1,21 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import json
+import sys
+from typing import Any
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def verdict(identical: bool | None) -> str:
+    return {True: "yes", False: "NO", None: "-"}[identical]

@@ -1,0 +1,48 @@
+"""Plain and speculative completions of the same prompts, side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specjax.generation import Completion, Stats
+from specjax.generation.completion import total
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Sums over the prompts, so a rate is all their tokens over all their time."""
+
+    prompts: int
+    plain: Stats
+    speculative: Stats
+    identical: bool | None
+    """Whether every pair has the same tokens. None when sampling, where only their law is equal."""
+
+    @property
+    def speedup(self) -> float:
+        return self.speculative.tokens_per_second / self.plain.tokens_per_second
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "prompts": self.prompts,
+            "speedup": self.speedup,
+            "plain_tokens_per_second": self.plain.tokens_per_second,
+            "tokens_per_second": self.speculative.tokens_per_second,
+            "tokens_per_round": self.speculative.tokens_per_round,
+            "alpha": self.speculative.alpha,
+            "acceptance_rate": self.speculative.acceptance_rate,
+            "identical": self.identical,
+            "new_tokens": self.speculative.new_tokens,
+            "plain_time_to_first_token": self.plain.time_to_first_token / self.prompts,
+            "time_to_first_token": self.speculative.time_to_first_token / self.prompts,
+        }
+
+
+def compare(pairs: Sequence[tuple[Completion, Completion]], greedy: bool) -> Comparison:
+    """From each prompt's plain completion and its speculative one."""
+    return Comparison(
+        prompts=len(pairs),
+        plain=total(plain.stats for plain, _ in pairs),
+        speculative=total(fast.stats for _, fast in pairs),
+        identical=all(plain.tokens == fast.tokens for plain, fast in pairs) if greedy else None,
+    )

@@ -1,0 +1,46 @@
+"""The prompts of a benchmark, by task."""
+
+from collections.abc import Iterable
+
+from specjax.text.prompts import Example
+
+# Spec-Bench reports MT-Bench's eight categories as one task.
+_CONVERSATION = "writing roleplay reasoning math coding extraction stem humanities".split()  # noqa: SIM905
+
+_DEFAULT = {
+    "code": [
+        "Write a Python function that counts how often each word occurs in a text.",
+        "Write a SQL query that lists the five customers who spent most last year, and explain it.",
+    ],
+    "math": [
+        "A baker fills 14 trays with 18 rolls each and sells three quarters of them. How many "
+        "rolls are left? Work step by step.",
+    ],
+    "qa": ["Why are there two high tides a day, when the Moon passes overhead only once?"],
+    "summarization": [
+        "Summarise this in three sentences: The town library will close for six weeks from the "
+        "first of March while its roof is replaced. Books that fall due in that time may be kept "
+        "until it reopens, and no fines will be charged. A van with a small selection will stand "
+        "in the market square on Tuesdays and Fridays, and the children's story hour moves to the "
+        "school hall. The council expects the new roof to cut the heating bill by a fifth.",
+    ],
+    "writing": ["Write a short story about a lighthouse keeper who is afraid of the dark."],
+}
+
+
+def default_examples() -> list[Example]:
+    """A few prompts that range from easy to hard for a draft."""
+    return [
+        Example(prompt, task, f"the default {task} prompt")
+        for task, prompts in _DEFAULT.items()
+        for prompt in prompts
+    ]
+
+
+def by_task(examples: Iterable[Example]) -> dict[str, list[Example]]:
+    """Groups examples. Those without a task go under "other"."""
+    groups: dict[str, list[Example]] = {}
+    for example in examples:
+        task = "conversation" if example.task in _CONVERSATION else example.task or "other"
+        groups.setdefault(task, []).append(example)
+    return groups
