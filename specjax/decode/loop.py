@@ -22,7 +22,7 @@ def advance(
     state: State,
     rounds: Int[Array, ""],
 ) -> State:
-    """Runs up to `rounds` rounds, and stops when a row finishes, so that its slot can be refilled."""
+    """Runs up to `rounds` rounds, but stops when a row finishes and frees its slot."""
     finished = state.done.sum()
 
     def unfinished(carry: tuple[Array, State]) -> Array:

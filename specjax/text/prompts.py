@@ -57,7 +57,7 @@ def _open(path: Path) -> IO[str]:
 
 class _ClosingGzip(gzip.GzipFile):
     def close(self) -> None:
-        file = self.fileobj
+        file: Any = self.fileobj
         super().close()
         if file:
             file.close()
@@ -108,9 +108,10 @@ def _json_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tupl
                 if more := "".join(itertools.islice(lines, wanted)):
                     text, at = text[at:] + more, 0
                     continue
+                fault = line + text.count("\n", at, error.pos)
                 raise PromptError(
                     f"{path}, line {line}: the record that starts here is not valid JSON "
-                    f"({error.msg.removesuffix(' at')}, line {line + text.count(chr(10), at, error.pos)})."
+                    f"({error.msg.removesuffix(' at')}, line {fault})."
                 ) from None
             yield line, record
             opened, line, at = True, line + text.count("\n", at, end), end

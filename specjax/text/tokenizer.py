@@ -97,7 +97,7 @@ class TextStream:
 
 
 def _build(definition: str) -> Any:
-    """From 1.0 on, `tokenizers` compiles before it encodes. transformers still needs an older one."""
+    """`tokenizers` 1.0 compiles before it encodes, but transformers needs an older one."""
     whole = json.loads(definition) | {"truncation": None, "padding": None}
     built: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
     return built.compile() if hasattr(built, "compile") else built

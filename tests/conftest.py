@@ -1,0 +1,43 @@
+import functools
+
+import pytest
+
+import specjax
+from specjax.ops import native
+from tests.support import checkpoints
+
+
+def instruction_sets():
+    try:
+        return native.instruction_sets()
+    except native.KernelsUnavailableError:
+        return []
+
+
+def pytest_generate_tests(metafunc):
+    """`backend` is plain JAX and the best kernels; `any_backend` and `isa` cover every set."""
+    sets = instruction_sets()
+    choices = {"backend": ["jax", *sets[:1]], "any_backend": ["jax", *sets], "isa": sets}
+    for name, values in choices.items():
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, values)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Tiny checkpoints with one tokenizer. "near" is "llama" with a little noise in its weights."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {
+        "llama": checkpoints.write_llama(root / "llama"),
+        "near": checkpoints.write_llama(root / "near", noise=0.08),
+        "gpt2": checkpoints.write_gpt2(root / "gpt2"),
+    }
+
+
+@pytest.fixture(scope="session")
+def tiny(folders):
+    @functools.cache
+    def load(name, backend=None, **options):
+        return specjax.load(folders[name], backend=backend, **options)
+
+    return load

@@ -1,0 +1,73 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Options, verify
+from specjax.decode.loop import advance
+from tests.support.rollout import repeated
+
+BLOCK = verify.verifier("block")
+
+
+def shapes_of_state(target, draft, options):
+    def start():
+        prompts = repeated([1, 2, 3], 3)
+        return specjax.init(jax.random.key(0), target, draft, *prompts, options, capacity=448)
+
+    return jax.eval_shape(start)
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_new_values_compile_nothing(tiny, compilations):
+    target, draft = tiny("llama"), tiny("near")
+    specjax.generate(target, "Hi", draft=draft, num_draft=7, max_new_tokens=4)
+    assert compilations
+    compilations.clear()
+    for options in [
+        {"temperature": 0.7, "seed": 1},
+        {"temperature": 1, "top_k": 5, "top_p": 0.9},
+        {"max_new_tokens": 300, "stop_tokens": [1, 2, 3]},
+    ]:
+        specjax.generate(target, "A longer prompt. " * 10, draft=draft, num_draft=7, **options)
+    assert not compilations
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("program", [specjax.step, advance])
+def test_a_round_copies_no_cache(tiny, backend, dtype, program):
+    target, draft = (tiny(name, backend, dtype=dtype) for name in ("llama", "near"))
+    options = Options().for_rows(3)
+    state = shapes_of_state(target, draft, options)
+    rounds = [np.int32(1)] * (program is advance)
+    lowered = jax.jit(program, donate_argnames="state").lower(
+        target, draft, BLOCK, options, state, *rounds
+    )
+    copied = re.findall(r"\[([\d,]+)\]\S* (?:copy|convert)\(", lowered.compile().as_text())
+    caches = {",".join(map(str, leaf.shape)) for leaf in jax.tree.leaves(state.cache)}
+    assert copied
+    assert not caches.intersection(copied)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_round_exports_for_accelerators(tiny, platform):
+    target = tiny("llama", "jax", dtype="bfloat16")
+    draft, options = tiny("gpt2", "jax", quantize="int8"), Options().for_rows(3)
+    arguments = target, draft, BLOCK, options, shapes_of_state(target, draft, options)
+    exported = jax.export.export(jax.jit(specjax.step), platforms=[platform])(*arguments)
+    assert exported.platforms == (platform,)
+    assert "specjax_linear" not in exported.mlir_module()

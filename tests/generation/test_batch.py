@@ -1,0 +1,66 @@
+import numpy as np
+
+import specjax
+from specjax import PerPrompt
+from specjax.generation.job import Job
+from tests.support.table import counter, random_table
+
+TARGET, DRAFT = random_table(0), random_table(1)
+SAMPLED = {"draft": DRAFT, "temperature": 1.0, "max_new_tokens": 30}
+
+
+def test_ragged_rows_are_what_they_are_alone(tiny, backend):
+    target = tiny("llama", backend)
+    options = {"draft": tiny("near", backend), "num_draft": 10, "max_new_tokens": 40}
+    prompts = [np.random.default_rng(n).integers(256, size=n) for n in (1, 7, 30, 200, 3)]
+    batch = specjax.generate_batch(target, prompts, batch_size=3, **options)
+    for prompt, out in zip(prompts, batch, strict=True):
+        alone = specjax.generate(target, prompt, **options)
+        assert out.tokens == alone.tokens
+        for name in "rounds", "drafted", "accepted":
+            assert getattr(out.stats, name) == getattr(alone.stats, name)
+
+
+def test_greedy_sampled_and_finished_rows_together():
+    rows = {
+        "temperature": [0, 1.0, 0.5, 0, 2.0],
+        "top_k": [None, 2, None, 3, None],
+        "top_p": [None, None, 0.7, None, 0.9],
+        "max_new_tokens": [20, 1, 25, 2, 30],
+        "stop_tokens": [None, [], [3], None, []],
+        "seed": [1, 2, 3, 4, 2**70],
+    }
+    each = {name: PerPrompt(values) for name, values in rows.items()}
+    batch = specjax.generate_batch(TARGET, [[1, 2]] * 5, draft=DRAFT, batch_size=3, **each)
+    for i, out in enumerate(batch):
+        own = {name: values[i] for name, values in rows.items()}
+        assert out.tokens == specjax.generate(TARGET, [1, 2], draft=DRAFT, **own).tokens
+
+
+def test_a_seed_gives_one_text_alone_streamed_or_in_any_batch():
+    alone = specjax.generate(TARGET, [1], seed=5, **SAMPLED).tokens
+    pieces = specjax.stream(TARGET, [1], seed=5, **SAMPLED)
+    assert [token for piece in pieces for token in piece.tokens] == alone
+    batches = [
+        [
+            o.tokens
+            for o in specjax.generate_batch(TARGET, [[1]] * 4, seed=5, batch_size=n, **SAMPLED)
+        ]
+        for n in (1, 3)
+    ]
+    assert batches[0] == batches[1]
+    assert batches[0][0] == alone
+    assert len(set(map(tuple, batches[0]))) == 4
+
+
+def test_calls_without_a_seed_differ():
+    assert len({tuple(specjax.generate(TARGET, [1], **SAMPLED).tokens) for _ in range(3)}) > 1
+
+
+def test_a_finished_row_is_refilled_while_another_runs():
+    job = Job(counter(), [[0]] * 4, 2, {"max_new_tokens": PerPrompt([12, 2, 2, 2])})
+    assert [index for index, piece in job.run(rounds=16) if piece.completion] == [1, 2, 3, 0]
+
+
+def test_no_prompts():
+    assert specjax.generate_batch(TARGET, []) == []

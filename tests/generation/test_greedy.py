@@ -1,0 +1,52 @@
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from tests.support.rollout import logits_of
+
+PROMPT = list(b"Once upon a time")
+OPTIONS = {"max_new_tokens": 60, "stop_tokens": []}
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"), [("llama", 1, 1), ("near", 0.3, 0.95), ("gpt2", 0, 0.1)]
+)
+def test_perfect_fair_and_hopeless_drafts_give_the_plain_text(tiny, backend, name, least, most):
+    target = tiny("llama", backend)
+    out = specjax.generate(target, PROMPT, draft=tiny(name, backend), **OPTIONS)
+    assert out.tokens == specjax.generate(target, PROMPT, **OPTIONS).tokens
+    assert least <= out.stats.alpha <= most
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_draft": 0}, {"num_draft": 1}, {"verifier": "rejection"}, {"temperature": 1e-6}],
+)
+def test_other_settings_give_it_too(tiny, options):
+    out = specjax.generate(tiny("llama"), PROMPT, draft=tiny("near"), **OPTIONS, **options)
+    assert out.tokens == specjax.generate(tiny("llama"), PROMPT, **OPTIONS).tokens
+
+
+@pytest.mark.parametrize("length", [1, 2, 128, 129, 130, 300])
+def test_prompts_of_any_number_of_chunks(tiny, backend, length):
+    model, prompt = tiny("llama", backend), np.random.default_rng(0).integers(256, size=length)
+    out = specjax.generate(model, prompt, draft=model, max_new_tokens=10, stop_tokens=[])
+    logits = logits_of(model, np.pad([*prompt, *out.tokens], (0, 300 - length)))
+    assert out.tokens == logits[length - 1 : length + 9].argmax(-1).tolist()
+    assert out.stats.rounds == 2
+
+
+def test_the_target_as_its_own_draft_keeps_all_when_sampling(tiny):
+    model = tiny("llama")
+    out = specjax.generate(model, PROMPT, draft=model, temperature=1, top_p=0.9, seed=0, **OPTIONS)
+    assert (out.stats.acceptance_rate, out.stats.tokens_per_round) == (1, 5)
+
+
+def test_logprobs_are_those_of_teacher_forcing(tiny, backend):
+    target, draft = tiny("llama", backend), tiny("near", backend)
+    out = specjax.generate(target, PROMPT, draft=draft, temperature=0.7, seed=0, **OPTIONS)
+    logits = logits_of(target, PROMPT + out.tokens)[len(PROMPT) - 1 : -1]
+    for found, temperature in (out.logprobs, 1), (out.sampling_logprobs, 0.7):
+        expected = jax.nn.log_softmax(logits / temperature)[np.arange(60), np.array(out.tokens)]
+        np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -1,0 +1,132 @@
+import json
+
+import huggingface_hub
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from safetensors.numpy import load_file, save_file
+
+import specjax
+from specjax import ModelError, machine
+from tests.support import checkpoints
+from tests.support.rollout import logits_of
+
+TOKENS = list(range(30))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return checkpoints.write_llama(tmp_path / "model")
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+
+
+def test_shards(tiny, folder):
+    shard(folder)
+    assert (logits_of(specjax.load(folder), TOKENS) == logits_of(tiny("llama"), TOKENS)).all()
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(ModelError, match="part-1"):
+        specjax.load(folder)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_checkpoint_keeps_its_own_precision(tiny, tmp_path, dtype):
+    model = specjax.load(checkpoints.write_llama(tmp_path, dtype=jnp.dtype(dtype)))
+    assert model.dtype == dtype
+    np.testing.assert_allclose(logits_of(model, TOKENS), logits_of(tiny("llama"), TOKENS), atol=0.2)
+
+
+def test_rope_theta_in_either_place(tiny, tmp_path):
+    old = checkpoints.write_llama(tmp_path / "old", rope_theta=500.0)
+    parameters = {"rope_type": "default", "rope_theta": 500.0}
+    new = checkpoints.write_llama(tmp_path / "new", rope_parameters=parameters)
+    old, new = (logits_of(specjax.load(path), TOKENS) for path in (old, new))
+    assert (old == new).all()
+    assert not np.allclose(old, logits_of(tiny("llama"), TOKENS), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_hidden_layers": 3}, "layers.2.* is missing"),
+        ({"num_hidden_layers": 1}, "no place for the tensor layers.1"),
+        ({"intermediate_size": 64}, r"\(80, 48\), not \(64, 48\)"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(tmp_path, changes, message):
+    with pytest.raises(ModelError, match=message):
+        specjax.load(checkpoints.write_llama(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_truncated_file(folder, name, share):
+    data = (folder / name).read_bytes()
+    (folder / name).write_bytes(data[: int(share * len(data))])
+    with pytest.raises(ModelError, match=name):
+        specjax.load(folder)
+
+
+def test_a_missing_folder_or_file(folder):
+    with pytest.raises(ModelError, match="no folder"):
+        specjax.load(folder / "nowhere")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match="safetensors"):
+        specjax.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "spelling")]
+)
+def test_what_the_hub_refuses(monkeypatch, kind, message):
+    def refuse(*arguments, **options):
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(ModelError, match=f"some/model.*{message}"):
+        specjax.load("some/model")
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_fetched(folder, monkeypatch):
+    asked = []
+
+    def download(repository, revision, allow_patterns):
+        asked.extend(allow_patterns)
+        return folder
+
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    with pytest.raises(ModelError, match=r"Not enough memory.*int8"):
+        specjax.load("some/model")
+    assert "config.json" in asked
+    assert "model.safetensors" not in asked
+
+
+@pytest.mark.parametrize("options", [{"dtype": "int4"}, {"quantize": "int4"}, {"backend": "int4"}])
+def test_a_bad_argument(folder, options):
+    with pytest.raises(specjax.OptionError, match="int4"):
+        specjax.load(folder, **options)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_nan_in_the_weights_is_an_error_not_a_text(folder, backend, quantize):
+    name = "model.layers.0.mlp.up_proj.weight"
+    checkpoints.edit_tensors(folder, lambda tensors: tensors[name].put(5, np.nan))
+    with pytest.raises(specjax.NumericalError):
+        specjax.generate(specjax.load(folder, backend=backend, quantize=quantize), "Hi")

@@ -1,0 +1,87 @@
+"""Against transformers, on real checkpoints and on tiny ones that it writes."""
+
+import numpy as np
+import pytest
+
+import specjax
+from tests.support.rollout import logits_of
+
+pytestmark = pytest.mark.real
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = [{"role": "user", "content": "Why is the sky blue? 你好 🦜"}]
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+def reference_logits(model, tokens):
+    import torch
+
+    return model.eval()(torch.tensor([tokens])).logits[0].detach().numpy()
+
+
+@pytest.mark.parametrize(("name", "prompt"), [(SMOL, CHAT), ("gpt2", "The capital of France is")])
+def test_logits_and_greedy_text(transformers, backend, name, prompt):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    if isinstance(prompt, str):
+        inputs = tokenizer(prompt, return_tensors="pt")
+    else:
+        inputs = tokenizer.apply_chat_template(
+            prompt, add_generation_prompt=True, return_tensors="pt"
+        )
+    whole = reference.generate(**inputs, do_sample=False, max_new_tokens=32)[0].tolist()
+    start = inputs["input_ids"].shape[1]
+
+    model = specjax.load(name, dtype="float32", backend=backend)
+    out = specjax.generate(model, prompt, max_new_tokens=32)
+    assert model.tokenizer.encode(prompt) == whole[:start]
+    assert out.tokens == whole[start:]
+    assert out.text == tokenizer.decode(whole[start:], skip_special_tokens=True)
+    np.testing.assert_allclose(
+        logits_of(model, whole), reference_logits(reference, whole), atol=2e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {
+            "rope_parameters": LLAMA_3
+            | {"rope_theta": 500.0, "original_max_position_embeddings": 32}
+        },
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "tie_word_embeddings": True},
+    ],
+)
+def test_variants_of_llama(transformers, backend, tmp_path, changes):
+    transformers.set_seed(0)
+    sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=4, num_key_value_heads=2, **changes
+    )
+    reference = transformers.LlamaForCausalLM(config)
+    for parameter in reference.parameters():
+        parameter.data.normal_(0, 0.3)
+    reference.save_pretrained(tmp_path, max_shard_size="100KB")
+    tokens = list(range(100))
+    found = logits_of(specjax.load(tmp_path, backend=backend), tokens)
+    np.testing.assert_allclose(found, reference_logits(reference, tokens), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "draft", "prompt"),
+    [("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL, CHAT), ("gpt2", "distilgpt2", "The sea is")],
+)
+def test_a_real_draft_gives_the_plain_text(backend, target, draft, prompt):
+    target = specjax.load(target, backend=backend, dtype="float32" if backend == "jax" else None)
+    draft = specjax.load(draft, backend=backend, quantize=None if backend == "jax" else "int8")
+    out = specjax.generate(target, prompt, draft=draft, max_new_tokens=48)
+    assert out.tokens == specjax.generate(target, prompt, max_new_tokens=48).tokens
+    assert 0.4 < out.stats.alpha < 1

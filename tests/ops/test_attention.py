@@ -1,0 +1,46 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import ops
+
+HEADS, KV_HEADS = 6, 2
+
+
+def attend(backend, qkv, positions, cache=None, dtype="float32", capacity=301):
+    size = qkv.shape[-1] // (HEADS + 2 * KV_HEADS)
+    cache = cache or ops.empty_cache(len(qkv), KV_HEADS, capacity, size, dtype, backend)
+    frequencies = (100 ** -np.linspace(0, 1, size // 2)).astype(np.float32)
+    qkv, positions = jnp.asarray(qkv), jnp.asarray(positions)
+    return ops.attention(qkv, positions, cache, frequencies=frequencies, scale=size**-0.5)
+
+
+def projections(batch, tokens, size=10):
+    shape = batch, tokens, (HEADS + 2 * KV_HEADS) * size
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("size", [10, 64])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float32", 1e-4), ("float16", 5e-3), ("bfloat16", 4e-2)]
+)
+def test_the_kernels_match_plain_jax(isa, size, dtype, error):
+    qkv, positions = projections(2, 301, size), np.tile(np.arange(301), (2, 1))
+    found, expected = attend(isa, qkv, positions, dtype=dtype), attend("jax", qkv, positions)
+    np.testing.assert_allclose(found[0], expected[0], atol=error)
+
+
+def test_padding_is_not_stored(any_backend):
+    _, cache = attend(any_backend, projections(1, 2), [[ops.PADDING, 301]])
+    assert not cache.keys.any()
+    assert not cache.values.any()
+
+
+@pytest.mark.parametrize("stale", [1e4, np.nan])
+def test_what_was_rolled_back_leaves_no_trace(any_backend, stale):
+    qkv, positions = projections(1, 6), np.arange(6)[None]
+    expected, _ = attend(any_backend, qkv[:, :3], positions[:, :3])
+    spoilt = np.concatenate([qkv[:, :2], np.full_like(qkv[:, 2:], stale)], 1)
+    first, cache = attend(any_backend, spoilt, positions)
+    second, _ = attend(any_backend, qkv[:, 2:3], [[2]], cache)
+    np.testing.assert_allclose(np.concatenate([first[:, :2], second], 1), expected, atol=1e-5)

@@ -1,0 +1,73 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import ops
+
+RNG = np.random.default_rng(0)
+DTYPES = ["float32", "bfloat16", "float16", "int8"]
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+def prepared(matrix, backend, dtype):
+    stored = matrix if dtype == "int8" else matrix.astype(jnp.dtype(dtype))
+    return ops.prepare(stored, backend, int8=dtype == "int8"), stored.astype(np.float64)
+
+
+def every(x):
+    return jnp.ones(x.shape[:-1], bool)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 70, 300), (5, 129, 515), (200, 37, 64)])
+def test_products_of_awkward_shapes(any_backend, dtype, shape):
+    rows, outputs, inputs = shape
+    x, bias, residual = normal(rows, inputs), normal(outputs), normal(rows, outputs)
+    weight, exact = prepared(normal(outputs, inputs), any_backend, dtype)
+    found = ops.linear(x, weight, live=every(x), bias=bias, residual=residual)
+    rounds_inputs = dtype == "int8" or (any_backend == "jax" and dtype != "float32")
+    tolerance = (0.06 if rounds_inputs else 1e-5) * inputs**0.5
+    np.testing.assert_allclose(found, x @ exact.T + bias + residual, atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer", "swiglu", "gelu"])
+def test_what_comes_before_the_product_matches_plain_jax(isa, kind):
+    matrix, x = normal(20, 75), 4 * normal(3, 150 if kind == "swiglu" else 75)
+    bias = normal(75) if kind == "layer" else None
+    before = ops.Norm(kind, 1e-5, normal(75), bias) if kind in ("rms", "layer") else kind
+    found, expected = (
+        ops.linear(jnp.asarray(x), ops.prepare(matrix, backend), live=every(x), before=before)
+        for backend in (isa, "jax")
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_rows_bits_do_not_depend_on_the_other_rows(isa, dtype):
+    x, (weight, _) = normal(200, 600), prepared(normal(150, 600), isa, dtype)
+    whole = ops.linear(x, weight, live=every(x))
+    for rows in *range(1, 15), 25, 193:
+        live = np.arange(200) >= 200 - rows
+        assert (np.asarray(ops.linear(x, weight, live=live))[live] == np.asarray(whole)[live]).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_nan_reaches_its_own_row_only(any_backend, dtype):
+    x, (weight, _) = normal(2, 70), prepared(normal(9, 70), any_backend, dtype)
+    x[0, 3] = np.nan
+    assert np.isnan(ops.linear(x, weight, live=every(x))).tolist() == [[True] * 9, [False] * 9]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lookup_clips_its_ids(any_backend, dtype):
+    weight, exact = prepared(normal(70, 45), any_backend, dtype)
+    found = ops.take_rows(weight, jnp.array([[0, 33, 69, ops.PADDING]]))
+    np.testing.assert_allclose(found[0], exact[[0, 33, 69, 69]], atol=0.02 * (dtype == "int8"))
+
+
+def test_the_kernels_refuse_a_wrong_shape(isa):
+    with pytest.raises(ValueError, match="shape"):
+        ops.linear(normal(2, 9), ops.prepare(normal(4, 8), isa), live=jnp.ones(2, bool))

@@ -1,0 +1,48 @@
+import warnings
+
+import jax
+import pytest
+
+import specjax
+from specjax import machine
+from specjax.ops import native
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for CPUs")
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    def missing():
+        raise native.KernelsUnavailableError("the kernels were not built")
+
+    monkeypatch.delenv("SPECJAX_BACKEND", raising=False)
+    monkeypatch.setattr(native, "library", missing)
+    native._automatic_backend.cache_clear()
+    yield
+    native._automatic_backend.cache_clear()
+
+
+@on_cpu
+def test_without_kernels_it_says_once_that_it_is_slower(without_kernels, folders):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        models = [specjax.load(folders["llama"]) for _ in range(2)]
+    assert [model.backend for model in models] == ["jax", "jax"]
+    assert sum("slower" in str(warning.message) for warning in caught) == 1
+
+
+def test_kernels_that_were_asked_for_are_not_replaced(without_kernels):
+    with pytest.raises(specjax.OptionError, match="not built"):
+        native.choose_backend("native")
+
+
+def test_an_instruction_set_that_the_processor_lacks(isa):
+    lacking = next(s for s in native.INSTRUCTION_SETS if s not in native.instruction_sets())
+    with pytest.raises(specjax.OptionError, match=f"cannot run {lacking}.*{isa}"):
+        native.choose_backend(lacking)
+
+
+def test_a_bad_thread_count(monkeypatch):
+    monkeypatch.setenv("SPECJAX_THREADS", "many")
+    with pytest.raises(specjax.OptionError, match="SPECJAX_THREADS"):
+        machine.usable_cores()

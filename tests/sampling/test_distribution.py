@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax.sampling import Options, distribution, draw
+from specjax.sampling.distribution import _invert
+from tests.support import laws
+
+VOCAB = 50
+LOGITS = 3 * np.random.default_rng(0).normal(size=VOCAB).astype(np.float32)
+
+
+def probabilities(logits=LOGITS, **options):
+    rows = Options(**options).for_rows(1)
+    return np.asarray(jax.jit(distribution)(jnp.asarray(logits)[None, None], rows)[0, 0])
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 4.0])
+@pytest.mark.parametrize("top_k", [0, 1, 7])
+@pytest.mark.parametrize("top_p", [1e-9, 0.5, 0.93, 1.0])
+def test_it_matches_a_filter_that_sorts(temperature, top_k, top_p):
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    np.testing.assert_allclose(
+        probabilities(**options), laws.filtered(LOGITS, **options), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("top_k", [None, 0, VOCAB, VOCAB + 1, 10**30])
+def test_every_way_to_keep_all_tokens_agrees(top_k):
+    assert (probabilities(temperature=1, top_k=top_k) == probabilities(temperature=1)).all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-6, 1e-30, 1e-45])
+def test_a_tiny_temperature_is_greedy(temperature):
+    assert (probabilities(temperature=temperature) == np.eye(VOCAB)[LOGITS.argmax()]).all()
+
+
+def test_ties_stay_together_but_greedy_takes_the_first():
+    logits = np.array([-1.0, 0.0, -0.0, -np.inf], np.float32)
+    assert probabilities(logits, temperature=1, top_k=1).tolist() == [0, 0.5, 0.5, 0]
+    assert probabilities(logits).tolist() == [0, 1, 0, 0]
+
+
+def test_a_row_does_not_feel_the_options_of_its_neighbours():
+    rows = Options(temperature=[0, 1, 1], top_k=[0, 0, 3], top_p=[1, 1, 0.5]).for_rows(3)
+    probs = distribution(jnp.tile(LOGITS, (3, 1, 1)), rows)[:, 0]
+    assert (probs[0] == probabilities()).all()
+    np.testing.assert_allclose(probs[1], probabilities(temperature=1), rtol=1e-6)
+
+
+def test_draws_follow_the_weights():
+    weights = laws.filtered(LOGITS, temperature=3, top_k=30)
+    keys = jax.random.split(jax.random.key(0), 50_000)
+    sample = jax.vmap(draw, (0, None))
+    assert laws.p_value(sample(keys, 7 * weights), laws.of_tokens(weights)) > laws.LEVEL
+    assert laws.p_value(sample(keys, weights**0.9), laws.of_tokens(weights)) < laws.LEVEL
+
+
+@pytest.mark.parametrize(("noise", "index"), [(0.0, 1), (1 - 2**-24, 3), (1.0, 3)])
+def test_extreme_noise_stays_in_the_support(noise, index):
+    assert _invert(jnp.array([0, 0.3, 0, 0.7, 0]), jnp.float32(noise)) == index

@@ -1,0 +1,53 @@
+import gzip
+
+import pytest
+
+from specjax import PromptError
+from specjax.text.prompts import read_prompts
+
+
+def read(tmp_path, name, data, field=None):
+    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return list(read_prompts(tmp_path / name, field))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", '{"turns": ["one", "later"]}\n\n{"turns": ["twö"]}'),
+        ("a.jsonl", '\ufeff{"prompt": "one"}\r\n{"text": "twö"}\r\n'),
+        ("a.json", '[\n  {\n    "prompt": "one"\n  },\n  "twö"\n]'),
+        ("a.jsonl.gz", gzip.compress('"one"\n"twö"'.encode())),
+        ("a.txt", "one\n\ntwö\n".encode("utf-16")),
+        ("a.csv", 'id;Prompt\n1;one\n2;"twö"\n'),
+        ("a.tsv", "prompt\tid\none\t1\ntwö\t2\n"),
+    ],
+)
+def test_formats(tmp_path, name, data):
+    assert [example.prompt for example in read(tmp_path, name, data)] == ["one", "twö"]
+
+
+def test_messages_tasks_and_a_named_field(tmp_path):
+    line = '{"category": "qa", "conversations": [{"from": "human", "value": "Hi"}], "q": "Why?"}'
+    (example,) = read(tmp_path, "a.jsonl", line)
+    assert (example.prompt, example.task) == ([{"role": "user", "content": "Hi"}], "qa")
+    assert read(tmp_path, "a.jsonl", line, "q")[0].prompt == "Why?"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", "\n", "no prompts"),
+        ("a.jsonl", '"one"\n{"prompt": "tw', "line 2.*not valid JSON"),
+        ("a.json", '["one",', "never closed"),
+        ("a.jsonl", '{"question": "one"}', "line 1.*--field"),
+        ("a.jsonl", '{"prompt": " "}', "empty"),
+        ("a.jsonl", '{"prompt": 3}', "should be text"),
+        ("a.txt", b"one\ntw\xf6", "line 2: not UTF-8"),
+        ("a.csv", "prompt\none, two\n", "line 2.*2 cells"),
+        ("a.gz", gzip.compress(b"one\n" * 99)[:-9], "Cannot read"),
+    ],
+)
+def test_faults_name_their_place(tmp_path, name, data, message):
+    with pytest.raises(PromptError, match=message):
+        read(tmp_path, name, data)

@@ -1,0 +1,40 @@
+import pytest
+
+from specjax import SpecjaxError
+from specjax.text.tokenizer import TextStream, read_tokenizer
+from tests.support.checkpoints import write_tokenizer
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+def test_messages_go_through_the_template(tmp_path):
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path))
+    assert tokenizer.encode(CHAT) == [257, *b"user: Hi", 256, 257, *b"assistant: "]
+
+
+def test_a_template_file_wins_over_the_config(tmp_path):
+    (write_tokenizer(tmp_path) / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    assert read_tokenizer(tmp_path).encode(CHAT) == list(b"Hi!")
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [("{{ raise_exception('No users') }}", "No users"), ("{% if", "template")],
+)
+def test_a_template_that_fails(tmp_path, template, message):
+    with pytest.raises(SpecjaxError, match=message):
+        read_tokenizer(write_tokenizer(tmp_path, template=template)).encode(CHAT)
+
+
+@pytest.mark.parametrize("data", ["a🦜é".encode(), b"a\xffb\xe4\xbd", b"\x80\x80ok"])
+def test_streamed_text_is_the_decoded_text(tmp_path, data):
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path))
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.push, data)) + stream.flush() == data.decode(errors="replace")
+
+
+def test_only_other_meanings_of_an_id_conflict(tmp_path):
+    plain = read_tokenizer(write_tokenizer(tmp_path / "a"))
+    more = read_tokenizer(write_tokenizer(tmp_path / "b", added=["</s>", "<start>", "<tool>"]))
+    assert plain.conflict_with(more) is None
+    assert plain.conflict_with(read_tokenizer(write_tokenizer(tmp_path / "c", shift=1)))[0] == 0
