@@ -36,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
         try:
             app(arguments, prog_name="specjax")
         except specjax.SpecjaxError as error:

@@ -66,7 +66,9 @@ class Pair:
 
 
 def describe(model: Pretrained | None) -> dict[str, Any] | None:
-    return model and {"name": model.name, "dtype": model.dtype, "quantize": model.quantize}
+    if model is None:
+        return None
+    return {"name": model.name, "dtype": model.dtype, "quantize": model.quantize}
 
 
 def _quantization(flag: str, value: str) -> str | None:

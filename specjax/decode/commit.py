@@ -26,7 +26,7 @@ def commit(
 ) -> tuple[State, Info]:
     """Appends the accepted drafts and the next token, as far as an end token or the row's room."""
     slots = jnp.arange(sound.shape[1], dtype=jnp.int32)[None]
-    accepted = jnp.clip(verdict.num_accepted, 0, evidence.count).astype(jnp.int32)
+    accepted = jnp.clip(verdict.num_accepted, 0, evidence.num_drafted).astype(jnp.int32)
     drafts = jnp.pad(evidence.draft_tokens, ((0, 0), (0, 1)))
     tokens = jnp.where(slots < accepted[:, None], drafts, verdict.next_token[:, None])
     tokens = tokens.astype(jnp.int32)
@@ -62,7 +62,9 @@ def commit(
 
 
 def _count(options: Options, evidence: Evidence, accepted: Array, committed: Array) -> Counts:
-    drafted = jnp.minimum(evidence.count, _leading(~_is_stop(evidence.draft_tokens, options)) + 1)
+    drafted = jnp.minimum(
+        evidence.num_drafted, _leading(~_is_stop(evidence.draft_tokens, options)) + 1
+    )
     judged = jnp.minimum(drafted, committed)
     overlaps = jnp.minimum(evidence.draft_probs, evidence.target_probs[:, :-1]).sum(-1)
     slots = jnp.arange(overlaps.shape[1])[None]

@@ -114,7 +114,8 @@ def _check_values(target: Model, tokens: Any, lengths: Any, capacity: int) -> No
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((tokens, lengths))):
         return
     for row, length in zip(np.asarray(tokens), np.asarray(lengths), strict=True):
-        if not 0 < length <= (most := min(len(row), capacity - 1)):
+        most = min(len(row), capacity - 1)
+        if not 0 < length <= most:
             raise PromptError(f"A prompt's length must be from 1 to {most}, not {length}.")
         if row[:length].min() < 0 or row[:length].max() >= target.vocab_size:
             raise PromptError(f"A prompt has an id outside the vocabulary of {target.vocab_size}.")

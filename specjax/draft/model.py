@@ -46,7 +46,7 @@ class ModelDrafter:
         lengths = context.lengths
         counts = jnp.clip(self.model.context_length - lengths + 1, 0, context.limits)
 
-        def extend(carry: tuple[Array, DraftState], slot: Array) -> tuple[Any, tuple[Array, Array]]:
+        def extend(carry: tuple[Array, DraftState], slot: Array) -> tuple[Any, Any]:
             pair, (cache, filled) = carry
             positions = (lengths + slot)[:, None] + jnp.array([[-2, -1]], jnp.int32)
             live = (positions >= filled[:, None]) & (slot < counts)[:, None]

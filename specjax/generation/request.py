@@ -54,7 +54,7 @@ def encode(target: Any, prompt: Prompt) -> np.ndarray:
 
 def _ids(target: Any, prompt: Any) -> list[int]:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    items = prompt if isinstance(prompt, list | tuple) else [None]
+    items: Any = prompt if isinstance(prompt, list | tuple) else [None]
     if isinstance(prompt, str) or (items and all(isinstance(item, Mapping) for item in items)):
         return _tokenize(target, prompt)
     items = [item.tolist() if hasattr(item, "tolist") else item for item in items]

@@ -64,7 +64,7 @@ def row_options(settings: Mapping[str, Any], index: int, target: Any) -> Options
     """The checked options of one prompt."""
     row = {name: _value(value, index) for name, value in settings.items()}
     for name in _NUMBERS:
-        if isinstance(value := row.get(name), list | tuple | set) or getattr(value, "ndim", 0):
+        if isinstance(value := row.get(name), list | tuple | set) or getattr(value, "ndim", False):
             raise OptionError(f"{name} takes one number. Use specjax.PerPrompt for one a prompt.")
     given = {name: row[name] for name in (*_NUMBERS, "num_draft") if name in row}
     return Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()

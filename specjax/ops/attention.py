@@ -65,6 +65,10 @@ def attention(
     queries, keys, values = heads[:, : -2 * kv_heads], *jnp.split(heads[:, -2 * kv_heads :], 2, 1)
     if frequencies is not None:
         queries, keys = (_rotate(x, positions, frequencies) for x in (queries, keys))
+    # A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key,
+    # where the mask does hide it.
+    sound = jnp.isfinite(values.astype(cache.values.dtype))
+    keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
     keys, values = _write(cache.keys, keys, positions), _write(cache.values, values, positions)
     visible = jnp.arange(keys.shape[2])[None, None] <= positions[..., None]
     return _attend(queries * scale, keys, values, visible), KeyValues(keys, values, "jax")

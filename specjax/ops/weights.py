@@ -49,7 +49,8 @@ def prepare(matrix: np.ndarray, backend: str, *, int8: bool = False) -> Weight:
 @jax.jit
 def _quantize(matrix: Array) -> Quantized:
     wide = matrix.astype(jnp.float32)
-    scales = jnp.abs(wide).max(-1, keepdims=True) / 127
+    # A NaN must spoil its scale, and not every backend's maximum passes one on.
+    scales = jnp.where(jnp.isnan(wide), jnp.inf, jnp.abs(wide)).max(-1, keepdims=True) / 127
     values = jnp.round(wide / jnp.where(scales > 0, scales, 1))
     return Quantized(values.astype(jnp.int8), scales[:, 0])
 
@@ -70,7 +71,8 @@ def _pack(matrix: np.ndarray, isa: str, int8: bool) -> Packed:
         ctypes.c_int64(outputs),
         ctypes.c_int64(inputs),
     )
-    return Packed(*jax.device_put((panels, scales), may_alias=True), (outputs, inputs), isa)
+    on_device, its_scales = jax.device_put((panels, scales), may_alias=True)
+    return Packed(on_device, its_scales, (outputs, inputs), isa)
 
 
 def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -56,12 +56,14 @@ class Options:
         """These options with a leading axis of `batch` on every field."""
         options = self.checked()
         names = "temperature", "top_k", "top_p", "max_new_tokens"
-        shapes = dict.fromkeys(names, (batch,))
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (batch,))
         shapes["stop_tokens"] = (batch, options.stop_tokens.shape[-1])
         for name, shape in shapes.items():
             if (found := getattr(options, name).shape) not in (shape, shape[1:]):
                 raise OptionError(f"{name} has shape {found}, which does not suit {batch} rows.")
-        rows = {name: jnp.broadcast_to(getattr(options, name), shapes[name]) for name in shapes}
+        rows: Any = {
+            name: jnp.broadcast_to(getattr(options, name), shapes[name]) for name in shapes
+        }
         return replace(options, **rows)
 
 

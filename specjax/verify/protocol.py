@@ -8,10 +8,10 @@ from specjax.sampling import Keys
 
 
 class Evidence(NamedTuple):
-    """A draft of k tokens and both models' view of it. Slots from `count` on hold no draft."""
+    """A draft of k tokens and both models' view of it. Slots from `num_drafted` on are empty."""
 
     draft_tokens: Int[Array, " k"]
-    count: Int[Array, ""]
+    num_drafted: Int[Array, ""]
     draft_probs: Float[Array, "k vocab"]
     """The distribution that each token was really drawn from; all zeros where there is none."""
     target_probs: Float[Array, "k+1 vocab"]

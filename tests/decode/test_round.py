@@ -73,7 +73,7 @@ def test_prefill_rollout_and_an_update_in_one_jit(tiny):
         return optax.apply_updates(policy, updates), state, loss
 
     trained, state, loss = train(policy, optimizer.init(policy), draft, KEY)
-    assert loss == pytest.approx(-state.logprobs.sum(), rel=1e-4)
+    assert float(loss) == pytest.approx(-float(state.logprobs.sum()), rel=1e-4)
     assert surprise(trained, state.tokens) < loss
 
 

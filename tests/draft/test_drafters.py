@@ -61,7 +61,7 @@ def test_a_drafter_sees_the_hidden_state_of_each_committed_token_once(tiny):
     target, drafter, options = tiny("llama", "jax"), Watcher(jnp.arange(4)), specjax.Options()
     state = specjax.init(jax.random.key(0), target, drafter, [[4, 5, 6]], [3], options)
     for _ in range(2):
-        state, _ = specjax.step(target, drafter, "block", options, state)
+        state, _ = jax.jit(specjax.step, static_argnums=2)(target, drafter, "block", options, state)
     seen = state.tokens[0, : state.lengths[0] - 1]
     np.testing.assert_allclose(
         state.draft[0], target.module().embedding.take(seen)[:, 0].sum(), 1e-5

@@ -86,9 +86,13 @@ class Head {
     float key[kBlock];
     rotate(token, job_.heads + head_, key);
     for (int64_t i = 0; i < size_; ++i) {
-      keys_[position / kWidth * size_ * kWidth + T::at(i, position % kWidth)] = T::from(key[i]);
+      // A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key.
+      const T stored = T::from(value[i]);
+      const bool sound = __builtin_isfinite(stored.to_float());
+      keys_[position / kWidth * size_ * kWidth + T::at(i, position % kWidth)] =
+          T::from(sound ? key[i] : __builtin_nanf(""));
       values_[i / kWidth * job_.capacity * kWidth + T::at(position, i % kWidth)] =
-          T::from(value[i]);
+          sound ? stored : T{};
     }
   }
 

@@ -1,0 +1,53 @@
+"""Runs the examples in the docs, with tiny models in place of those on the hub."""
+
+import re
+import shlex
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from specjax.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("specjax ")]
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch, folders, tmp_path):
+    def download(repository, **options):
+        return folders["near" if "135M" in repository else "llama"]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.chdir(tmp_path)
+    Path("question.jsonl").write_text('{"category": "qa", "turns": ["Why?"]}')
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page):
+    namespace = {"__name__": __name__}
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
+    assert "specjax" in namespace
+
+
+@pytest.mark.parametrize("arguments", [c for page in PAGES for c in commands(page)], ids=" ".join)
+def test_commands_succeed(arguments):
+    with pytest.raises(SystemExit) as stopped:
+        main(arguments)
+    assert stopped.value.code == 0
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
