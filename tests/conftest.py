@@ -7,7 +7,6 @@ import specjax
 from specjax.ops import native
 from tests.support import checkpoints
 
-
 # Tiny models spend their time compiling, not running. This is read when the backend starts.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

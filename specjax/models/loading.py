@@ -14,6 +14,7 @@ from specjax.models.checkpoint import Checkpoint
 from specjax.models.model import Pretrained
 from specjax.models.tensors import DTYPES
 from specjax.ops.native import choose_backend
+from specjax.ops.weights import held_as
 
 
 def load(
@@ -58,7 +59,7 @@ class Storage:
     def size(self, checkpoint: Checkpoint) -> int:
         """Bytes that the checkpoint's weights will take."""
         dtype = self.quantize or self.dtype or checkpoint.dtype
-        return checkpoint.parameters * jnp.dtype(dtype).itemsize
+        return checkpoint.parameters * held_as(dtype, self.backend).itemsize
 
 
 def require_room(*models: tuple[Checkpoint, Storage]) -> None:

@@ -89,16 +89,17 @@ def _write(cache: Array, new: Array, positions: Array) -> Array:
 
 def _attend(queries: Array, keys: Array, values: Array, visible: Array) -> Array:
     batch, _, tokens, size = queries.shape
-    grouped = queries.reshape(batch, keys.shape[1], -1, tokens, size).astype(keys.dtype)
-    scores = jnp.einsum("bhgtd,bhsd->bhgts", grouped, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
-    mixed = jnp.einsum(
-        "bhgts,bhsd->bhgtd",
-        weights.astype(values.dtype),
-        values,
-        preferred_element_type=jnp.float32,
-    )
-    return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1)
+    grouped = queries.reshape(batch, keys.shape[1], -1, size).astype(keys.dtype)
+    scores = _product(grouped, keys, 3).reshape(batch, -1, tokens, keys.shape[2])
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf)).astype(values.dtype)
+    mixed = _product(weights.reshape(*grouped.shape[:3], -1), values, 2)
+    return mixed.reshape(queries.shape).swapaxes(1, 2).reshape(batch, tokens, -1)
+
+
+def _product(rows: Array, cache: Array, axis: int) -> Array:
+    """For each row and head, summed over an axis of the cache. `einsum` would transpose it."""
+    axes = ((3,), (axis,)), ((0, 1), (0, 1))
+    return jax.lax.dot_general(rows, cache, axes, preferred_element_type=jnp.float32)
 
 
 def _native_attention(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.ops import native
+from specjax.ops import native, xla
 from specjax.ops.weights import Packed, Quantized, Weight
 
 Activation = Literal["swiglu", "gelu"]
@@ -44,7 +44,7 @@ def linear(
     """
     if isinstance(weight, Packed):
         return _native_linear(x, weight, live, before, bias, residual)
-    y = _multiply(_apply(before, x), weight)
+    y = xla.multiply(_apply(before, x), weight)
     if bias is not None:
         y += jnp.broadcast_to(bias.astype(y.dtype), y.shape)
     return y if residual is None else residual + y
@@ -65,7 +65,7 @@ def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inp
         )
     if isinstance(weight, Quantized):
         return take_rows(weight.values, ids) * take_rows(weight.scales[:, None], ids)
-    return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
+    return xla.take(weight, ids).astype(jnp.float32)
 
 
 def _apply(before: Norm | Activation | None, x: Array) -> Array:
@@ -85,25 +85,6 @@ def _normalize(norm: Norm, x: Array) -> Array:
     x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + norm.epsilon)
     x *= jnp.broadcast_to(norm.scale.astype(x.dtype), x.shape)
     return x if norm.bias is None else x + jnp.broadcast_to(norm.bias.astype(x.dtype), x.shape)
-
-
-def _multiply(x: Array, weight: Array | Quantized) -> Array:
-    if isinstance(weight, Quantized):
-        y = _dot(x.astype(jnp.bfloat16), weight.values)
-        return y * jnp.broadcast_to(weight.scales, y.shape)
-    return _dot(x.astype(weight.dtype), weight)
-
-
-def _dot(x: Array, matrix: Array) -> Array:
-    rows = x.reshape(-1, x.shape[-1])
-    count = len(rows)
-    if count == 1 and matrix.dtype != jnp.float32 and jax.default_backend() == "cpu":
-        # XLA's CPU backend is many times slower on one narrow row than on two.
-        rows = jnp.pad(rows, ((0, 1), (0, 0)))
-    y = jax.lax.dot_general(
-        rows, matrix, (([1], [1]), ([], [])), preferred_element_type=jnp.float32
-    )
-    return y[:count].reshape(*x.shape[:-1], -1)
 
 
 def _native_linear(

@@ -43,7 +43,15 @@ def prepare(matrix: np.ndarray, backend: str, *, int8: bool = False) -> Weight:
     """Puts a matrix on the device, in the format that a backend multiplies by."""
     if backend != "jax":
         return _pack(np.ascontiguousarray(matrix), backend, int8)
-    return _quantize(matrix) if int8 else jnp.asarray(matrix)
+    if int8:
+        return _quantize(matrix)
+    return jnp.asarray(matrix.astype(held_as(matrix.dtype, backend), copy=False))
+
+
+def held_as(dtype: DTypeLike, backend: str) -> np.dtype:
+    """XLA's CPU backend would widen float16 weights for each product, so they are held wide."""
+    slow = jnp.dtype(dtype) == jnp.float16 and backend == "jax" and jax.default_backend() == "cpu"
+    return jnp.dtype(jnp.float32 if slow else dtype)
 
 
 @jax.jit

@@ -1,3 +1,4 @@
+import math
 import re
 
 import jax
@@ -12,9 +13,9 @@ from tests.support.rollout import repeated
 BLOCK = verify.verifier("block")
 
 
-def shapes_of_state(target, draft, options):
+def shapes_of_state(target, draft, options, rows=3):
     def start():
-        prompts = repeated([1, 2, 3], 3)
+        prompts = repeated([1, 2, 3], rows)
         return specjax.init(jax.random.key(0), target, draft, *prompts, options, capacity=448)
 
     return jax.eval_shape(start)
@@ -48,17 +49,18 @@ def test_new_values_compile_nothing(tiny, compilations):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("program", [specjax.step, advance])
-def test_a_round_copies_no_cache(tiny, backend, dtype, program):
+@pytest.mark.parametrize(("program", "rows"), [(specjax.step, 3), (advance, 1)])
+def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
     target, draft = (tiny(name, backend, dtype=dtype) for name in ("llama", "near"))
-    options = Options().for_rows(3)
-    state = shapes_of_state(target, draft, options)
+    options = Options().for_rows(rows)
+    state = shapes_of_state(target, draft, options, rows)
     rounds = [np.int32(1)] * (program is advance)
     lowered = jax.jit(program, donate_argnames="state").lower(
         target, draft, BLOCK, options, state, *rounds
     )
     copied = re.findall(r"\[([\d,]+)\]\S* (?:copy|convert)\(", lowered.compile().as_text())
-    caches = {",".join(map(str, leaf.shape)) for leaf in jax.tree.leaves(state.cache)}
+    copied = {math.prod(map(int, shape.split(","))) for shape in copied}
+    caches = {leaf.size for leaf in jax.tree.leaves(state.cache)}
     assert copied
     assert not caches.intersection(copied)
 
