@@ -71,7 +71,8 @@ def bench(
         task: [_encode(pair, example, raw) for example in itertools.islice(group, limit)]
         for task, group in groups.items()
     }
-    model, small = pair.load()
+    longest = max(len(tokens) for group in tasks.values() for tokens in group)
+    model, small = pair.load(longest + max_new_tokens)
 
     console = Console(stderr=True)
     # The bar is drawn between prompts only, so that no thread competes with what is timed.
@@ -124,7 +125,7 @@ def _speeds(report: measure.Report) -> Table:
 
 
 def _passes(report: measure.Report) -> Table:
-    table = _table("N tokens", "verify at once", "generate one by one")
+    table = _table("N tokens", "verify at once", "generate (N x one pass)")
     for n, seconds in report.pass_seconds.items():
         table.add_row(
             str(n), f"{seconds * 1e3:.1f} ms", f"{n * report.pass_seconds[1] * 1e3:.1f} ms"

@@ -19,7 +19,7 @@ Dtype = Annotated[
 ]
 Quantize = Annotated[str, _flag(_MODELS, "int8 or none, for the target. int8 changes its output.")]
 DraftQuantize = Annotated[
-    str, _flag(_MODELS, "int8, none, or auto: int8 with the CPU kernels. The output is the same.")
+    str, _flag(_MODELS, "int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
 ]
 Backend = Annotated[str | None, _flag(_MODELS, "auto, jax, native, or an instruction set.")]
 

@@ -62,7 +62,7 @@ def generate(
     )
     pair.check(options)
     tokens = pair.encode(prompt, raw)
-    model, small = pair.load()
+    model, small = pair.load(len(tokens) + max_new_tokens)
 
     for piece in specjax.stream(model, tokens, draft=small, **options):
         if not as_json:
@@ -85,9 +85,8 @@ def _summary(out: specjax.Completion, comparison: Comparison | None) -> dict[str
     stats = out.stats
     lines = {"tokens": f"{stats.new_tokens} ({out.finish_reason})"}
     if stats.drafted:
-        lines["acceptance"] = (
-            f"{share(stats.alpha)} ({stats.accepted} of {stats.drafted} drafts kept)"
-        )
+        lines["acceptance"] = share(stats.alpha)
+        lines["drafts kept"] = f"{stats.accepted} of {stats.drafted}"
         lines["tokens per round"] = f"{stats.tokens_per_round:.2f}"
     lines["first token"] = (
         f"{stats.time_to_first_token:.2f} s, after {stats.compile_seconds:.1f} s compiling"

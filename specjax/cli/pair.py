@@ -44,7 +44,6 @@ class Pair:
             return cls((checkpoint, storage), None)
         small = Checkpoint.open(draft)
         check_pair(checkpoint.description, small.description)
-        require_room((checkpoint, storage), (small, light))
         return cls((checkpoint, storage), (small, light))
 
     def check(self, options: Mapping[str, Any]) -> None:
@@ -59,10 +58,13 @@ class Pair:
             prompt = [{"role": "user", "content": prompt if prompt.strip() else ""}]
         return encode(target, prompt).tolist()
 
-    def load(self) -> tuple[Pretrained, Pretrained | None]:
+    def load(self, tokens: int) -> tuple[Pretrained, Pretrained | None]:
+        """Reads both models, if they fit with caches for so many tokens."""
+        require_room(*filter(None, (self.target, self.draft)), tokens=tokens)
         if self.draft and self.draft[1].quantize:
-            note("Loading the draft as int8, which is faster and leaves the output the same.")
-        return read_model(*self.target), read_model(*self.draft) if self.draft else None
+            note("Loading the draft as int8, which is faster. Decoding stays exact.")
+        draft = read_model(*self.draft) if self.draft else None  # a fault in it costs less first
+        return read_model(*self.target), draft
 
 
 def describe(model: Pretrained | None) -> dict[str, Any] | None:

@@ -9,11 +9,18 @@ from jaxtyping import Array
 from specjax.draft import Drafter
 from specjax.errors import ModelError, OptionError
 from specjax.models import Model
+from specjax.sampling import Options
 
 
 def check_target(target: object) -> None:
     if not isinstance(target, Model):
         raise OptionError(f"The target must be a model from specjax.load, not {target!r}.")
+
+
+def check_options(options: object) -> Options:
+    if not isinstance(options, Options):
+        raise OptionError(f"options must be a specjax.Options, not {options!r}.")
+    return options
 
 
 def check_pytrees(**parts: object) -> None:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Int, Key
 
 from specjax import draft
-from specjax.decode.parts import check_target, run_target
+from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Counts, State, Status
 from specjax.errors import OptionError, PromptError
 from specjax.models import Model
@@ -38,7 +38,7 @@ def init(
     """
     check_target(target)
     drafter = draft.drafter(drafter, target)
-    capacity = _capacity(target, tokens, lengths, options.checked(), capacity)
+    capacity = _capacity(target, tokens, lengths, check_options(options).checked(), capacity)
     _check_values(target, tokens, lengths, capacity)
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
     valid = (lengths > 0) & (lengths < capacity) & (lengths <= tokens.shape[1])
@@ -93,7 +93,10 @@ def _read(
 
 
 def _capacity(target: Model, tokens: Any, lengths: Any, options: Options, given: int | None) -> int:
-    tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
+    try:
+        tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
+    except (TypeError, ValueError) as error:
+        raise PromptError("init takes rows of token ids, padded to one width.") from error
     whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (tokens, lengths))
     if not whole or tokens.ndim != 2 or not tokens.size or lengths.shape != tokens.shape[:1]:
         raise PromptError(
@@ -122,8 +125,11 @@ def _check_values(target: Model, tokens: Any, lengths: Any, capacity: int) -> No
 
 
 def _row_keys(keys: Array, batch: int) -> Array:
-    if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
-        keys = jax.random.wrap_key_data(keys)
+    try:
+        keys = jax.random.wrap_key_data(keys) if keys.dtype == jnp.uint32 else keys
+        jax.random.key_data(keys)
+    except (AttributeError, TypeError) as error:
+        raise OptionError(f"init takes keys from jax.random.key, not {keys!r}.") from error
     if keys.shape not in ((), (batch,)):
         raise OptionError(f"init takes one key or {batch}, one for each row, not {keys.shape}.")
     return keys.copy() if keys.shape else jax.random.split(keys, batch)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax import draft, verify
 from specjax.decode.commit import commit, room
-from specjax.decode.parts import check_target, run_target
+from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Info, State
 from specjax.models import Model
 from specjax.ops import PADDING
@@ -27,7 +27,9 @@ def step(
     """
     check_target(target)
     drafter, verifier = draft.drafter(drafter, target), verify.verifier(verifier)
-    options = options.for_rows(len(state.lengths))
+    if drafter is not None and state.draft is None:
+        raise OptionError("This state was made without a drafter. Give init the same one as step.")
+    options = check_options(options).for_rows(len(state.lengths))
     keys = Keys(state.keys, state.lengths)
 
     with jax.named_scope("draft"):

@@ -47,7 +47,7 @@ class Drafter(Protocol):
         """The target's hidden states that it reads: 0 is the embedding, i the output of layer i."""
 
     def init(self, batch: int, capacity: int) -> Any:
-        """The state of rows that hold nothing."""
+        """The state of rows that hold nothing. One that needs no state gives `()`, not None."""
 
     def prefill(self, state: Any, span: Span) -> Any:
         """Reads the next chunk of the prompts. A prompt's last token comes with the first round."""

@@ -29,7 +29,7 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
         stop_tokens: Ids that end the text, in place of the model's own.
         seed: Makes sampling repeatable.
     """
-    return generate_batch(target, [prompt], batch_size=1, **options)[0]
+    return _complete(Job(target, [prompt], 1, options))[0]
 
 
 def generate_batch(
@@ -41,11 +41,14 @@ def generate_batch(
     """
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise PromptError(f"generate_batch takes a list of prompts, not {prompts!r:.80}.")
-    pieces = Job(target, list(prompts), batch_size, options).run(_ROUNDS)
-    finished = {index: piece.completion for index, piece in pieces if piece.completion}
-    return [finished[index] for index in range(len(finished))]
+    return _complete(Job(target, list(prompts), batch_size, options))
 
 
 def stream(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Iterator[Piece]:
     """Like `generate`, but yields a piece for each round. The last holds the whole completion."""
     return (piece for _, piece in Job(target, [prompt], 1, options).run(rounds=1))
+
+
+def _complete(job: Job) -> list[Completion]:
+    finished = {index: piece.completion for index, piece in job.run(_ROUNDS) if piece.completion}
+    return [finished[index] for index in range(len(finished))]

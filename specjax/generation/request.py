@@ -62,7 +62,7 @@ def _ids(target: Any, prompt: Any) -> list[int]:
         return items
     raise PromptError(
         f"A prompt is a string, a list of chat messages or a list of ids, not {prompt!r:.80}. "
-        "For several prompts, use generate_batch."
+        "generate takes one such prompt, and generate_batch a list of them."
     )
 
 

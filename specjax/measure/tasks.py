@@ -4,9 +4,6 @@ from collections.abc import Iterable
 
 from specjax.text.prompts import Example
 
-# Spec-Bench reports MT-Bench's eight categories as one task.
-_CONVERSATION = "writing roleplay reasoning math coding extraction stem humanities".split()  # noqa: SIM905
-
 _DEFAULT = {
     "code": [
         "Write a Python function that counts how often each word occurs in a text.",
@@ -41,6 +38,5 @@ def by_task(examples: Iterable[Example]) -> dict[str, list[Example]]:
     """Groups examples. Those without a task go under "other"."""
     groups: dict[str, list[Example]] = {}
     for example in examples:
-        task = "conversation" if example.task in _CONVERSATION else example.task or "other"
-        groups.setdefault(task, []).append(example)
+        groups.setdefault(example.task or "other", []).append(example)
     return groups

@@ -41,8 +41,13 @@ def locate(name: str | Path, revision: str | None) -> Location:
     """Finds a checkpoint, downloading all but its weights."""
     if not isinstance(name, str | Path) or not str(name).strip():
         raise ModelError(f"A model is named by a hub id or a folder, not by {name!r:.80}.")
-    path = Path(name).expanduser()
-    if path.is_dir():
+    try:
+        path = Path(name).expanduser()
+        is_folder = path.is_dir()
+        (path / "config.json").exists()  # raises in a folder that may not be read
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"Cannot open the model {name!s:.80}: {error!s:.80}.") from error
+    if is_folder:
         if revision is not None:
             raise OptionError(f"{name} is a folder, so it has no revision {revision!r}.")
         return Location(path)

@@ -56,18 +56,21 @@ class Storage:
             raise OptionError(f"quantize must be 'int8' or None, not {quantize!r}.")
         return cls(None if dtype is None else _dtype_name(dtype), quantize, choose_backend(backend))
 
-    def size(self, checkpoint: Checkpoint) -> int:
-        """Bytes that the checkpoint's weights will take."""
-        dtype = self.quantize or self.dtype or checkpoint.dtype
-        return checkpoint.parameters * held_as(dtype, self.backend).itemsize
+    def size(self, checkpoint: Checkpoint, tokens: int) -> int:
+        """Bytes that the checkpoint's weights will take, with a cache of so many tokens."""
+        dtype, config = self.dtype or checkpoint.dtype, checkpoint.description.config
+        weights = checkpoint.parameters * held_as(self.quantize or dtype, self.backend).itemsize
+        cached = 2 * config.layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
+        return weights + cached * min(tokens, config.context_length)
 
 
-def require_room(*models: tuple[Checkpoint, Storage]) -> None:
-    """Refuses models that do not fit in memory together."""
+def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
+    """Refuses models that do not fit in memory together, each with a cache of so many tokens."""
     require_memory(
-        sum(storage.size(checkpoint) for checkpoint, storage in models),
+        sum(storage.size(checkpoint, tokens) for checkpoint, storage in models),
         " and ".join(checkpoint.description.name for checkpoint, _ in models),
-        "Use a smaller model, or int8 weights (quantize='int8', --quantize int8).",
+        "Use a smaller model, or int8 weights (quantize='int8', --quantize int8)."
+        + (f" This includes caches for {tokens} tokens of prompt and budget." if tokens else ""),
     )
 
 

@@ -21,8 +21,8 @@ def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> s
     compiled = _compile(template)
     defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
     try:
-        return compiled.render({**defaults, **variables, "messages": messages})
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        return compiled.render({**defaults, **variables, "messages": list(map(_flat, messages))})
+    except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError) as error:
         raise PromptError(f"The model's chat template refused the messages: {error}") from error
 
 
@@ -35,6 +35,15 @@ def check_messages(messages: Messages) -> None:
             raise PromptError(f"Message {number} needs text as its 'content': {message!r:.80}")
     if not any(message.get("content") for message in messages):
         raise PromptError("The prompt is empty. Give at least one message with some content.")
+
+
+def _flat(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Joins content that comes as a list of parts."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise PromptError(f"A message's content can only have text parts, not {parts!r:.80}.")
+    return {**message, "content": "".join(part["text"] for part in parts)}
 
 
 class _Generation(jinja2.ext.Extension):

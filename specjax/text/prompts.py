@@ -15,6 +15,17 @@ from specjax.errors import PromptError
 from specjax.text.chat import check_messages
 
 _FIELDS = ("prompt", "messages", "conversations", "turns", "text")
+_RESPONSES = ("completion", "response", "answer", "output")
+_MT_BENCH = (
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -25,6 +36,8 @@ class Example(NamedTuple):
     task: str | None
     source: str
     """The file and line, for messages about it."""
+    response: str | None = None
+    """The answer that came with the prompt."""
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
@@ -35,7 +48,7 @@ def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example
             for line, record in _records(path, _lines(path, file)):
                 source = f"{path}, line {line}"
                 try:
-                    yield Example(_prompt(record, field), _task(record), source)
+                    yield _example(record, field, source)
                 except PromptError as error:
                     raise PromptError(f"{source}: {error}") from None
                 count += 1
@@ -142,6 +155,17 @@ def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple
         ) from None
 
 
+def _example(record: Any, field: str | None, source: str) -> Example:
+    prompt = _prompt(record, field)
+    fields = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+    answers = [fields.get(name) for name in _RESPONSES]
+    while isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        answers.insert(0, prompt.pop().get("content"))
+        check_messages(prompt)
+    texts = (text for text in answers if isinstance(text, str) and text.strip() and text != prompt)
+    return Example(prompt, _task(fields), source, next(texts, None))
+
+
 def _prompt(record: Any, field: str | None) -> str | list[dict[str, Any]]:
     name, value = _select(record, field) if isinstance(record, dict) else ("prompt", record)
     if field and not isinstance(record, dict):
@@ -177,9 +201,8 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     return {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
 
 
-def _task(record: Any) -> str | None:
-    fields = (
-        {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
-    )
+def _task(fields: dict[str, Any]) -> str | None:
     task = fields.get("category") or fields.get("task")
+    if "turns" in fields and task in _MT_BENCH:
+        return "conversation"  # as Spec-Bench reports them
     return str(task).strip() if task else None

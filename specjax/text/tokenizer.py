@@ -74,8 +74,15 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._step = _stepper(self._tokenizer._tokenizer)
+        self._anchor = tokenizer._encode("a", add_special_tokens=False)
         self._held: list[int] = []
+        self._restart()
+
+    def _restart(self) -> None:
+        """Starts after some text, since SentencePiece's decoder drops a text's first space."""
+        self._step = _stepper(self._tokenizer._tokenizer)
+        for token in self._anchor:
+            self._step(token)
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
@@ -92,8 +99,9 @@ class TextStream:
     def flush(self) -> str:
         """What was held back, now that nothing will complete it."""
         held, self._held = self._held, []
-        self._step = _stepper(self._tokenizer._tokenizer)
-        return self._tokenizer.decode(held)
+        self._restart()
+        before = self._tokenizer.decode(self._anchor)
+        return self._tokenizer.decode(self._anchor + held).removeprefix(before)
 
 
 def _build(definition: str) -> Any:
@@ -128,8 +136,11 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
     template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {entry.get("name"): entry.get("template") for entry in template}.get("default")
+    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+        template = {entry.get("name"): entry.get("template") for entry in template}
+    template = template.get("default") if isinstance(template, dict) else template
+    if not isinstance(template, str | None):
+        raise ModelError(f"The chat_template in {folder} is not text. Mend tokenizer_config.json.")
     return template
 
 

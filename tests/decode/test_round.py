@@ -85,11 +85,24 @@ def test_prefill_rollout_and_an_update_in_one_jit(tiny):
         ([[1, 99]], [2], "outside the vocabulary"),
         ([1, 2], [2], r"\[batch, width\]"),
         ([[1.0, 2.0]], [2], "integer"),
+        ([[1, 2], [1]], [2, 1], "padded"),
+        (["text"], [1], "token ids"),
     ],
 )
 def test_init_refuses_bad_prompts(tokens, lengths, message):
     with pytest.raises(specjax.PromptError, match=message):
-        specjax.init(KEY, counter(), None, np.array(tokens), np.array(lengths), Options())
+        specjax.init(KEY, counter(), None, tokens, lengths, Options())
+
+
+def test_other_slips_with_init_and_step():
+    model, prompts = counter(), repeated([1], 1)
+    with pytest.raises(specjax.OptionError, match=r"jax\.random\.key"):
+        specjax.init(0, model, None, *prompts, Options())
+    with pytest.raises(specjax.OptionError, match=r"specjax\.Options"):
+        specjax.init(KEY, model, None, *prompts, {})
+    state = specjax.init(jax.random.PRNGKey(0), model, None, *prompts, Options())
+    with pytest.raises(specjax.OptionError, match="without a drafter"):
+        specjax.step(model, model, "block", Options(), state)
 
 
 def test_bad_prompts_under_jit_are_marked_and_spare_the_rest():

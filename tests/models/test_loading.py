@@ -85,6 +85,8 @@ def test_a_truncated_file(folder, name, share):
 def test_a_missing_folder_or_file(folder):
     with pytest.raises(ModelError, match="no folder"):
         specjax.load(folder / "nowhere")
+    with pytest.raises(ModelError, match="Cannot open"):
+        specjax.load("x" * 300)
     (folder / "model.safetensors").unlink()
     with pytest.raises(ModelError, match="safetensors"):
         specjax.load(folder)

@@ -51,3 +51,15 @@ def test_messages_tasks_and_a_named_field(tmp_path):
 def test_faults_name_their_place(tmp_path, name, data, message):
     with pytest.raises(PromptError, match=message):
         read(tmp_path, name, data)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}',
+        '{"messages": [{"role": "user", "content": "Q"}], "completion": "A"}',
+    ],
+)
+def test_the_answer_is_not_part_of_the_prompt(tmp_path, line):
+    (example,) = read(tmp_path, "a.jsonl", line)
+    assert (example.prompt, example.response) == ([{"role": "user", "content": "Q"}], "A")

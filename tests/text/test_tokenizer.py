@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from specjax import SpecjaxError
-from specjax.text.tokenizer import TextStream, read_tokenizer
+from specjax.text.tokenizer import TextStream, Tokenizer, read_tokenizer
 from tests.support.checkpoints import write_tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -38,3 +40,29 @@ def test_only_other_meanings_of_an_id_conflict(tmp_path):
     more = read_tokenizer(write_tokenizer(tmp_path / "b", added=["</s>", "<start>", "<tool>"]))
     assert plain.conflict_with(more) is None
     assert plain.conflict_with(read_tokenizer(write_tokenizer(tmp_path / "c", shift=1)))[0] == 0
+
+
+def test_content_in_parts(tmp_path):
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path))
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    assert tokenizer.encode([{"role": "user", "content": parts}]) == tokenizer.encode(CHAT)
+    with pytest.raises(SpecjaxError, match="only have text"):
+        tokenizer.encode([{"role": "user", "content": [{"type": "image"}]}])
+
+
+def test_sentencepiece_keeps_its_spaces():
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    vocab = {"a": 0, "▁b": 1, "<0xE4>": 2}
+    definition = {
+        "version": "1.0",
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+    stream = TextStream(Tokenizer(json.dumps(definition), None, {}))
+    texts = [stream.push(1), stream.push(2), stream.flush(), stream.push(1)]
+    assert "".join(texts) == " b\N{REPLACEMENT CHARACTER} b"
