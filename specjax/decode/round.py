@@ -8,6 +8,7 @@ from specjax import draft, verify
 from specjax.decode.commit import commit, room
 from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Info, State
+from specjax.errors import OptionError
 from specjax.models import Model
 from specjax.ops import PADDING
 from specjax.sampling import Keys, Options, distribution

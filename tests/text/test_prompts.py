@@ -17,7 +17,7 @@ def read(tmp_path, name, data, field=None):
         ("a.jsonl", '{"turns": ["one", "later"]}\n\n{"turns": ["twö"]}'),
         ("a.jsonl", '\ufeff{"prompt": "one"}\r\n{"text": "twö"}\r\n'),
         ("a.json", '[\n  {\n    "prompt": "one"\n  },\n  "twö"\n]'),
-        ("a.jsonl.gz", gzip.compress('"one"\n"twö"'.encode())),
+        ("a.jsonl.gz", gzip.compress('"one"\n"twö"'.encode(), mtime=0)),
         ("a.txt", "one\n\ntwö\n".encode("utf-16")),
         ("a.csv", 'id;Prompt\n1;one\n2;"twö"\n'),
         ("a.tsv", "prompt\tid\none\t1\ntwö\t2\n"),
@@ -45,7 +45,7 @@ def test_messages_tasks_and_a_named_field(tmp_path):
         ("a.jsonl", '{"prompt": 3}', "should be text"),
         ("a.txt", b"one\ntw\xf6", "line 2: not UTF-8"),
         ("a.csv", "prompt\none, two\n", "line 2.*2 cells"),
-        ("a.gz", gzip.compress(b"one\n" * 99)[:-9], "Cannot read"),
+        ("a.gz", gzip.compress(b"one\n" * 99, mtime=0)[:-9], "Cannot read"),
     ],
 )
 def test_faults_name_their_place(tmp_path, name, data, message):
