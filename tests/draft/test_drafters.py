@@ -34,6 +34,8 @@ class Guess:
         return Proposal(tokens, jax.nn.one_hot(tokens, context.vocab_size), counts), state
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Watcher(Guess):
     """Adds up the hidden states that it is shown."""
 
