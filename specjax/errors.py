@@ -19,3 +19,7 @@ class OptionError(SpecjaxError, ValueError):
 
 class NumericalError(SpecjaxError, ArithmeticError):
     """A model gave numbers that describe no distribution."""
+
+
+class StorageError(SpecjaxError):
+    """A result cannot be written, or what was stored cannot be used."""

@@ -1,10 +1,13 @@
-"""Reading the small files of a checkpoint, with errors that name the file."""
+"""Reading small files and writing any file whole, with errors that name the file."""
 
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specjax.errors import ModelError
+from specjax.errors import ModelError, StorageError
 
 
 def read_text(path: Path) -> str:
@@ -28,3 +31,49 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ModelError(f"{path} should hold a JSON object. Mend or replace it.")
     return document
+
+
+def check_version(path: Path, found: object, supported: int) -> None:
+    """Refuses a file in a format that this release does not know."""
+    if str(found) != str(supported):
+        raise StorageError(
+            f"{path} has format version {found!r}, but this specjax reads version {supported}. "
+            "Upgrade specjax if a newer one wrote it."
+        )
+
+
+@contextlib.contextmanager
+def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
+    """Explains a failure to write. `also` are the errors by which a library reports one."""
+    try:
+        yield
+    except (OSError, *also) as error:
+        reason = getattr(error, "strerror", None) or str(error)[:300]
+        raise StorageError(
+            f"Cannot write {path}: {reason}. What was saved before is whole. "
+            "Free some space or mend the path, and run the command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *also: type[Exception]) -> Iterator[Path]:
+    """Gives a temporary path, and moves it over `path` once it is all on the disk."""
+    with writing(path, *also):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, document: Any) -> None:
+    write_text(path, json.dumps(document, indent=2) + "\n")

@@ -46,12 +46,19 @@ def commit(
         at = jnp.where(kept, state.lengths[:, None] + slots, PADDING)
         return buffer.at[jnp.arange(len(at))[:, None], at].set(values, mode="drop")
 
-    logits = evidence.target_logits
+    logits, top = evidence.target_logits, state.top_tokens.shape[-1]
+    normalizer = jax.nn.logsumexp(logits, -1)
+    if top:
+        top_logits, top_tokens = jax.lax.top_k(logits, top)
+        state = state._replace(
+            top_tokens=append(state.top_tokens, top_tokens),
+            top_logprobs=append(state.top_logprobs, top_logits - normalizer[..., None]),
+        )
     counts = _count(options, evidence, accepted, committed)
     state = state._replace(
         tokens=append(state.tokens, tokens),
         lengths=state.lengths + committed,
-        logprobs=append(state.logprobs, _pick(logits, tokens) - jax.nn.logsumexp(logits, -1)),
+        logprobs=append(state.logprobs, _pick(logits, tokens) - normalizer),
         sampling_logprobs=append(
             state.sampling_logprobs, jnp.log(_pick(evidence.target_probs, tokens))
         ),

@@ -44,8 +44,9 @@ def refill(
     length: Int[Array, ""],
 ) -> State:
     """Starts a prompt in one slot of a batch. Nothing of the slot's last row remains."""
+    options = Options(top_logprobs=state.top_tokens.shape[-1])
     row = init(
-        key[None], target, drafter, tokens[None], length[None], Options(), capacity=len(tokens)
+        key[None], target, drafter, tokens[None], length[None], options, capacity=len(tokens)
     )
     if len(state.lengths) == 1:
         return row

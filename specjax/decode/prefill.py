@@ -38,12 +38,14 @@ def init(
     """
     check_target(target)
     drafter = draft.drafter(drafter, target)
-    capacity = _capacity(target, tokens, lengths, check_options(options).checked(), capacity)
+    options = check_options(options).checked()
+    capacity = _capacity(target, tokens, lengths, options, capacity)
     _check_values(target, tokens, lengths, capacity)
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
     valid = (lengths > 0) & (lengths < capacity) & (lengths <= tokens.shape[1])
     lengths = jnp.where(valid, lengths, 0)
-    state = empty_state(_row_keys(keys, len(lengths)), target, drafter, capacity)
+    keys = _row_keys(keys, len(lengths))
+    state = empty_state(keys, target, drafter, capacity, options.top_logprobs)
     prompts = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, 0)
     valid &= ((prompts >= 0) & (prompts < target.vocab_size)).all(-1)
     cache, draft_state = _read(target, drafter, prompts, lengths - 1, state.cache, state.draft)
@@ -57,9 +59,11 @@ def init(
     )
 
 
-def empty_state(keys: Array, target: Model, drafter: draft.Drafter | None, capacity: int) -> State:
+def empty_state(
+    keys: Array, target: Model, drafter: draft.Drafter | None, capacity: int, top: int
+) -> State:
     """A batch of finished rows that hold nothing."""
-    batch = len(keys)
+    batch, top = len(keys), min(top, target.vocab_size)
     return State(
         keys=keys,
         tokens=jnp.zeros((batch, capacity), jnp.int32),
@@ -67,6 +71,8 @@ def empty_state(keys: Array, target: Model, drafter: draft.Drafter | None, capac
         prompt_lengths=jnp.zeros(batch, jnp.int32),
         logprobs=jnp.zeros((batch, capacity), jnp.float32),
         sampling_logprobs=jnp.zeros((batch, capacity), jnp.float32),
+        top_tokens=jnp.zeros((batch, capacity, top), jnp.int32),
+        top_logprobs=jnp.zeros((batch, capacity, top), jnp.float32),
         status=jnp.full(batch, int(Status.LENGTH), jnp.int32),
         counts=Counts(*(jnp.zeros(batch, kind) for kind in [jnp.int32] * 4 + [jnp.float32])),
         cache=target.init_cache(batch, capacity),

@@ -44,6 +44,9 @@ class State(NamedTuple):
     """Of each generated token under the target's raw logits; 0 elsewhere."""
     sampling_logprobs: Float[Array, "batch capacity"]
     """The same after temperature, top-k and top-p."""
+    top_tokens: Int[Array, "batch capacity n"]
+    """The `options.top_logprobs` likeliest tokens for each generated position, likeliest first."""
+    top_logprobs: Float[Array, "batch capacity n"]
     status: Int[Array, " batch"]
     counts: Counts
     cache: Any

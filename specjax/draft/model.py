@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 from specjax.draft.protocol import Context, Drafter, Proposal, Span
 from specjax.errors import ModelError, OptionError
 from specjax.models import Model
+from specjax.models.shortlist import for_drafting
 from specjax.ops import PADDING
 
 
@@ -69,7 +70,8 @@ class ModelDrafter:
 def drafter(choice: object, target: object) -> Drafter | None:
     """The drafter for a target: a model drafts by sampling, and a `Drafter` stands for itself."""
     if isinstance(choice, Model):
-        choice = ModelDrafter(choice)
+        check_pair(target, choice)
+        return ModelDrafter(for_drafting(choice))
     if isinstance(choice, ModelDrafter):
         check_pair(target, choice.model)
     if choice is None or isinstance(choice, Drafter):

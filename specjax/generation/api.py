@@ -27,6 +27,7 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
         top_k: Sample from the k likeliest tokens.
         top_p: Sample from the likeliest tokens that hold this much probability.
         stop_tokens: Ids that end the text, in place of the model's own.
+        top_logprobs: Also return the logprobs of this many likeliest tokens at each position.
         seed: Makes sampling repeatable.
     """
     return _complete(Job(target, [prompt], 1, options))[0]

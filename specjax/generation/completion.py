@@ -64,6 +64,8 @@ class Completion:
     """Of each token under the target's raw logits."""
     sampling_logprobs: list[float]
     """The same after temperature, top-k and top-p."""
+    top_logprobs: list[dict[int, float]]
+    """For each token, the likeliest ids and their raw logprobs, likeliest first, if asked for."""
     finish_reason: Literal["stop", "length"]
     stats: Stats
 

@@ -34,12 +34,12 @@ def prepare(target: Any, prompts: Sequence[Prompt], settings: Mapping[str, Any])
     return requests
 
 
-def encode(target: Any, prompt: Prompt) -> np.ndarray:
-    """The ids of raw text, of chat messages or of ids, with room for at least one more."""
+def encode(target: Any, prompt: Prompt, fit: bool = True) -> np.ndarray:
+    """The ids of raw text, of chat messages or of ids. To `fit`, they leave room for one more."""
     tokens = _ids(target, prompt)
     if not len(tokens):
         raise PromptError("The prompt is empty. Give at least one token.")
-    if len(tokens) >= target.context_length:
+    if fit and len(tokens) >= target.context_length:
         raise PromptError(
             f"The prompt has {len(tokens)} tokens, which leaves no room in the model's context of "
             f"{target.context_length}. Shorten it."

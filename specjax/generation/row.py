@@ -53,11 +53,15 @@ class Row:
             time_to_first_token=self._first_token,
             compile_seconds=self._compile_seconds,
         )
+        tops = (state.top_tokens[slot, span].tolist(), state.top_logprobs[slot, span].tolist())
         return Completion(
             text="".join(self._texts),
             tokens=self._tokens,
             logprobs=state.logprobs[slot, span].tolist(),
             sampling_logprobs=state.sampling_logprobs[slot, span].tolist(),
+            top_logprobs=[
+                dict(zip(*top, strict=True)) for top in zip(*tops, strict=True) if top[0]
+            ],
             finish_reason="stop" if state.status[slot] == Status.STOP else "length",
             stats=stats,
         )

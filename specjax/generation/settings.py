@@ -39,10 +39,11 @@ class Settings(TypedDict, total=False):
     top_k: int | PerPrompt[int | None] | None
     top_p: float | PerPrompt[float | None] | None
     stop_tokens: Sequence[int] | PerPrompt[Sequence[int] | None] | None
+    top_logprobs: int
     seed: int | PerPrompt[int | None] | None
 
 
-_SHARED = "draft", "num_draft", "verifier"
+_SHARED = "draft", "num_draft", "verifier", "top_logprobs"
 _NUMBERS = "max_new_tokens", "temperature", "top_k", "top_p"
 
 
@@ -66,7 +67,7 @@ def row_options(settings: Mapping[str, Any], index: int, target: Any) -> Options
     for name in _NUMBERS:
         if isinstance(value := row.get(name), list | tuple | set) or getattr(value, "ndim", False):
             raise OptionError(f"{name} takes one number. Use specjax.PerPrompt for one a prompt.")
-    given = {name: row[name] for name in (*_NUMBERS, "num_draft") if name in row}
+    given = {name: row[name] for name in (*_NUMBERS, "num_draft", "top_logprobs") if name in row}
     return Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()
 
 

@@ -24,9 +24,9 @@ def _key(data: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-@jax.jit(static_argnums=(2, 3))
-def _empty(target: Model, drafter: Drafter | None, batch: int, capacity: int) -> State:
-    return empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity)
+@jax.jit(static_argnums=(2, 3, 4))
+def _empty(target: Model, drafter: Drafter | None, batch: int, capacity: int, top: int) -> State:
+    return empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity, top)
 
 
 @jax.jit(donate_argnums=2, keep_unused=True)
@@ -57,14 +57,15 @@ class Slots:
         """`options` has a row for each slot, and gives the shapes of those to come."""
         start, batch = time.perf_counter(), len(options.temperature)
         self._models, self._verifier, self._capacity = (target, drafter), verifier, capacity
-        shapes = _empty.eval_shape(target, drafter, batch, capacity)
+        sizes = batch, capacity, options.top_logprobs
+        shapes = _empty.eval_shape(target, drafter, *sizes)
         _require_room(shapes, batch, capacity)
         blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32))
         self._refill = _refill.lower(target, drafter, shapes, *blank).compile()
         self._advance = _advance.lower(
             target, drafter, verifier, options, shapes, np.int32(0)
         ).compile()
-        self._state = jax.block_until_ready(_empty(target, drafter, batch, capacity))
+        self._state = jax.block_until_ready(_empty(target, drafter, *sizes))
         self.compile_seconds = time.perf_counter() - start
 
     def fill(self, slot: int, request: Request) -> None:
@@ -85,7 +86,7 @@ class Slots:
 
 
 def _require_room(state: State, batch: int, capacity: int) -> None:
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state.cache, state.draft)))
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state._replace(keys=None)))
     require_memory(
         size + size // batch,  # a prompt is read into a row of its own
         f"caches of {batch} x {capacity} tokens",

@@ -42,7 +42,7 @@ class Checkpoint:
         family = _family(fields)
         config = family.config(fields)
         description = Description(
-            str(name), config, read_tokenizer(folder), _stop_tokens(folder, fields, config)
+            str(name), config, read_tokenizer(folder), _stop_tokens(folder, fields, config), folder
         )
         dtype = fields.get("dtype", fields.get("torch_dtype"))
         dtype = dtype if dtype in DTYPES.values() else "float32"

@@ -56,3 +56,8 @@ class Config:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+
+    @property
+    def head_name(self) -> str:
+        """The tensor that makes the logits."""
+        return "embedding.weight" if self.tied else "head.weight"

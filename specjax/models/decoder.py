@@ -1,5 +1,6 @@
 """The decoder-only transformer that every family runs on."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax import ops
 from specjax.models.config import Config
 
-Cache = tuple[ops.KeyValues, ...]
+Cache = tuple[Any, ...]
+"""For each layer, `ops.KeyValues` in decoding and `ops.Segments` in training."""
 Weights = Mapping[str, Any]
 
 
@@ -68,8 +70,8 @@ class Layer(nnx.Module):
         x: Float[Array, "batch tokens width"],
         positions: Int[Array, "batch tokens"],
         live: Bool[Array, "batch tokens"],
-        cache: ops.KeyValues,
-    ) -> tuple[Float[Array, "batch tokens width"], ops.KeyValues]:
+        cache: Any,
+    ) -> tuple[Float[Array, "batch tokens width"], Any]:
         config = self.config
         with jax.named_scope("attention"):
             mixed, cache = ops.attention(
@@ -101,21 +103,33 @@ class Decoder(nnx.Module):
         tokens: Int[Array, "batch tokens"],
         positions: Int[Array, "batch tokens"],
         cache: Cache,
+        remat: bool = False,
     ) -> tuple[list[Float[Array, "batch tokens width"]], Cache]:
-        """The residual stream as it enters each layer and as it leaves the last."""
+        """The residual stream as it enters each layer and as it leaves the last.
+
+        With `remat`, a backward pass computes each layer again instead of storing its values.
+        """
         live = positions < ops.PADDING
         x = self.embedding.take(tokens)
         stream = [x if self.positions is None else x + self.positions.take(positions)]
         updated = []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache = layer(stream[-1], positions, live, layer_cache)
+            call: Any = jax.checkpoint(functools.partial(layer)) if remat else layer
+            x, layer_cache = call(stream[-1], positions, live, layer_cache)
             stream.append(x)
             updated.append(layer_cache)
         return stream, tuple(updated)
 
+    @property
+    def head_weight(self) -> ops.Weight:
+        return _value((self.embedding if self.head is None else self.head).weight)
+
     def logits(
-        self, x: Float[Array, "batch tokens width"], live: Bool[Array, "batch tokens"]
-    ) -> Float[Array, "batch tokens vocab"]:
-        """The output head, on the stream that left the last layer."""
-        head = self.embedding if self.head is None else self.head
-        return head(x, live, before=self.norm.operation(self.config))
+        self,
+        x: Float[Array, "*tokens width"],
+        live: Bool[Array, "*tokens"],
+        head: ops.Weight | None = None,
+    ) -> Float[Array, "*tokens vocab"]:
+        """The output head, or some of its rows, on the stream that left the last layer."""
+        head = self.head_weight if head is None else head
+        return ops.linear(x, head, live=live, before=self.norm.operation(self.config))

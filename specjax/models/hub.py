@@ -19,6 +19,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "draft_vocab.json",
     "model.safetensors.index.json",
 )
 

@@ -1,6 +1,6 @@
 """From a checkpoint to a model on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from specjax import ops
 from specjax.errors import OptionError
 from specjax.machine import require_memory
 from specjax.models.checkpoint import Checkpoint
-from specjax.models.model import Pretrained
+from specjax.models.model import Pretrained, Shortlist
+from specjax.models.shortlist import read_shortlist
 from specjax.models.tensors import DTYPES
 from specjax.ops.native import choose_backend
 from specjax.ops.weights import held_as
@@ -77,6 +78,7 @@ def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
 def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
     """Downloads the weights if need be, and reads them one matrix at a time."""
     require_room((checkpoint, storage))
+    kept = read_shortlist(checkpoint.description)
     checkpoint = checkpoint.fetched()
     dtype = storage.dtype or checkpoint.dtype
 
@@ -89,9 +91,13 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
     weights = {
         name: convert(name, checkpoint.read(source)) for name, source in checkpoint.sources.items()
     }
-    return Pretrained.build(
+    model = Pretrained.build(
         checkpoint.description, weights, storage.backend, dtype, storage.quantize
     )
+    if kept is None:
+        return model
+    head = checkpoint.read(checkpoint.sources[model.config.head_name])
+    return replace(model, shortlist=Shortlist(jnp.asarray(kept), convert("head", head[kept])))
 
 
 def _dtype_name(dtype: DTypeLike) -> str:

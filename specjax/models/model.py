@@ -1,10 +1,11 @@
 """What decoding asks of a model, and the model that `load` returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
-from flax import nnx
+from flax import nnx, traverse_util
 from jaxtyping import Array, Float, Int
 
 from specjax import ops
@@ -43,6 +44,7 @@ class Description:
     config: Config
     tokenizer: Tokenizer | None
     stop_tokens: tuple[int, ...]
+    folder: Path = field(compare=False)
 
     @property
     def vocab_size(self) -> int:
@@ -51,6 +53,13 @@ class Description:
     @property
     def context_length(self) -> int:
         return self.config.context_length
+
+
+class Shortlist(NamedTuple):
+    """The only tokens that a model proposes when it drafts, and their rows of its head."""
+
+    tokens: Int[Array, " kept"]
+    head: ops.Weight
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +77,7 @@ class Pretrained:
     """"jax", or the instruction set of the CPU kernels."""
     dtype: str = field(metadata={"static": True})
     quantize: str | None = field(metadata={"static": True})
+    shortlist: Shortlist | None = None
 
     @classmethod
     def build(
@@ -105,6 +115,11 @@ class Pretrained:
     @property
     def context_length(self) -> int:
         return self.config.context_length
+
+    def tensors(self) -> dict[str, ops.Weight]:
+        """The weights under the decoder's own names, as `build` takes them."""
+        flat = traverse_util.flatten_dict(self.weights)
+        return {".".join(map(str, path)): weight for path, weight in flat.items()}
 
     def module(self) -> Decoder:
         """The Flax module, over these weights."""

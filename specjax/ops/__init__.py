@@ -3,8 +3,8 @@
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import PADDING, KeyValues, attention, empty_cache
-from specjax.ops.linear import Activation, Norm, linear, take_rows
+from specjax.ops.attention import PADDING, KeyValues, Segments, attention, empty_cache
+from specjax.ops.linear import Activation, Norm, linear, take_rows, unpack
 from specjax.ops.weights import Packed, Quantized, Weight, prepare
 
 __all__ = [
@@ -14,10 +14,12 @@ __all__ = [
     "Norm",
     "Packed",
     "Quantized",
+    "Segments",
     "Weight",
     "attention",
     "empty_cache",
     "linear",
     "prepare",
     "take_rows",
+    "unpack",
 ]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,21 @@ class KeyValues:
     backend: str = field(metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Segments:
+    """Stands in for a cache in training, where each row packs several whole sequences."""
+
+    ids: Int[Array, "batch tokens"]
+    """Equal for the tokens of one sequence."""
+    kv_heads: int = field(metadata={"static": True})
+    head_size: int = field(metadata={"static": True})
+    dtype: str = field(metadata={"static": True})
+
+
+Memory = TypeVar("Memory", KeyValues, Segments)
+
+
 def empty_cache(
     batch: int, heads: int, capacity: int, size: int, dtype: DTypeLike, backend: str
 ) -> KeyValues:
@@ -48,23 +64,26 @@ def empty_cache(
 def attention(
     qkv: Float[Array, "batch tokens projections"],
     positions: Int[Array, "batch tokens"],
-    cache: KeyValues,
+    cache: Memory,
     *,
     frequencies: np.ndarray | None,
     scale: float,
-) -> tuple[Float[Array, "batch tokens width"], KeyValues]:
+) -> tuple[Float[Array, "batch tokens width"], Memory]:
     """Writes each token's key and value at its position, then attends to all up to that position.
 
     `qkv` holds the queries' heads, then the keys' and the values'. `frequencies` are those of the
     rotary embedding, if there is one.
     """
+    if isinstance(cache, Segments):
+        queries, keys, values = _split(qkv, positions, cache.kv_heads, cache.head_size, frequencies)
+        same = cache.ids[:, None] == cache.ids[..., None]
+        visible = same & (positions[:, None] <= positions[..., None])
+        keys, values = keys.astype(cache.dtype), values.astype(cache.dtype)
+        return _attend(queries * scale, keys, values, visible), cache
     if cache.backend != "jax":
         return _native_attention(qkv, positions, cache, frequencies, scale)
     kv_heads, size = cache.keys.shape[1], cache.keys.shape[3]
-    heads = qkv.reshape(*positions.shape, -1, size).swapaxes(1, 2)
-    queries, keys, values = heads[:, : -2 * kv_heads], *jnp.split(heads[:, -2 * kv_heads :], 2, 1)
-    if frequencies is not None:
-        queries, keys = (_rotate(x, positions, frequencies) for x in (queries, keys))
+    queries, keys, values = _split(qkv, positions, kv_heads, size, frequencies)
     # A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key,
     # where the mask does hide it.
     sound = jnp.isfinite(values.astype(cache.values.dtype))
@@ -72,6 +91,18 @@ def attention(
     keys, values = _write(cache.keys, keys, positions), _write(cache.values, values, positions)
     visible = jnp.arange(keys.shape[2])[None, None] <= positions[..., None]
     return _attend(queries * scale, keys, values, visible), KeyValues(keys, values, "jax")
+
+
+def _split(
+    qkv: Array, positions: Array, kv_heads: int, size: int, frequencies: np.ndarray | None
+) -> tuple[Array, Array, Array]:
+    """Queries, keys and values as [batch, heads, tokens, size], the first two rotated."""
+    heads = qkv.reshape(*positions.shape, -1, size).swapaxes(1, 2)
+    count = heads.shape[1]
+    queries, keys, values = jnp.split(heads, [count - 2 * kv_heads, count - kv_heads], 1)
+    if frequencies is not None:
+        queries, keys = (_rotate(x, positions, frequencies) for x in (queries, keys))
+    return queries, keys, values
 
 
 def _rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:

@@ -118,3 +118,11 @@ def _native_linear(
         prologue=np.int32(_PROLOGUES.index(prologue)),
         epsilon=np.float32(norm.epsilon if norm else 0),
     )
+
+
+def unpack(weight: Weight, stride: int = 1) -> Float[Array, "..."]:
+    """A vector, or every `stride`-th row of a matrix in any format, as a new float32 array."""
+    shape = weight.values.shape if isinstance(weight, Quantized) else weight.shape
+    if len(shape) == 1:
+        return jnp.array(weight, jnp.float32)
+    return take_rows(weight, jnp.arange(0, shape[0], stride))

@@ -20,7 +20,7 @@ _STOP_BUCKET = 8
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to decode. Each field but `num_draft` is one value, or an array with one for each row."""
+    """How to decode. All fields but the last two are one value, or an array with one a row."""
 
     temperature: Any = 0.0
     """0 is greedy."""
@@ -33,6 +33,8 @@ class Options:
     """Ids that end a row. Negative ids pad the rows of a [batch, n] array."""
     num_draft: int = field(default=DEFAULT_NUM_DRAFT, metadata={"static": True})
     """Tokens drafted in each round. It is a shape, so each value compiles once."""
+    top_logprobs: int = field(default=0, metadata={"static": True})
+    """How many of the target's likeliest tokens to record at each position. Also a shape."""
 
     def checked(self) -> "Options":
         """These options as arrays of fixed types. Traced values cannot be checked, and pass."""
@@ -40,6 +42,10 @@ class Options:
             raise OptionError(
                 f"num_draft must be a whole number from 0 to {MAX_NUM_DRAFT}, "
                 f"not {self.num_draft!r}."
+            )
+        if not _whole(self.top_logprobs) or self.top_logprobs < 0:
+            raise OptionError(
+                f"top_logprobs must be a whole number, 0 or more, not {self.top_logprobs!r}."
             )
         top_k = 0 if self.top_k is None else self.top_k
         top_p = 1.0 if self.top_p is None else self.top_p
@@ -50,6 +56,7 @@ class Options:
             max_new_tokens=_count("max_new_tokens", self.max_new_tokens, least=1),
             stop_tokens=_stop_tokens(self.stop_tokens),
             num_draft=int(self.num_draft),
+            top_logprobs=int(self.top_logprobs),
         )
 
     def for_rows(self, batch: int) -> "Options":

@@ -20,14 +20,14 @@ class Tokenizer:
     def __init__(self, definition: str, template: str | None, special: Mapping[str, str]) -> None:
         self._tokenizer = _build(definition)
         self._special = dict(special)
-        self._digest = hashlib.sha256(f"{definition}{template}{special}".encode()).digest()
+        self.digest = hashlib.sha256(f"{definition}{template}{special}".encode()).digest()
         self.chat_template = template
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tokenizer) and self._digest == other._digest
+        return isinstance(other, Tokenizer) and self.digest == other.digest
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self.digest)
 
     def encode(self, prompt: str | chat.Messages) -> list[int]:
         """The ids of raw text, or of messages under the chat template."""

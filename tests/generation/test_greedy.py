@@ -50,3 +50,12 @@ def test_logprobs_are_those_of_teacher_forcing(tiny, backend):
     for found, temperature in (out.logprobs, 1), (out.sampling_logprobs, 0.7):
         expected = jax.nn.log_softmax(logits / temperature)[np.arange(60), np.array(out.tokens)]
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_top_logprobs_are_those_of_teacher_forcing(tiny):
+    target = tiny("llama")
+    out = specjax.generate(target, PROMPT, draft=tiny("near"), top_logprobs=3, **OPTIONS)
+    expected = jax.nn.log_softmax(logits_of(target, PROMPT + out.tokens)[len(PROMPT) - 1 : -1])
+    values, ids = jax.lax.top_k(expected, 3)
+    assert [list(top) for top in out.top_logprobs] == ids.tolist()
+    np.testing.assert_allclose([list(top.values()) for top in out.top_logprobs], values, atol=1e-4)

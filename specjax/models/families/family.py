@@ -69,3 +69,5 @@ class Family(NamedTuple):
     """What some checkpoints put before the names of the tensors in the body, and some do not."""
     buffers: tuple[str, ...]
     """Endings of names of stored tensors that are not weights."""
+    depth_field: str
+    """The config's name for the number of layers."""

@@ -60,5 +60,9 @@ def sources(config: Config) -> dict[str, Source]:
 
 
 FAMILY = Family(
-    read_config, sources, prefix="transformer.", buffers=(".attn.bias", ".attn.masked_bias")
+    read_config,
+    sources,
+    prefix="transformer.",
+    buffers=(".attn.bias", ".attn.masked_bias"),
+    depth_field="n_layer",
 )

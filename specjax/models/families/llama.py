@@ -81,4 +81,10 @@ def sources(config: Config) -> dict[str, Source]:
     return table
 
 
-FAMILY = Family(read_config, sources, prefix="model.", buffers=("rotary_emb.inv_freq",))
+FAMILY = Family(
+    read_config,
+    sources,
+    prefix="model.",
+    buffers=("rotary_emb.inv_freq",),
+    depth_field="num_hidden_layers",
+)

@@ -1,0 +1,66 @@
+"""A draft's trimmed vocabulary. It lies beside the full head, and applies only when drafting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from specjax import ops
+from specjax.errors import ModelError
+from specjax.files import check_version, read_json, write_json
+from specjax.models.decoder import Cache
+from specjax.models.model import Description, Model, Pretrained
+
+FILE = "draft_vocab.json"
+FORMAT_VERSION = 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Trimmed:
+    """A model that gives every token outside its shortlist no probability, and saves their cost."""
+
+    model: Pretrained
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        return self.model.context_length
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        return self.model.init_cache(batch, capacity)
+
+    def __call__(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
+        assert self.model.shortlist is not None
+        (kept, head), decoder = self.model.shortlist, self.model.module()
+        hidden, cache = decoder(tokens, positions, cache)
+        logits = decoder.logits(hidden[-1], positions < ops.PADDING, head)
+        whole = jnp.full((*tokens.shape, self.vocab_size), -jnp.inf)
+        return whole.at[..., kept].set(logits, indices_are_sorted=True, unique_indices=True), cache
+
+
+def for_drafting(model: Model) -> Model:
+    return Trimmed(model) if isinstance(model, Pretrained) and model.shortlist else model
+
+
+def read_shortlist(description: Description) -> np.ndarray | None:
+    """The kept ids in order, if the checkpoint has a list."""
+    if not (path := description.folder / FILE).exists():
+        return None
+    document = read_json(path)
+    check_version(path, document.get("version"), FORMAT_VERSION)
+    tokens, vocab = document.get("tokens"), description.vocab_size
+    listed = tokens if isinstance(tokens, list) else []
+    if not listed or not all(type(token) is int and 0 <= token < vocab for token in listed):
+        raise ModelError(f"{path} must list token ids below {vocab}. Delete it to use them all.")
+    return np.unique(listed).astype(np.int32)
+
+
+def write_shortlist(folder: Path, tokens: np.ndarray) -> None:
+    write_json(folder / FILE, {"version": FORMAT_VERSION, "tokens": tokens.tolist()})
