@@ -1,10 +1,18 @@
 """Speculative decoding for JAX: the target model's own output, sooner."""
 
+from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
 from specjax import draft, theory, verify
 from specjax.decode import State, Status, init, step
-from specjax.errors import ModelError, NumericalError, OptionError, PromptError, SpecjaxError
+from specjax.errors import (
+    ModelError,
+    NumericalError,
+    OptionError,
+    PromptError,
+    SpecjaxError,
+    StorageError,
+)
 from specjax.generation import (
     Completion,
     PerPrompt,
@@ -36,7 +44,9 @@ __all__ = [
     "State",
     "Stats",
     "Status",
+    "StorageError",
     "bench",
+    "distill",
     "draft",
     "generate",
     "generate_batch",
@@ -47,3 +57,10 @@ __all__ = [
     "theory",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the trainer, and with it Optax and Orbax, only when it is asked for."""
+    if name == "distill":
+        return _import_module("specjax.distill")
+    raise AttributeError(f"module 'specjax' has no attribute {name!r}")

@@ -8,12 +8,14 @@ import typer
 
 import specjax
 from specjax.cli.bench import bench
+from specjax.cli.distill import distill
 from specjax.cli.generate import generate
 from specjax.cli.output import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(bench)
+app.command()(distill)
 
 
 def _show_version(asked: bool) -> None:

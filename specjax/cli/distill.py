@@ -1,0 +1,71 @@
+"""`specjax distill`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specjax.cli import flags
+from specjax.cli.output import print_json
+
+FORMAT_VERSION = 1
+
+
+def _flag(panel: str, text: str, default: object = False) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=default and str(default))
+
+
+def distill(
+    context: typer.Context,
+    target: flags.Target,
+    draft: Annotated[
+        str, _flag("Models", "The model to train. With --layers, the target will do.")
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder, or that of the run to resume.")],
+    steps: Annotated[int | None, typer.Option(help="A budget of updates.")] = None,
+    minutes: Annotated[
+        float | None, typer.Option(help="Or a budget for the whole run.", show_default="30")
+    ] = None,
+    as_json: flags.Json = False,
+    layers: Annotated[int | None, _flag("Models", "Cut the draft to this many layers.")] = None,
+    vocab: Annotated[int | None, _flag("Models", "Trim its head to this many tokens.")] = None,
+    prompts: Annotated[Path | None, _flag("Data", "Without it, the target writes its own.")] = None,
+    field: Annotated[str | None, _flag("Data", "The field that holds each prompt.")] = None,
+    raw: flags.Raw = False,
+    data: Annotated[
+        str | None, _flag("Data", "Who writes the responses: target, draft, mix or text.", "target")
+    ] = None,
+    temperature: Annotated[float | None, _flag("Data", "The one you will decode at.", 1.0)] = None,
+    max_new_tokens: Annotated[int | None, _flag("Data", "The longest response.", 128)] = None,
+    held_out: Annotated[int | None, _flag("Data", "Prompts kept for measuring.", 24)] = None,
+    epochs: Annotated[
+        float | None, _flag("Data", "Uses of each response, with --steps.", 2)
+    ] = None,
+    shard_size: Annotated[int | None, _flag("Data", "Responses in each cached file.")] = None,
+    top_logprobs: Annotated[int | None, _flag("Data", "Scores kept for a token.", 128)] = None,
+    cache: Annotated[Path | None, _flag("Data", "The folder for the target's work.")] = None,
+    cache_limit: Annotated[float, _flag("Data", "In GB. 0 scores online.", 10)] = 10.0,
+    loss: Annotated[
+        str | None, _flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "hybrid")
+    ] = None,
+    learning_rate: Annotated[float | None, _flag("Training", "At its peak.", 5e-4)] = None,
+    seed: Annotated[int | None, _flag("Training", "Orders the data.", "0")] = None,
+    sequence_length: Annotated[int | None, _flag("Training", "Tokens in a row.", 512)] = None,
+    batch_size: Annotated[int | None, _flag("Training", "Rows in one pass.")] = None,
+    accumulate: Annotated[int | None, _flag("Training", "Passes in one update.", 1)] = None,
+    compute_dtype: Annotated[str | None, _flag("Training", "float32 or bfloat16.")] = None,
+    remat: Annotated[bool | None, _flag("Training", "Recompute layers, to save memory.")] = None,
+) -> None:
+    """Train a draft to agree with its target. The same command again resumes."""
+    from specjax.distill import train  # slow to import
+
+    result = train(**{name: value for name, value in context.params.items() if name != "as_json"})
+    if as_json:
+        print_json({"version": FORMAT_VERSION, "out": str(out), **asdict(result)})
+    else:
+        print(
+            f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after "
+            f"{result.steps} steps and {result.seconds / 60:.1f} minutes.\n"
+            f"Use it with --draft {out}"
+        )

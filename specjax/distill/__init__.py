@@ -1,0 +1,8 @@
+"""Distillation: train a draft to agree with its target."""
+
+from specjax.distill import losses
+from specjax.distill.result import Result
+from specjax.distill.settings import Settings
+from specjax.distill.trainer import train
+
+__all__ = ["Result", "Settings", "losses", "train"]

@@ -1,0 +1,83 @@
+"""The state of training on disk, through Orbax. The last one goes only when the next is whole."""
+
+import contextlib
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from specjax.distill.data.feed import Position
+from specjax.distill.step import TrainState
+from specjax.errors import StorageError
+from specjax.files import check_version, writing
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    """All of a run's state that is not an array."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    """Spent training."""
+    position: Position = field(default_factory=Position)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+
+    def latest(self) -> int | None:
+        if not self._folder.exists():
+            return None
+        with self._manager() as manager:
+            return manager.latest_step()
+
+    def save(self, state: TrainState, progress: Progress) -> None:
+        if self.latest() == progress.step:
+            return
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state),
+            progress=ocp.args.JsonSave({"version": FORMAT_VERSION, **asdict(progress)}),
+        )
+        with writing(self._folder, ValueError):  # TensorStore reports a full disk as a ValueError.
+            self._folder.mkdir(parents=True, exist_ok=True)
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+            if size > (free := shutil.disk_usage(self._folder).free):
+                raise OSError(f"the disk has {free / 1e6:.0f} MB free of {size / 1e6:.0f} needed")
+            with self._manager() as manager:
+                manager.save(progress.step, args=items, force=True)
+
+    def restore(self, shapes: TrainState) -> tuple[TrainState, Progress]:
+        """The latest state, on this process's default device."""
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        wanted = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), shapes
+        )
+        try:
+            values = self._read(progress=ocp.args.JsonRestore()).progress
+            check_version(self._folder, values.pop("version", None), FORMAT_VERSION)
+            progress = Progress(**values | {"position": Position(**values["position"])})
+            return self._read(state=ocp.args.StandardRestore(wanted)).state, progress
+        except StorageError:
+            raise
+        except Exception as error:  # Orbax raises nothing narrower.
+            raise StorageError(
+                f"The checkpoint in {self._folder} is damaged ({error!s:.200}). To go on from the "
+                "exported weights, give this run's folder as the draft of a new run."
+            ) from error
+
+    def _read(self, **items: Any) -> Any:
+        with self._manager() as manager:
+            return manager.restore(manager.latest_step(), args=ocp.args.Composite(**items))
+
+    def _manager(self) -> Any:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        return contextlib.closing(ocp.CheckpointManager(self._folder, options=options))

@@ -1,0 +1,1 @@
+"""From prompts to batches: responses, the target's scores of them, and their cache."""

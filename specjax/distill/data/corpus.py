@@ -1,0 +1,101 @@
+"""The target's work, in shards that are made once and cached for every epoch and run."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from specjax.distill.data import prompts, responses
+from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard, read_shard, write_shard
+from specjax.distill.settings import Settings
+from specjax.models import Pretrained
+
+
+def default_cache() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "specjax", "distill")
+
+
+class Corpus:
+    """A shard depends on its number, the target and the prompts, but not on the run's seed."""
+
+    def __init__(
+        self,
+        target: Pretrained,
+        target_digest: str,
+        given: prompts.Given | None,
+        settings: Settings,
+        cache: Path,
+        limit: float,
+    ) -> None:
+        """Once the folder holds `limit` bytes, shards keep only their text."""
+        self.target, self.settings, self.limit, self._given = target, settings, limit, given
+        sizes = "sequence_length", "max_new_tokens", "held_out", "shard_size", "top"
+        identity = [FORMAT_VERSION, target_digest, given and given.digest, settings.data == "text"]
+        identity += [float(settings.temperature), *(getattr(settings, name) for name in sizes)]
+        self.folder = cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+    @property
+    def most_shards(self) -> float:
+        """Sampling makes new responses to old prompts; given text and greedy decoding do not."""
+        if self._given is None or (self.settings.temperature and self.settings.data != "text"):
+            return math.inf
+        return math.ceil(len(self._given.training) / self.settings.shard_size)
+
+    def held_out(self) -> Shard:
+        """The target's own responses to prompts that are never trained on."""
+
+        def make() -> list[Sample]:
+            if self._given:
+                return self._respond(self._given.held_out, seed=0)
+            invented = prompts.invent(self.target, self.settings.held_out, self.settings, seed=1)
+            return self._respond(invented, seed=0)
+
+        return self._cached("held-out", make)
+
+    def shard(self, number: int) -> Shard:
+        def make() -> list[Sample]:
+            if self.settings.data == "text":
+                return self._entries(number)
+            return self._respond(self.prompts(number), seed=2 * number + 2)
+
+        return self._cached(f"{number:06}", make)
+
+    def prompts(self, number: int) -> list[np.ndarray]:
+        """Those of a shard."""
+        if self._given:
+            return [sample.tokens for sample in self._entries(number)]
+        new = prompts.invent(self.target, self.settings.shard_size, self.settings, 2 * number + 3)
+        held = {sample.tokens[: sample.start].tobytes() for sample in self.held_out().samples}
+        return [prompt for prompt in new if prompt.tobytes() not in held] or new
+
+    def scored(self, sample: Sample) -> Sample:
+        return responses.score(self.target, sample, self.settings)
+
+    def _entries(self, number: int) -> list[Sample]:
+        assert self._given is not None
+        size, entries = self.settings.shard_size, self._given.training
+        places = range(number * size, (number + 1) * size)
+        once = self.most_shards < math.inf and number < self.most_shards
+        return [entries[i % len(entries)] for i in places if i < len(entries) or not once]
+
+    def _respond(self, asked: list[np.ndarray], seed: int) -> list[Sample]:
+        top = self.settings.top
+        return responses.respond(self.target, asked, self.settings, seed=seed, top_logprobs=top)
+
+    def _cached(self, name: str, make: Callable[[], list[Sample]]) -> Shard:
+        if not (path := self.folder / f"{name}.safetensors").exists():
+            start, samples = perf_counter(), make()
+            used = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
+            tokens = sum(len(sample.tokens) - sample.start for sample in samples)
+            fits = (
+                used + 8 * self.settings.top * tokens + Shard(samples, 0).unscored().size
+                <= self.limit
+            )
+            samples = [self.scored(s) if fits else s._replace(scores=None) for s in samples]
+            write_shard(path, Shard(samples, perf_counter() - start))
+        return read_shard(path)

@@ -1,0 +1,60 @@
+"""Samples packed into rows of one length."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from specjax.distill.data.shard import Sample
+
+
+class Batch(NamedTuple):
+    """The last three fields describe the token that follows each position."""
+
+    tokens: Int[Any, "*rows length"]
+    positions: Int[Any, "*rows length"]
+    segments: Int[Any, "*rows length"]
+    response: Bool[Any, "*rows length"]
+    top_tokens: Int[Any, "*rows length top"]
+    top_logprobs: Float[Any, "*rows length top"]
+
+
+def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:
+    """Puts each sample in the first row with room. A sample's last token is never an input."""
+    rows: list[list[Sample]] = []
+    free: list[int] = []
+    for sample in samples:
+        size = len(sample.tokens) - 1
+        row = next((i for i, room in enumerate(free) if room >= size), len(rows))
+        if row == len(rows):
+            rows.append([])
+            free.append(length)
+        rows[row].append(sample)
+        free[row] -= size
+    return rows
+
+
+def pack(rows: Sequence[Sequence[Sample]], length: int) -> Batch:
+    """The arrays of rows of scored samples."""
+    top = next(s.scores.tokens.shape[1] for row in rows for s in row if s.scores)
+    shape = len(rows), length
+    batch = Batch(
+        tokens=np.zeros(shape, np.int32),
+        positions=np.zeros(shape, np.int32),
+        segments=np.full(shape, -1, np.int32),
+        response=np.zeros(shape, bool),
+        top_tokens=np.zeros((*shape, top), np.int32),
+        top_logprobs=np.zeros((*shape, top), np.float32),
+    )
+    for row, samples in enumerate(rows):
+        begin = 0
+        for segment, (tokens, start, scores) in enumerate(samples):
+            assert scores is not None
+            end = begin + len(tokens) - 1
+            inputs, scored = np.s_[row, begin:end], np.s_[row, begin + start - 1 : end]
+            batch.tokens[inputs], batch.positions[inputs] = tokens[:-1], np.arange(end - begin)
+            batch.segments[inputs], batch.response[scored] = segment, True
+            batch.top_tokens[scored], batch.top_logprobs[scored] = scores
+            begin = end
+    return batch

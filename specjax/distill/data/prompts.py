@@ -1,0 +1,143 @@
+"""The prompts of a run: the user's, or ones that the target invents."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specjax.distill.data.shard import Sample
+from specjax.distill.settings import Settings
+from specjax.errors import ModelError, OptionError, PromptError
+from specjax.generation import generate_batch
+from specjax.generation.request import Prompt, encode
+from specjax.models.model import Description, Pretrained
+from specjax.text.prompts import Example, read_prompts
+
+Source = str | Path | Iterable[Prompt]
+
+
+@dataclass(frozen=True)
+class Given:
+    """The user's entries as tokens, without repeats, in an order that only their content decides.
+
+    A sample has a response only when the run trains on given text.
+    """
+
+    training: list[Sample]
+    held_out: list[np.ndarray]
+    digest: str
+    too_long: int
+
+
+def read(
+    source: Source, target: Description, settings: Settings, field: str | None, raw: bool
+) -> Given:
+    samples, too_long = dict[bytes, Sample](), 0
+    for example in _examples(source, field):
+        try:
+            sample = _sample(example, target, raw, with_response=settings.data == "text")
+        except PromptError as error:
+            raise PromptError(f"{example.source}: {error}") from None
+        if sample.start > settings.sequence_length * 3 // 4:
+            too_long += 1
+            continue
+        sample = sample._replace(tokens=sample.tokens[: settings.sequence_length])
+        samples[hashlib.sha256(b"%d" % sample.start + sample.tokens.tobytes()).digest()] = sample
+    order = sorted(samples)
+    held_out, training = _split([samples[key] for key in order], settings.held_out)
+    if not training:
+        raise PromptError(
+            "Training needs at least two different prompts, one of them to hold out. "
+            + (f"{too_long} were too long: raise sequence_length." if too_long else "Give more.")
+        )
+    return Given(training, held_out, hashlib.sha256(b"".join(order)).hexdigest()[:16], too_long)
+
+
+def invent(target: Pretrained, count: int, settings: Settings, seed: int) -> list[np.ndarray]:
+    """A chat model writes the user's turn. Any other model writes the start of a document."""
+    tokenizer = target.tokenizer
+    assert tokenizer is not None
+    if chat := bool(tokenizer.chat_template):
+        one, other = (tokenizer.encode(_as_chat(text)) for text in ("A", "b"))
+        opening, budget = one[: _shared(one, other)], min(96, settings.sequence_length // 5)
+    else:
+        opening, budget = tokenizer.encode("") or list(target.stop_tokens[:1]), 8
+    written = generate_batch(
+        target,
+        [opening or tokenizer.encode("\n")] * count,
+        batch_size=settings.slots,
+        temperature=1.0,
+        max_new_tokens=budget,
+        seed=seed,
+    )
+    prompts = [
+        tokenizer.encode(_as_chat(out.text.strip())) if chat else opening + out.tokens
+        for out in written
+        if out.text.strip()
+    ]
+    if usable := [np.array(p, np.int32) for p in prompts if len(p) < settings.sequence_length]:
+        return usable
+    raise ModelError(f"{target.name} wrote no usable prompts of its own. Give it some: --prompts.")
+
+
+def _examples(source: Source, field: str | None) -> Iterator[Example]:
+    if isinstance(source, str | Path):
+        return read_prompts(source, field)
+    if not isinstance(source, Iterable):
+        raise OptionError(f"prompts must be a file or a list of prompts, not {source!r}.")
+    listed: Any = enumerate(source)
+    return (Example(prompt, None, f"Prompt {index}") for index, prompt in listed)
+
+
+def _sample(example: Example, target: Description, raw: bool, with_response: bool) -> Sample:
+    prompt: Any = example.prompt
+    response = example.response if with_response else None
+    alone = with_response and response is None
+    if (
+        isinstance(prompt, str)
+        and not (raw or alone)
+        and getattr(target.tokenizer, "chat_template", 0)
+    ):
+        prompt = _as_chat(prompt)
+    tokens = _encode(target, prompt)
+    if alone and (len(tokens) < 2 or not isinstance(prompt, str)):
+        raise PromptError("there is no response or text to train on. Add one, or change --data.")
+    if response is None:
+        return Sample(np.array(tokens, np.int32), 1 if alone else len(tokens))
+    if isinstance(prompt, str):
+        whole = _encode(target, prompt + response) + list(target.stop_tokens[:1])
+    else:
+        whole = _encode(target, [*prompt, {"role": "assistant", "content": response}])
+    start = min(max(1, _shared(tokens, whole)), len(whole) - 1)
+    ends = (i + 1 for i in range(start, len(whole)) if whole[i] in target.stop_tokens)
+    return Sample(np.array(whole[: next(ends, None)], np.int32), start)
+
+
+def _encode(target: Description, prompt: Any) -> list[int]:
+    """As the decoder would, but an entry that is too long is for the caller to cut or skip."""
+    return encode(target, prompt, fit=False).tolist()
+
+
+def _split(samples: Sequence[Sample], most: int) -> tuple[list[np.ndarray], list[Sample]]:
+    """Holds out up to a fifth of the entries, and with them any other answer to their prompts."""
+
+    def prompt(sample: Sample) -> np.ndarray:
+        plain = sample.start == 1 and len(sample.tokens) > 1  # text is prompted by its opening
+        return sample.tokens[: min(32, len(sample.tokens) // 2) if plain else sample.start]
+
+    held = {prompt(s).tobytes(): prompt(s) for s in samples[: min(most, len(samples) // 5 or 1)]}
+    return list(held.values()), [s for s in samples if prompt(s).tobytes() not in held]
+
+
+def _as_chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of the common prefix."""
+    pairs = zip(one, other, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

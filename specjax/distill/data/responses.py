@@ -1,0 +1,90 @@
+"""Writing responses with the batched decoder, and scoring text that the target did not write."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.decode.prefill import CHUNK
+from specjax.distill.data.shard import Sample, Scores
+from specjax.distill.settings import Settings
+from specjax.errors import NumericalError
+from specjax.generation import Completion, PerPrompt, generate_batch
+from specjax.models import Model
+from specjax.ops import PADDING
+
+_IMPOSSIBLE = -100.0  # Below float32's least probability, yet finite for the reverse KL.
+
+
+def complete(
+    model: Model, prompts: Sequence[np.ndarray], settings: Settings, **options: Any
+) -> list[Completion]:
+    """Completions that fit in a training row."""
+    budgets = [min(settings.max_new_tokens, settings.sequence_length - len(p)) for p in prompts]
+    return generate_batch(
+        model,
+        prompts,
+        batch_size=settings.slots,
+        temperature=settings.temperature,
+        max_new_tokens=PerPrompt(budgets),
+        **options,
+    )
+
+
+def respond(
+    model: Model, prompts: Sequence[np.ndarray], settings: Settings, **options: Any
+) -> list[Sample]:
+    """With `top_logprobs`, the scores come from the very passes that wrote the text."""
+    completions = complete(model, prompts, settings, **options)
+    return [
+        Sample(
+            np.concatenate([prompt, out.tokens]).astype(np.int32),
+            len(prompt),
+            _scores_of(out, settings.temperature) if out.top_logprobs else None,
+        )
+        for prompt, out in zip(prompts, completions, strict=True)
+    ]
+
+
+def score(target: Model, sample: Sample, settings: Settings) -> Sample:
+    """The sample with its scores, from a teacher-forced pass unless it has them."""
+    if sample.scores is not None:
+        return sample
+    count, top = len(sample.tokens) - 1, min(settings.top, target.vocab_size)
+    padding = 0, -count % CHUNK
+    tokens = np.pad(sample.tokens[:-1], padding).reshape(-1, 1, CHUNK)
+    positions = np.pad(np.arange(count), padding, constant_values=PADDING).reshape(tokens.shape)
+    cache, parts = target.init_cache(1, settings.sequence_length), []
+    for chunk in zip(tokens, positions, strict=True):
+        part, cache = _score_chunk(target, *chunk, cache, top, settings.temperature)
+        parts.append(part)
+    logprobs, ids = (np.concatenate(x)[sample.start - 1 : count] for x in zip(*parts, strict=True))
+    if np.isnan(logprobs).any():
+        raise NumericalError("The target's logits were NaN or infinite. Try bfloat16 or float32.")
+    return sample._replace(scores=_scores(ids, logprobs))
+
+
+@jax.jit(static_argnames=("top", "temperature"), donate_argnames="cache")
+def _score_chunk(
+    target: Model, tokens: Any, positions: Any, cache: Any, top: int, temperature: float
+) -> tuple[Any, Any]:
+    logits, cache = target(tokens, positions, cache)
+    logprobs, ids = jax.lax.top_k(jax.nn.log_softmax(logits[0] / (temperature or 1)), top)
+    certain = jnp.where(jnp.isnan(logprobs), jnp.nan, 0)
+    return (logprobs if temperature else certain, ids), cache
+
+
+def _scores_of(out: Completion, temperature: float) -> Scores:
+    ids = np.array([list(top) for top in out.top_logprobs])
+    if not temperature:
+        return _scores(ids, np.zeros(ids.shape))
+    # The sampled token's two logprobs give the normaliser at this temperature.
+    raw = np.array([list(top.values()) for top in out.top_logprobs])
+    gaps = (raw - np.array(out.logprobs)[:, None]) / temperature
+    return _scores(ids, gaps + np.array(out.sampling_logprobs)[:, None])
+
+
+def _scores(ids: np.ndarray, logprobs: np.ndarray) -> Scores:
+    return Scores(ids.astype(np.int32), logprobs.clip(_IMPOSSIBLE, 0).astype(np.float32))

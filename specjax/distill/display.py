@@ -1,0 +1,65 @@
+"""What the user sees of a run: messages, a bar, and a plot."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from specjax.files import replacing
+
+_LINE_SECONDS = 60
+
+
+class Display:
+    """Writes to standard error. Where that is not a terminal, a bar is a line each minute."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, highlight=False)
+
+    def say(self, message: str) -> None:
+        self._console.print(message, markup=False, emoji=False, soft_wrap=True)
+
+    @contextlib.contextmanager
+    def bar(self, title: str, done: float = 0.0) -> Iterator[Callable[[float, str], None]]:
+        """Gives a function to call with the share that is done, and a remark."""
+        started = shown = perf_counter()
+        columns = title, BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+        live = self._console.is_terminal
+        with Progress(*columns, console=self._console, auto_refresh=False, disable=not live) as bar:
+            task = bar.add_task("", total=1, completed=done)
+
+            def update(share: float, remark: str) -> None:
+                nonlocal shown
+                now, share = perf_counter(), min(share, 1)
+                left = (now - started) * (1 - share) / (share - done) if share > done else None
+                remark += "" if left is None else f", {timedelta(seconds=round(left))} left"
+                bar.update(task, completed=share, description=remark, refresh=True)
+                if not live and now - shown > _LINE_SECONDS:
+                    shown = now
+                    self.say(f"{title}: {share:.0%}, {remark}")
+
+            yield update
+
+
+def plot_curve(path: Path, metrics: Sequence[dict[str, Any]]) -> None:
+    """Acceptance against the tokens trained on."""
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    curves: dict[str, dict[str, Any]] = {
+        "alpha": {"label": "training batches", "linewidth": 0.8, "alpha": 0.4},
+        "held_out_alpha": {"label": "held out", "marker": "o"},
+    }
+    for key, style in curves.items():
+        points = [record for record in metrics if key in record]
+        axes.plot([p["tokens"] for p in points], [p[key] for p in points], **style)
+    axes.set(xlabel="response tokens trained on", ylabel="acceptance (alpha)")
+    axes.legend()
+    with replacing(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=120)

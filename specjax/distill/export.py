@@ -1,0 +1,111 @@
+"""The draft as an ordinary Hugging Face folder."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from specjax.distill.result import Result
+from specjax.distill.student import Student
+from specjax.errors import StorageError
+from specjax.files import check_version, read_json, replacing, write_json, write_text
+from specjax.models.checkpoint import HEAD
+from specjax.models.families import FAMILIES
+from specjax.models.model import Description
+from specjax.models.shortlist import write_shortlist
+
+FORMAT_VERSION = 1
+
+_WEIGHTS = "model.safetensors"
+_TARGETS_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+class Best(NamedTuple):
+    step: int
+    alpha: float
+
+
+def export(
+    folder: Path, student: Student, draft: Description, target: Description, dtype: str, best: Best
+) -> None:
+    """Only the weights differ between two exports of a run, and they are written last."""
+    config = read_json(draft.folder / "config.json")
+    family = FAMILIES[config["model_type"]]
+    ids = {"eos_token_id": list(target.stop_tokens) or None}
+    config.pop("torch_dtype", None)
+    config |= {family.depth_field: draft.config.layers, "vocab_size": draft.vocab_size}
+    config |= {"dtype": dtype, "tie_word_embeddings": draft.config.tied, **ids}
+    if (config.get("pad_token_id") or 0) >= draft.vocab_size:
+        config["pad_token_id"] = None
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", ids)
+    for name in _TARGETS_FILES:
+        if (target.folder / name).exists():
+            with replacing(folder / name) as temporary:
+                shutil.copyfile(target.folder / name, temporary)
+    if student.shortlist is not None:
+        write_shortlist(folder, np.asarray(student.shortlist))
+
+    weights = {name: np.asarray(w.astype(jnp.dtype(dtype))) for name, w in student.weights.items()}
+    tensors = {} if draft.config.tied else {HEAD: weights["head.weight"]}
+    for name, (parts, transposed) in family.sources(draft.config).items():
+        sizes = [shape[-1 if transposed else 0] for shape in parts.values()]
+        for part, piece in zip(parts, np.split(weights[name], np.cumsum(sizes)[:-1]), strict=True):
+            tensors[family.prefix + part] = np.ascontiguousarray(piece.T if transposed else piece)
+    metadata = {"format": "pt", "specjax_version": FORMAT_VERSION, **best._asdict()}
+    with replacing(folder / _WEIGHTS, SafetensorError) as temporary:
+        save_file(tensors, temporary, {key: str(value) for key, value in metadata.items()})
+        shutil.copymode(folder / "config.json", temporary)
+
+
+def exported(folder: Path) -> Best | None:
+    """The weights themselves say how good they are, so that no kill can part the two."""
+    if not (path := folder / _WEIGHTS).exists():
+        return None
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+        check_version(path, metadata.get("specjax_version"), FORMAT_VERSION)
+        return Best(int(metadata["step"]), float(metadata["alpha"]))
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise StorageError(f"{path} is damaged ({error}). Delete it and run again.") from error
+
+
+def write_card(
+    folder: Path, names: Mapping[str, str], settings: Mapping[str, Any], result: Result
+) -> None:
+    listed = "\n".join(f"| {name} | {value} |" for name, value in settings.items())
+    card = f"""\
+---
+library_name: transformers
+tags: [speculative-decoding, specjax]
+---
+
+# A draft for {names["target"]}
+
+Distilled with specjax from {names["draft"]}, on {names["prompts"]}, for {result.steps} steps
+({result.tokens:,} response tokens, {result.seconds / 60:.1f} minutes). These are the weights of
+step {result.best_step}, the best on held-out prompts.
+
+| Alpha of the decoder, on held-out prompts at temperature {settings["temperature"]} | |
+|---|---|
+| Before | {result.alpha_before:.3f} |
+| After | {result.alpha_after:.3f} |
+
+Give this folder to specjax as `--draft`, or load it in transformers as an `assistant_model`.
+
+| Setting | Value |
+|---|---|
+{listed}
+"""
+    write_text(folder / "README.md", card)

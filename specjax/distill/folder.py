@@ -1,0 +1,94 @@
+"""A run's folder: whose it is, what it has measured, and how long it has taken."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import filelock
+
+from specjax.errors import OptionError, StorageError
+from specjax.files import check_version, read_json, read_text, write_json, write_text, writing
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+_LOCK = ".lock"
+
+
+class Folder:
+    def __init__(self, path: Path, started: float) -> None:
+        self.path, self.training = path, path / "training"
+        self._metrics = path / "metrics.jsonl"
+        self.record: dict[str, Any] = {"version": FORMAT_VERSION, "settings": {}, "seconds": 0.0}
+        if (file := path / RECORD).exists():
+            self.record = read_json(file)
+            check_version(file, self.record.get("version"), FORMAT_VERSION)
+            settings, seconds = self.record.get("settings"), self.record.get("seconds")
+            if not isinstance(settings, dict) or not isinstance(seconds, int | float):
+                raise StorageError(f"{file} is damaged. Restore it, or train in another folder.")
+        self._origin = started - self.record["seconds"]
+
+    @property
+    def seconds(self) -> float:
+        """Spent on the run, over all its starts."""
+        return perf_counter() - self._origin
+
+    def claim(self, settings: Mapping[str, Any]) -> None:
+        """Refuses settings other than those that the run began with."""
+        stored = self.record["settings"]
+        changed = [name for name, value in settings.items() if stored.get(name, value) != value]
+        if changed:
+            details = "; ".join(f"{n} was {stored[n]!r}, now {settings[n]!r}" for n in changed)
+            raise OptionError(
+                f"{self.path} holds a run with other settings: {details}. Give the same ones to "
+                "resume it, or choose another folder."
+            )
+        stored.update(settings)
+
+    def save(self, **facts: Any) -> None:
+        self.record |= facts | {"seconds": self.seconds}
+        write_json(self.path / RECORD, self.record)
+
+    def log(self, **values: Any) -> None:
+        line = json.dumps({"version": FORMAT_VERSION, **values, "seconds": round(self.seconds, 1)})
+        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Every whole line. A kill can leave the last one cut off."""
+        lines = read_text(self._metrics).splitlines() if self._metrics.exists() else []
+        records = []
+        for line in lines:
+            with contextlib.suppress(json.JSONDecodeError):
+                records.append(json.loads(line))
+        return [r for r in records if isinstance(r, dict) and type(r.get("step")) is int]
+
+    def rewind(self, step: int) -> None:
+        """Drops the metrics of steps that were lost, and will be made again."""
+        kept = (record for record in self.metrics() if record["step"] <= step)
+        write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
+
+
+@contextlib.contextmanager
+def open_folder(path: Path, started: float) -> Iterator[Folder]:
+    """Holds a folder that is new, empty or a run's, for this process alone."""
+    with writing(path):
+        if path.exists() and not path.is_dir():
+            raise StorageError(f"{path} is a file. Choose a new folder for the run.")
+        path.mkdir(parents=True, exist_ok=True)
+        foreign = [p for p in path.iterdir() if p.name != _LOCK and p.suffix != ".partial"]
+        if foreign and not (path / RECORD).exists():
+            raise StorageError(f"{path} holds files that are not a run's. Choose a new folder.")
+        lock = filelock.FileLock(path / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise StorageError(f"Another run is training in {path}. Wait, or stop it.") from None
+    try:
+        for leftover in path.glob(".*.partial"):
+            leftover.unlink()
+        yield Folder(path, started)
+    finally:
+        lock.release()

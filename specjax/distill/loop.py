@@ -1,0 +1,157 @@
+"""The loop of updates, with its evaluations and checkpoints."""
+
+import contextlib
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import jax
+import numpy as np
+
+from specjax.distill import export, student
+from specjax.distill.budget import Budget, learning_rate
+from specjax.distill.checkpoints import Checkpoints, Progress
+from specjax.distill.data.corpus import Corpus
+from specjax.distill.data.feed import Feed
+from specjax.distill.data.packing import Batch, arrange, pack
+from specjax.distill.display import Display, plot_curve
+from specjax.distill.folder import Folder
+from specjax.distill.step import Objective, TrainState, evaluate, train_step
+from specjax.errors import NumericalError
+from specjax.models.model import Description, Pretrained
+
+_EVALUATIONS = 6
+_SAVE_SECONDS = 300
+
+
+@dataclass
+class Loop:
+    folder: Folder
+    corpus: Corpus
+    checkpoints: Checkpoints
+    display: Display
+    description: Description
+    """Of the draft in training."""
+    dtype: str
+    """The precision that it is exported in."""
+    state: TrainState
+    progress: Progress
+    _review_seconds: float = field(default=0.0, init=False)
+
+    def __post_init__(self) -> None:
+        self.settings = settings = self.corpus.settings
+        how = settings.loss, float(settings.temperature), settings.compute_dtype, settings.remat
+        self.objective = Objective(self.description.config, *how)
+        self.held_out = _batches(self.corpus)
+
+    def run(self, budget: Budget, shards: int, closing: float) -> None:
+        """Trains until the budget is spent, but for `closing` seconds."""
+        progress = self.progress
+        feed = Feed(self.corpus, shards, progress.position, self.folder.training / "responses")
+
+        def done() -> float:
+            committed = self.folder.seconds + closing + self._review_seconds
+            return budget.progress(progress.step, progress.seconds, committed)
+
+        self.folder.rewind(progress.step if progress.step else -1)
+        if not progress.step:
+            self.review()
+        share, saved = done(), perf_counter()
+        with _deferred_interrupt() as interrupted, self.display.bar("Training", share) as show:
+            while share < 1:
+                alpha = self.update(feed, share)
+                before, share = share, done()
+                show(share, f"step {progress.step}, alpha {alpha:.2f}")
+                if due := int(share * _EVALUATIONS) > int(before * _EVALUATIONS):
+                    self.review()
+                if due or interrupted() or perf_counter() - saved > _SAVE_SECONDS:
+                    self.save()
+                    feed.forget_the_past()
+                    saved = perf_counter()
+                if interrupted():
+                    self.display.say(f"Saved at step {progress.step}. Run it again to go on.")
+                    raise KeyboardInterrupt
+
+    def update(self, feed: Feed, share: float) -> float:
+        progress, start = self.progress, perf_counter()
+        rate = learning_rate(self.settings.learning_rate, progress.step, share)
+        batch = feed.next(self.writer)
+        self.state, *report = train_step(self.objective, self.state, batch, np.float32(rate))
+        (loss, alpha, tokens), norm = jax.tree.map(lambda x: x.item(), report)
+        self._require_finite(loss + norm, progress.step + 1)
+        progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
+        progress.seconds += perf_counter() - start
+        self._log(loss=loss / tokens, alpha=alpha / tokens, learning_rate=rate, gradient_norm=norm)
+        return alpha / tokens
+
+    def review(self) -> None:
+        """Measures the held-out acceptance, and exports the draft if it is the best so far."""
+        start, step, path = perf_counter(), self.progress.step, self.folder.path
+        loss, alpha = self._measure()
+        self._log(held_out_loss=loss, held_out_alpha=alpha)
+        self.display.say(f"Step {step}: held-out acceptance {alpha:.3f}")
+        if (best := export.exported(path)) is None or alpha > best.alpha:
+            models = self.description, self.corpus.target.description
+            export.export(path, self.state.student, *models, self.dtype, export.Best(step, alpha))
+        plot_curve(path / "curve.png", self.folder.metrics())
+        self._review_seconds = perf_counter() - start
+
+    def save(self) -> None:
+        # An update that has just ruined the weights shows only in the next loss.
+        probe = evaluate(self.objective, self.state.student, self.held_out[0])
+        self._require_finite(float(probe.loss), self.progress.step)
+        self.checkpoints.save(self.state, self.progress)
+        self.folder.save()
+
+    def writer(self) -> Pretrained:
+        """The draft as it is now, for the decoder."""
+        backend = self.corpus.target.backend
+        return student.to_model(self.state.student, self.description, backend, self.dtype)
+
+    def _measure(self) -> tuple[float, float]:
+        parts = [evaluate(self.objective, self.state.student, batch) for batch in self.held_out]
+        loss, alpha, tokens = np.sum(np.array(parts, np.float64), 0).tolist()
+        self._require_finite(loss, self.progress.step)
+        return loss / tokens, alpha / tokens
+
+    def _log(self, **values: float) -> None:
+        self.folder.log(step=self.progress.step, tokens=self.progress.tokens, **values)
+
+    def _require_finite(self, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            saved = self.checkpoints.latest()
+            kept = "" if saved is None else f" The checkpoint of step {saved} is whole."
+            raise NumericalError(
+                f"The loss or its gradient was NaN or infinite at step {step}.{kept} "
+                "Check the draft's weights, or start a new run with a lower learning rate."
+            )
+
+
+def _batches(corpus: Corpus) -> list[Batch]:
+    size, length = corpus.settings.batch_size, corpus.settings.sequence_length
+    rows = arrange(map(corpus.scored, corpus.held_out().samples), length)
+    rows += [[]] * (-len(rows) % size)
+    return [pack(rows[i : i + size], length) for i in range(0, len(rows), size)]
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
+    """The first Ctrl-C is only noted, so that the step can end and be saved. A second is obeyed."""
+    heard = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or previous is None:
+        yield heard.is_set
+        return
+
+    def note(*_: object) -> None:
+        heard.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield heard.is_set
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,22 @@
+"""What a run achieved."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Acceptance is alpha on the held-out prompts, at the run's temperature."""
+
+    alpha_before: float
+    """Of the draft as it was given, measured by the decoder."""
+    alpha_after: float
+    """Of the exported draft, measured by the decoder."""
+    held_out_alpha: float
+    """Of the exported draft, as training measured it."""
+    best_step: int
+    """The step whose weights were exported."""
+    steps: int
+    tokens: int
+    """Response tokens trained on, repeats included."""
+    seconds: float
+    """The whole run, over all its starts."""

@@ -1,0 +1,63 @@
+"""The draft in training: float32 weights, made from a loaded model and made back into one."""
+
+import hashlib
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax import ops
+from specjax.models.model import Description, Pretrained, Shortlist
+
+
+class Student(NamedTuple):
+    weights: dict[str, Array]
+    shortlist: Int[Array, " kept"] | None
+    """The ids of a trimmed vocabulary, in order."""
+
+
+def describe(draft: Description, target: Description, layers: int | None) -> Description:
+    """The trained draft has its own shape but the target's tokens."""
+    config = replace(
+        draft.config, layers=layers or draft.config.layers, vocab_size=target.vocab_size
+    )
+    return replace(draft, config=config, tokenizer=target.tokenizer, stop_tokens=target.stop_tokens)
+
+
+def master_weights(draft: Pretrained, vocab_size: int) -> dict[str, Array]:
+    """A float32 copy, with a row for each of the target's tokens. New ones start at the mean."""
+    weights = {name: ops.unpack(weight) for name, weight in draft.tensors().items()}
+    for name in {"embedding.weight", draft.config.head_name}:
+        rows = weights[name][:vocab_size]
+        added = jnp.tile(rows.mean(0), (vocab_size - len(rows), 1))
+        weights[name] = jnp.concatenate([rows, added])
+    return weights
+
+
+def to_model(student: Student, description: Description, backend: str, dtype: str) -> Pretrained:
+    """The student as the decoder would load it."""
+
+    def convert(weight: Array) -> ops.Weight:
+        narrow = weight.astype(dtype)
+        if weight.ndim == 1:
+            return jnp.array(narrow, jnp.float32)
+        return ops.prepare(np.array(narrow), backend)
+
+    weights = {name: convert(weight) for name, weight in student.weights.items()}
+    model = Pretrained.build(description, weights, backend, dtype)
+    if (kept := student.shortlist) is None:
+        return model
+    head = convert(student.weights[description.config.head_name][kept])
+    return replace(model, shortlist=Shortlist(kept.copy(), head))
+
+
+def fingerprint(model: Pretrained) -> str:
+    """Tells models apart wherever they are stored, from a sample of the rows of each tensor."""
+    assert model.tokenizer is not None
+    digest = hashlib.sha256(f"{model.vocab_size}{model.stop_tokens}{model.quantize}".encode())
+    digest.update(model.tokenizer.digest)
+    for _, weight in sorted(model.tensors().items()):
+        digest.update(np.asarray(ops.unpack(weight, stride=61)).tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,69 @@
+"""Making a draft cheaper before it trains: fewer layers, and fewer tokens to choose from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.distill.data.shard import Sample
+from specjax.models.model import Description, Pretrained
+
+_STAGES = 4
+_PROBES, _PROBE_TOKENS = 3, 64
+
+
+def cut_layers(model: Pretrained, count: int, samples: Sequence[Sample]) -> Pretrained:
+    """Keeps the layers without which the model predicts the target's responses worst.
+
+    Two layers can stand in for each other, so they go in stages, and are scored again after each.
+    """
+    probes = [_probe(sample, model.vocab_size) for sample in samples[:_PROBES]]
+    tokens, response = map(np.stack, zip(*probes, strict=True))
+    for goal in np.linspace(model.config.layers, count, _STAGES + 1)[1:].astype(int):
+        if goal == (depth := model.config.layers):
+            continue
+        others = ([j for j in range(depth) if j != i] for i in range(depth))
+        harm = [float(_surprise(select_layers(model, kept), tokens, response)) for kept in others]
+        model = select_layers(model, sorted(np.argsort(harm, kind="stable")[-goal:].tolist()))
+    return model
+
+
+def choose_tokens(samples: Iterable[Sample], count: int, target: Description) -> np.ndarray:
+    """The ids on which the target put most probability, in order. Lower ids win ties, since
+    tokenizers number the common tokens first."""
+    mass = np.zeros(target.vocab_size)
+    for sample in samples:
+        np.add.at(mass, sample.tokens[sample.start :], 1)
+        if sample.scores is not None:
+            np.add.at(mass, sample.scores.tokens, np.exp(sample.scores.logprobs))
+    mass[list(target.stop_tokens)] = np.inf
+    return np.sort(np.argsort(-mass, kind="stable")[:count]).astype(np.int32)
+
+
+def select_layers(model: Pretrained, layers: Sequence[int]) -> Pretrained:
+    tensors = model.tensors()
+    kept = {name: weight for name, weight in tensors.items() if not name.startswith("layers.")}
+    for new, old in enumerate(layers):
+        names = (name for name in tensors if name.startswith(f"layers.{old}."))
+        kept |= {f"layers.{new}.{name.split('.', 2)[2]}": tensors[name] for name in names}
+    description = replace(model.description, config=replace(model.config, layers=len(layers)))
+    return Pretrained.build(description, kept, model.backend, model.dtype)
+
+
+def _probe(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The end of a prompt and the start of its response, and which of them are to be predicted."""
+    first = max(0, sample.start - _PROBE_TOKENS // 4)
+    tokens = sample.tokens[first : first + _PROBE_TOKENS]
+    response = (np.arange(len(tokens)) >= sample.start - first) & (tokens < vocab_size)
+    padding = 0, _PROBE_TOKENS - len(tokens)
+    return np.pad(tokens, padding), np.pad(response, padding)
+
+
+@jax.jit
+def _surprise(model: Pretrained, tokens: jax.Array, response: jax.Array) -> jax.Array:
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    logits, _ = model(tokens, positions, model.init_cache(*tokens.shape))
+    logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens[:, 1:, None], -1)
+    return -jnp.where(response[:, 1:], logprobs[..., 0], 0).sum()
