@@ -45,9 +45,10 @@ def check_version(path: Path, found: object, supported: int) -> None:
 @contextlib.contextmanager
 def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Explains a failure to write. `also` are the errors by which a library reports one."""
+    failures: tuple[type[Exception], ...] = OSError, *also
     try:
         yield
-    except (OSError, *also) as error:
+    except failures as error:
         reason = getattr(error, "strerror", None) or str(error)[:300]
         raise StorageError(
             f"Cannot write {path}: {reason}. What was saved before is whole. "

@@ -1,6 +1,7 @@
 import functools
 import os
 
+import huggingface_hub.constants
 import pytest
 
 import specjax
@@ -29,11 +30,12 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    """Tiny checkpoints with one tokenizer. "near" is "llama" with a little noise in its weights."""
+    """Tiny checkpoints with one tokenizer. "near" and "far" are "llama" with noise added."""
     root = tmp_path_factory.mktemp("checkpoints")
     return {
         "llama": checkpoints.write_llama(root / "llama"),
         "near": checkpoints.write_llama(root / "near", noise=0.08),
+        "far": checkpoints.write_llama(root / "far", noise=0.4),
         "gpt2": checkpoints.write_gpt2(root / "gpt2"),
     }
 
@@ -45,3 +47,12 @@ def tiny(folders):
         return specjax.load(folders[name], backend=backend, **options)
 
     return load
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keeps the trainer's cache out of the home folder, and the hub's where it was."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -10,7 +10,7 @@ import pytest
 from specjax.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -40,11 +40,12 @@ def test_python_examples_run(page):
     assert "specjax" in namespace
 
 
-@pytest.mark.parametrize("arguments", [c for page in PAGES for c in commands(page)], ids=" ".join)
-def test_commands_succeed(arguments):
-    with pytest.raises(SystemExit) as stopped:
-        main(arguments)
-    assert stopped.value.code == 0
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda p: p.name)
+def test_commands_succeed(page):
+    for arguments in commands(page):
+        with pytest.raises(SystemExit) as stopped:
+            main(arguments)
+        assert stopped.value.code == 0, arguments
 
 
 @each_page

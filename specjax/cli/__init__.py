@@ -1,7 +1,9 @@
 """The `specjax` command. Each subcommand is a thin layer over a Python function."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
@@ -34,13 +36,26 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Runs a command. An error of the user's is one message and status 1, with no traceback."""
+    """The `specjax` command."""
+    with _plain_errors():
+        app(arguments, prog_name="specjax")
+
+
+def run(script: Callable[..., None]) -> None:
+    """Runs a script's function as a command, whose flags are its arguments."""
+    with _plain_errors():
+        typer.run(script)
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """An error of the user's is one message and status 1, with no traceback."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
         try:
-            app(arguments, prog_name="specjax")
+            yield
         except specjax.SpecjaxError as error:
             note(f"Error: {error}")
             sys.exit(1)

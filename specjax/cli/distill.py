@@ -12,7 +12,7 @@ from specjax.cli.output import print_json
 FORMAT_VERSION = 1
 
 
-def _flag(panel: str, text: str, default: object = False) -> Any:
+def _flag(panel: str, text: str, default: Any = False) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, show_default=default and str(default))
 
 

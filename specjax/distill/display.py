@@ -31,7 +31,8 @@ class Display:
         columns = title, BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
         live = self._console.is_terminal
         with Progress(*columns, console=self._console, auto_refresh=False, disable=not live) as bar:
-            task = bar.add_task("", total=1, completed=done)
+            task = bar.add_task("", total=1)
+            bar.update(task, completed=done)
 
             def update(share: float, remark: str) -> None:
                 nonlocal shown

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import astuple
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import filelock
 
+from specjax.distill.result import Result
 from specjax.errors import OptionError, StorageError
 from specjax.files import check_version, read_json, read_text, write_json, write_text, writing
 
@@ -25,8 +28,7 @@ class Folder:
         if (file := path / RECORD).exists():
             self.record = read_json(file)
             check_version(file, self.record.get("version"), FORMAT_VERSION)
-            settings, seconds = self.record.get("settings"), self.record.get("seconds")
-            if not isinstance(settings, dict) or not isinstance(seconds, int | float):
+            if not _is_whole(self.record):
                 raise StorageError(f"{file} is damaged. Restore it, or train in another folder.")
         self._origin = started - self.record["seconds"]
 
@@ -69,6 +71,19 @@ class Folder:
         """Drops the metrics of steps that were lost, and will be made again."""
         kept = (record for record in self.metrics() if record["step"] <= step)
         write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
+
+
+def _is_whole(record: dict[str, Any]) -> bool:
+    try:
+        numbers = [record["seconds"]]
+        if "before" in record:
+            numbers += record["before"]["alpha"], record["before"]["seconds"]
+        if record.get("result"):
+            numbers += *astuple(Result(**record["result"])), record["budget"]["minutes"] or 0
+        real = all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers)
+        return real and isinstance(record["settings"], dict)
+    except (KeyError, TypeError):
+        return False
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ from specjax.errors import NumericalError
 from specjax.models.model import Description, Pretrained
 
 _EVALUATIONS = 6
+_LEAST_STEPS = 15  # between two of them
 _SAVE_SECONDS = 300
 
 
@@ -60,12 +62,15 @@ class Loop:
         if not progress.step:
             self.review()
         share, saved = done(), perf_counter()
+        reviewed = max(m["step"] for m in [{"step": 0}, *self.reviews()])
         with _deferred_interrupt() as interrupted, self.display.bar("Training", share) as show:
             while share < 1:
                 alpha = self.update(feed, share)
                 before, share = share, done()
                 show(share, f"step {progress.step}, alpha {alpha:.2f}")
-                if due := int(share * _EVALUATIONS) > int(before * _EVALUATIONS):
+                crossed = int(share * _EVALUATIONS) > int(before * _EVALUATIONS)
+                if due := share == 1 or (crossed and progress.step >= reviewed + _LEAST_STEPS):
+                    reviewed = progress.step
                     self.review()
                 if due or interrupted() or perf_counter() - saved > _SAVE_SECONDS:
                     self.save()
@@ -74,6 +79,8 @@ class Loop:
                 if interrupted():
                     self.display.say(f"Saved at step {progress.step}. Run it again to go on.")
                     raise KeyboardInterrupt
+        if reviewed != progress.step or export.exported(self.folder.path) is None:
+            self.review()  # the budget ran out before this start could take a step
 
     def update(self, feed: Feed, share: float) -> float:
         progress, start = self.progress, perf_counter()
@@ -98,6 +105,9 @@ class Loop:
             export.export(path, self.state.student, *models, self.dtype, export.Best(step, alpha))
         plot_curve(path / "curve.png", self.folder.metrics())
         self._review_seconds = perf_counter() - start
+
+    def reviews(self) -> list[dict[str, Any]]:
+        return [record for record in self.folder.metrics() if "held_out_alpha" in record]
 
     def save(self) -> None:
         # An update that has just ruined the weights shows only in the next loss.

@@ -81,6 +81,8 @@ def train(
             names = {"target": teacher.name, "draft": pupil.name, "prompts": _title(prompts)}
             export.write_card(folder.path, names, asdict(chosen), result)
             folder.save(result=asdict(result), budget=asdict(budget))
+            if budget.minutes and result.seconds > 66 * budget.minutes:
+                display.say("The run went over its budget, which was too small for these models.")
         else:
             display.say("This budget is already spent. A larger one extends the run.")
     return result
@@ -116,14 +118,10 @@ def _run(
     loop = Loop(folder, corpus, checkpoints, display, description, draft.dtype, state, progress)
     del state
     loop.run(budget, shards, closing)
-    if not any(m["step"] == progress.step and "held_out_alpha" in m for m in folder.metrics()):
-        loop.review()
-    if (best := export.exported(folder.path)) is None:
-        loop.review()
-        best = export.exported(folder.path)
     del loop
 
     display.say("Measuring the trained draft.")
+    best = export.exported(folder.path)
     assert best is not None
     return Result(
         alpha_before=folder.record["before"]["alpha"],

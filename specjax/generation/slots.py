@@ -86,7 +86,7 @@ class Slots:
 
 
 def _require_room(state: State, batch: int, capacity: int) -> None:
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state._replace(keys=None)))
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     require_memory(
         size + size // batch,  # a prompt is read into a row of its own
         f"caches of {batch} x {capacity} tokens",

@@ -46,7 +46,8 @@ def read(
             too_long += 1
             continue
         sample = sample._replace(tokens=sample.tokens[: settings.sequence_length])
-        samples[hashlib.sha256(b"%d" % sample.start + sample.tokens.tobytes()).digest()] = sample
+        parts = sample.tokens[: sample.start], sample.tokens
+        samples[b"".join(hashlib.sha256(part.tobytes()).digest() for part in parts)] = sample
     order = sorted(samples)
     held_out, training = _split([samples[key] for key in order], settings.held_out)
     if not training:
@@ -100,7 +101,7 @@ def _sample(example: Example, target: Description, raw: bool, with_response: boo
     if (
         isinstance(prompt, str)
         and not (raw or alone)
-        and getattr(target.tokenizer, "chat_template", 0)
+        and getattr(target.tokenizer, "chat_template", None)
     ):
         prompt = _as_chat(prompt)
     tokens = _encode(target, prompt)

@@ -1,0 +1,29 @@
+"""Teach a base model to draft for a chat model, as you would after fine-tuning a target."""
+
+from pathlib import Path
+
+import specjax
+from specjax.cli import run
+
+
+def main(
+    prompts: Path | None = None,
+    out: Path = Path("checkpoints/aligned"),
+    minutes: float = 22,
+) -> None:
+    """Without --prompts, the target writes its own."""
+    result = specjax.distill.train(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "HuggingFaceTB/SmolLM2-135M",
+        out,
+        prompts=prompts,
+        minutes=minutes,
+        loss="hybrid",
+        learning_rate=3e-4,
+        held_out=12,
+    )
+    print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,30 @@
+"""Cut a draft to half its cost, then win back its acceptance on one domain."""
+
+from pathlib import Path
+
+import specjax
+from specjax.cli import run
+
+
+def main(
+    prompts: Path | None = None,
+    out: Path = Path("checkpoints/cheaper"),
+    minutes: float = 20,
+) -> None:
+    """Without --prompts, the target writes its own."""
+    result = specjax.distill.train(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        out,
+        prompts=prompts,
+        minutes=minutes,
+        layers=14,
+        vocab=8192,
+        loss="hybrid",
+        learning_rate=1e-3,
+    )
+    print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,62 @@
+"""Measure drafts of one target: acceptance on many prompts, then speed on a few, in one run."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import specjax
+from specjax.cli import run
+from specjax.generation.completion import total
+from specjax.measure.passes import time_passes
+from specjax.measure.tasks import by_task, default_examples
+from specjax.models.shortlist import for_drafting
+from specjax.text.prompts import read_prompts
+
+
+def main(
+    target: str,
+    drafts: list[str],
+    prompts: Path | None = None,
+    task: Annotated[list[str] | None, typer.Option(help="Only this task. Repeatable.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="Prompts of each task, for alpha.")] = 20,
+    timed: Annotated[int, typer.Option(min=1, help="Prompts of each task, for speed.")] = 2,
+    max_new_tokens: int = 96,
+    num_draft: int = 3,
+    temperature: float = 1.0,
+) -> None:
+    """Drafts are loaded as int8."""
+    groups = by_task(read_prompts(prompts) if prompts else default_examples())
+    if missing := set(task or ()) - groups.keys():
+        raise specjax.PromptError(f"No prompt has the task {min(missing)}.")
+
+    def chats(count):
+        examples = itertools.chain(*(groups[name][:count] for name in task or groups))
+        asked = (example.prompt for example in examples)
+        return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in asked]
+
+    model = specjax.load(target)
+    ways = {"plain": None} | {name: specjax.load(name, quantize="int8") for name in drafts}
+    options = {"temperature": temperature, "max_new_tokens": max_new_tokens, "num_draft": num_draft}
+    runs = {name: [] for name in ways}
+    for seed, chat in enumerate(chats(timed)):
+        for name, draft in ways.items():
+            runs[name].append(
+                specjax.generate(model, chat, draft=draft, seed=seed, **options).stats
+            )
+
+    plain = total(runs["plain"]).tokens_per_second
+    print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")
+    print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
+    for name in drafts:
+        outs = specjax.generate_batch(model, chats(limit), draft=ways[name], seed=0, **options)
+        alpha, speed = total(out.stats for out in outs).alpha, total(runs[name]).tokens_per_second
+        step = 1e3 * time_passes(for_drafting(ways[name]), [1])[1]
+        print(
+            f"| {name} | {alpha:.3f} | {step:.1f} | {speed:.1f} | {speed / plain:.2f} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,114 @@
+import json
+
+import numpy as np
+import pytest
+
+import specjax
+from specjax.distill import Settings
+from specjax.distill.data import prompts, responses
+from specjax.distill.data.corpus import Corpus
+from specjax.distill.data.feed import Feed, Position
+from specjax.distill.data.shard import read_shard
+from tests.support.checkpoints import END
+from tests.support.training import PROMPTS, SMALL
+
+SIZES = {
+    name: SMALL[name] for name in ("sequence_length", "max_new_tokens", "held_out", "shard_size")
+}
+
+
+def corpus(target, cache, limit=1e9, given=PROMPTS, **changes):
+    settings = Settings(**SIZES, batch_size=1, **changes)
+    read = given and prompts.read(given, target.description, settings, None, False)
+    return Corpus(target, "digest", read, settings, cache, limit)
+
+
+def text(tokens):
+    return bytes(int(token) for token in tokens if token < END).decode()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.6, 1.0])
+def test_scores_taken_while_writing_equal_those_of_a_second_pass(tiny, tmp_path, temperature):
+    made = corpus(tiny("llama"), tmp_path, temperature=temperature)
+    for sample in made.shard(0).samples:
+        again = made.scored(sample._replace(scores=None)).scores
+        assert (sample.scores.tokens[:, 0] == again.tokens[:, 0]).all()
+        np.testing.assert_allclose(sample.scores.logprobs, again.logprobs, atol=1e-3)
+
+
+def test_the_targets_work_is_done_once_for_all_seeds_and_losses(tiny, tmp_path, monkeypatch):
+    first = corpus(tiny("llama"), tmp_path).shard(0)
+    monkeypatch.setattr(responses, "generate_batch", lambda *_, **__: pytest.fail("wrote again"))
+    assert corpus(tiny("llama"), tmp_path, seed=3, loss="tv").shard(0).seconds == first.seconds
+    others = [{"temperature": 0.5}, {"given": PROMPTS[1:]}, {}]
+    assert len({corpus(tiny("llama"), tmp_path, **other).folder for other in others}) == 3
+
+
+def test_past_the_limit_only_text_is_kept(tiny, tmp_path):
+    made = corpus(tiny("llama"), tmp_path, limit=300_000)
+    assert [made.shard(i).samples[0].scores is None for i in range(3)] == [False, True, True]
+    assert sum(path.stat().st_size for path in made.folder.iterdir()) < 300_000
+
+
+def test_a_damaged_shard_is_named(tiny, tmp_path):
+    made = corpus(tiny("llama"), tmp_path)
+    made.shard(0)
+    (path,) = made.folder.iterdir()
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(specjax.StorageError, match=f"{path.name} is damaged"):
+        read_shard(path)
+
+
+def test_held_out_prompts_are_never_trained_on_even_if_repeated(tiny):
+    given = prompts.read(PROMPTS * 2, tiny("llama").description, Settings(**SIZES), None, False)
+    held, training = {*map(text, given.held_out)}, {text(s.tokens) for s in given.training}
+    assert (len(held), len(given.training), held & training) == (8, 56, set())
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt", "response"),
+    [
+        ({"prompt": "Q", "completion": "A"}, "user: Qassistant: ", "A"),
+        ({"text": "Some text"}, "S", "ome text"),
+    ],
+)
+def test_given_text(tiny, tmp_path, record, prompt, response):
+    other = {name: "Other " + value for name, value in record.items()}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record) + "\n" + json.dumps(other))
+    target, read = tiny("llama").description, prompts.read_prompts(path)
+    sample = prompts._sample(next(read), target, raw=False, with_response=True)
+    assert (text(sample.tokens[: sample.start]), text(sample.tokens[sample.start :])) == (
+        prompt,
+        response,
+    )
+    assert (sample.tokens[-1] == END) == ("completion" in record)
+    assert corpus(tiny("llama"), tmp_path, given=path, data="text").shard(0).samples[0].scores
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_target_writes_its_own_prompts(tiny, name):
+    written = prompts.invent(tiny(name), 6, Settings(**SIZES), seed=0)
+    assert len({prompt.tobytes() for prompt in written}) == len(written) > 3
+    opening = [257, *b"user: "] if name == "llama" else [END]
+    assert all(prompt[: len(opening)].tolist() == opening for prompt in written)
+
+
+def test_each_shard_is_visited_before_any_is_visited_again(tiny, tmp_path):
+    feed = Feed(corpus(tiny("llama"), tmp_path), 3, Position(), tmp_path)
+    while feed.position.visit < 7:
+        feed.next(draft=None)
+        assert max(feed.position.uses) - min(feed.position.uses) <= 1
+    assert sum(feed.position.uses) == 8
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["one", "one"], "at least two"),
+        (["x" * 150, "y" * 600], "2 were too long"),
+        (["a", ""], "Prompt 1"),
+    ],
+)
+def test_prompts_that_cannot_be_trained_on(tiny, tmp_path, given, message):
+    with pytest.raises(specjax.PromptError, match=message):
+        corpus(tiny("llama"), tmp_path, given=given)
