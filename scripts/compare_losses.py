@@ -1,11 +1,16 @@
 """Train one small draft with each loss and each source of data, for equal steps and several seeds.
 
-It is resumable: finished runs are read back, not repeated.
+It is resumable: finished runs are read back, not repeated. Their drafts take 2 GB in all.
 """
 
+import hashlib
 import json
+import shutil
 import statistics
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 import specjax
 from specjax.cli import run
@@ -19,10 +24,8 @@ SETTINGS = {"vocab": 4096, "learning_rate": 1e-3, "held_out": 12, "max_new_token
 PROMPTS = 108
 
 
-def write_answers(prompts: Path | None, path: Path) -> None:
+def write_answers(asked: list, path: Path) -> None:
     """Given text, for `--data text`: another model's answers."""
-    examples = list(read_prompts(prompts)) if prompts else default_examples()
-    asked = [example.prompt for example in examples[:PROMPTS]]
     chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in asked]
     outs = specjax.generate_batch(
         specjax.load(AUTHOR), chats, batch_size=16, temperature=1.0, max_new_tokens=96, seed=0
@@ -35,15 +38,20 @@ def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/losses"),
     steps: int = 20,
-    seeds: int = 2,
+    seeds: Annotated[int, typer.Option(min=1)] = 2,
 ) -> None:
     """Without --prompts it uses the benchmark's six, which is only enough to try it."""
+    examples = list(read_prompts(prompts)) if prompts else default_examples()
+    asked = [example.prompt for example in examples[:PROMPTS]]
+    out /= f"{steps}-steps-{hashlib.sha256(repr(asked).encode()).hexdigest()[:8]}"
     if not (answers := out / "answers.jsonl").exists():
-        write_answers(prompts, answers)
+        write_answers(asked, answers)
 
     def train(draft, name, **settings):
         arguments = {"prompts": answers, "steps": steps, "quiet": True, **SETTINGS, **settings}
-        return specjax.distill.train(TARGET, draft, out / name, **arguments)
+        result = specjax.distill.train(TARGET, draft, out / name, **arguments)
+        shutil.rmtree(out / name / "training", ignore_errors=True)
+        return result
 
     start = train(TARGET, "start", layers=6, loss="kl")
     print(f"Each run starts from held-out alpha {start.held_out_alpha:.3f}.\n")

@@ -64,6 +64,8 @@ def distill(
     if as_json:
         print_json({"version": FORMAT_VERSION, "out": str(out), **asdict(result)})
     else:
+        if layers or vocab:
+            print(f"Cut down, the draft began training at {result.held_out_alpha_start:.3f}.")
         print(
             f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after "
             f"{result.steps} steps and {result.seconds / 60:.1f} minutes.\n"

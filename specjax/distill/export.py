@@ -99,10 +99,11 @@ step {result.best_step}, the best on held-out prompts.
 
 | Alpha of the decoder, on held-out prompts at temperature {settings["temperature"]} | |
 |---|---|
-| Before | {result.alpha_before:.3f} |
+| Before, as given | {result.alpha_before:.3f} |
 | After | {result.alpha_after:.3f} |
 
 Give this folder to specjax as `--draft`, or load it in transformers as an `assistant_model`.
+If there is a `draft_vocab.json`, the figure is with its tokens; only specjax applies it.
 
 | Setting | Value |
 |---|---|

@@ -22,7 +22,11 @@ _LOCK = ".lock"
 
 class Folder:
     def __init__(self, path: Path, started: float) -> None:
-        self.path, self.training = path, path / "training"
+        self.path = path
+        self.checkpoints, self.responses = (
+            path / "training/checkpoints",
+            path / "training/responses",
+        )
         self._metrics = path / "metrics.jsonl"
         self.record: dict[str, Any] = {"version": FORMAT_VERSION, "settings": {}, "seconds": 0.0}
         if (file := path / RECORD).exists():

@@ -41,7 +41,8 @@ class Loop:
     """The precision that it is exported in."""
     state: TrainState
     progress: Progress
-    _review_seconds: float = field(default=0.0, init=False)
+    _longest: dict[str, float] = field(default_factory=dict, init=False)
+    """Seconds to keep in hand for one more of each kind of work."""
 
     def __post_init__(self) -> None:
         self.settings = settings = self.corpus.settings
@@ -52,14 +53,14 @@ class Loop:
     def run(self, budget: Budget, shards: int, closing: float) -> None:
         """Trains until the budget is spent, but for `closing` seconds."""
         progress = self.progress
-        feed = Feed(self.corpus, shards, progress.position, self.folder.training / "responses")
+        feed = Feed(self.corpus, shards, progress.position, self.folder.responses)
 
         def done() -> float:
-            committed = self.folder.seconds + closing + self._review_seconds
+            committed = self.folder.seconds + closing + sum(self._longest.values())
             return budget.progress(progress.step, progress.seconds, committed)
 
         self.folder.rewind(progress.step if progress.step else -1)
-        if not progress.step:
+        if not self.reviews():
             self.review()
         share, saved = done(), perf_counter()
         reviewed = max(m["step"] for m in [{"step": 0}, *self.reviews()])
@@ -86,6 +87,7 @@ class Loop:
         progress, start = self.progress, perf_counter()
         rate = learning_rate(self.settings.learning_rate, progress.step, share)
         batch = feed.next(self.writer)
+        self._longest["batch"] = max(self._longest.get("batch", 0), perf_counter() - start)
         self.state, *report = train_step(self.objective, self.state, batch, np.float32(rate))
         (loss, alpha, tokens), norm = jax.tree.map(lambda x: x.item(), report)
         self._require_finite(loss + norm, progress.step + 1)
@@ -104,17 +106,19 @@ class Loop:
             models = self.description, self.corpus.target.description
             export.export(path, self.state.student, *models, self.dtype, export.Best(step, alpha))
         plot_curve(path / "curve.png", self.folder.metrics())
-        self._review_seconds = perf_counter() - start
+        self._longest["review"] = perf_counter() - start
 
     def reviews(self) -> list[dict[str, Any]]:
         return [record for record in self.folder.metrics() if "held_out_alpha" in record]
 
     def save(self) -> None:
         # An update that has just ruined the weights shows only in the next loss.
+        start = perf_counter()
         probe = evaluate(self.objective, self.state.student, self.held_out[0])
         self._require_finite(float(probe.loss), self.progress.step)
         self.checkpoints.save(self.state, self.progress)
         self.folder.save()
+        self._longest["save"] = perf_counter() - start
 
     def writer(self) -> Pretrained:
         """The draft as it is now, for the decoder."""

@@ -11,6 +11,8 @@ class Result:
     """Of the draft as it was given, measured by the decoder."""
     alpha_after: float
     """Of the exported draft, measured by the decoder."""
+    held_out_alpha_start: float
+    """At step 0, after any cutting and trimming, as training measured it."""
     held_out_alpha: float
     """Of the exported draft, as training measured it."""
     best_step: int

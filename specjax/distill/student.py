@@ -54,10 +54,13 @@ def to_model(student: Student, description: Description, backend: str, dtype: st
 
 
 def fingerprint(model: Pretrained) -> str:
-    """Tells models apart wherever they are stored, from a sample of the rows of each tensor."""
+    """Tells models apart wherever they are stored, by the config, the whole embedding, which is
+    all that new tokens change, and a sample of the rows of each other matrix."""
     assert model.tokenizer is not None
-    digest = hashlib.sha256(f"{model.vocab_size}{model.stop_tokens}{model.quantize}".encode())
+    digest = hashlib.sha256(
+        f"{model.config}{model.stop_tokens}{model.dtype}{model.quantize}".encode()
+    )
     digest.update(model.tokenizer.digest)
-    for _, weight in sorted(model.tensors().items()):
-        digest.update(np.asarray(ops.unpack(weight, stride=61)).tobytes())
+    for name, weight in sorted(model.tensors().items()):
+        digest.update(np.asarray(ops.unpack(weight, 61 if name.startswith("layers.") else 1)).data)
     return digest.hexdigest()[:16]

@@ -5,12 +5,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from specjax.distill import export, step, student, surgery
+from specjax.distill import export, student
 from specjax.distill.budget import Budget
-from specjax.distill.checkpoints import Checkpoints, Progress
+from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.data import prompts as prompting
 from specjax.distill.data.corpus import Corpus, default_cache
 from specjax.distill.data.responses import complete
@@ -20,11 +17,11 @@ from specjax.distill.loop import Loop
 from specjax.distill.models import Models, Named
 from specjax.distill.result import Result
 from specjax.distill.settings import Settings, check_number
-from specjax.errors import OptionError
+from specjax.distill.start import starting_point
+from specjax.distill.supply import write_data
+from specjax.errors import OptionError, StorageError
 from specjax.generation.completion import total
 from specjax.models import Pretrained, load
-
-_VOCAB_SHARDS = 64
 
 
 def train(
@@ -65,8 +62,8 @@ def train(
         raise OptionError("Given text, or a field of it, needs a file: give prompts (--prompts).")
     models = Models(target, draft, chosen)
     given = None if prompts is None else prompting.read(prompts, models.target, chosen, field, raw)
-    if given and given.too_long:
-        display.say(f"Skipping {given.too_long} prompts that are too long for sequence_length.")
+    for remark in given.remarks if given else ():
+        display.say(remark)
 
     with open_folder(Path(out).expanduser(), started) as folder:
         folder.claim(asdict(chosen) | {"prompts": given and given.digest})
@@ -74,7 +71,7 @@ def train(
         digests = {"target": student.fingerprint(teacher), "draft": student.fingerprint(pupil)}
         folder.claim(digests)
         if (result := _finished(folder, budget)) is None:
-            folder.save(result=None)
+            _reopen(folder)
             store = Path(cache or default_cache()).expanduser()
             corpus = Corpus(teacher, digests["target"], given, chosen, store, cache_limit * 1e9)
             result = _run(folder, corpus, pupil, budget, display)
@@ -99,6 +96,15 @@ def _finished(folder: Folder, budget: Budget) -> Result | None:
     )
 
 
+def _reopen(folder: Folder) -> None:
+    if folder.record.get("result") and Checkpoints(folder.checkpoints).latest() is None:
+        raise StorageError(
+            f"The run in {folder.path} cannot be extended, since its checkpoint is gone. "
+            "Give the folder as the draft of a new run."
+        )
+    folder.save(result=None)
+
+
 def _run(
     folder: Folder, corpus: Corpus, draft: Pretrained, budget: Budget, display: Display
 ) -> Result:
@@ -108,16 +114,17 @@ def _run(
         start, alpha = perf_counter(), _decoded_alpha(corpus, draft)
         folder.save(before={"alpha": alpha, "seconds": perf_counter() - start})
     closing = 1.25 * folder.record["before"]["seconds"]
-    shards = _write_data(folder, corpus, budget, closing, display)
+    shards = write_data(folder, corpus, budget, closing, display)
 
     description = student.describe(
         draft.description, corpus.target.description, corpus.settings.layers
     )
-    checkpoints = Checkpoints(folder.training / "checkpoints")
-    state, progress = _state(checkpoints, corpus, draft, shards, display)
+    checkpoints = Checkpoints(folder.checkpoints)
+    state, progress = starting_point(checkpoints, corpus, draft, shards, display)
     loop = Loop(folder, corpus, checkpoints, display, description, draft.dtype, state, progress)
     del state
     loop.run(budget, shards, closing)
+    first = loop.reviews()[0]["held_out_alpha"]
     del loop
 
     display.say("Measuring the trained draft.")
@@ -126,6 +133,7 @@ def _run(
     return Result(
         alpha_before=folder.record["before"]["alpha"],
         alpha_after=_decoded_alpha(corpus, load(folder.path)),
+        held_out_alpha_start=first,
         held_out_alpha=best.alpha,
         best_step=best.step,
         steps=progress.step,
@@ -138,53 +146,6 @@ def _decoded_alpha(corpus: Corpus, draft: Pretrained) -> float:
     asked = [sample.tokens[: sample.start] for sample in corpus.held_out().samples]
     outputs = complete(corpus.target, asked, corpus.settings, draft=draft, num_draft=2, seed=1)
     return total(out.stats for out in outputs).alpha or 0.0
-
-
-def _write_data(
-    folder: Folder, corpus: Corpus, budget: Budget, closing: float, display: Display
-) -> int:
-    """Returns how many shards the run has. A cached one counts for the time it once took."""
-    settings, sample = corpus.settings, corpus.held_out()
-    if settings.data == "draft" and not (settings.layers or settings.vocab):
-        return 0
-    wanted, unit = budget.data_wanted(settings, closing), "tokens" if budget.steps else "seconds"
-    size = min(corpus.limit, sample.size * (1 + max(1, wanted / getattr(sample, unit))))
-    display.say(
-        f"The target's scores will take about {size / 1e6:.0f} MB in {corpus.folder} "
-        f"(the limit is {corpus.limit / 1e9:g} GB)."
-    )
-    count, have = 0, 0.0
-    with display.bar("Writing data") as show:
-        while not count or (count < corpus.most_shards and have * (1 + 0.5 / count) < wanted):
-            count, have = count + 1, have + getattr(corpus.shard(count), unit)
-            show(have / max(have, wanted), f"shard {count}")
-            folder.save()
-    return count
-
-
-def _state(
-    checkpoints: Checkpoints, corpus: Corpus, draft: Pretrained, shards: int, display: Display
-) -> tuple[step.TrainState, Progress]:
-    """The latest checkpoint, or else the draft, cut and trimmed as the settings ask."""
-    settings, target = corpus.settings, corpus.target.description
-
-    def begin(model: Pretrained, kept: Any) -> step.TrainState:
-        return step.start(student.Student(student.master_weights(model, target.vocab_size), kept))
-
-    if (saved := checkpoints.latest()) is not None:
-        display.say(f"Resuming from step {saved}.")
-        outline = surgery.select_layers(draft, range(settings.layers or draft.config.layers))
-        kept = settings.vocab and jnp.zeros(settings.vocab, jnp.int32)
-        return checkpoints.restore(jax.eval_shape(begin, outline, kept))
-    if settings.layers:
-        display.say(f"Choosing {settings.layers} of {draft.config.layers} layers.")
-        draft = surgery.cut_layers(draft, settings.layers, corpus.shard(0).samples)
-    if not settings.vocab:
-        return begin(draft, None), Progress()
-    samples = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
-    return begin(
-        draft, jnp.asarray(surgery.choose_tokens(samples, settings.vocab, target))
-    ), Progress()
 
 
 def _title(prompts: object) -> str:

@@ -48,6 +48,7 @@ def test_past_the_limit_only_text_is_kept(tiny, tmp_path):
     made = corpus(tiny("llama"), tmp_path, limit=300_000)
     assert [made.shard(i).samples[0].scores is None for i in range(3)] == [False, True, True]
     assert sum(path.stat().st_size for path in made.folder.iterdir()) < 300_000
+    assert corpus(tiny("llama"), tmp_path).shard(1).samples[0].scores is not None
 
 
 def test_a_damaged_shard_is_named(tiny, tmp_path):

@@ -78,6 +78,13 @@ def test_other_settings_are_refused_by_name(folders, trained, copy, draft, chang
     assert weights(copy) == weights(trained[0])
 
 
+def test_a_run_without_its_checkpoint_is_not_started_over(folders, trained, copy):
+    shutil.rmtree(copy / "training")
+    with pytest.raises(specjax.StorageError, match="cannot be extended"):
+        train(folders["llama"], folders["far"], copy, steps=40)
+    assert metrics(copy) == metrics(trained[0])
+
+
 def test_a_folder_of_something_else_is_left_alone(folders, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(specjax.StorageError, match="not a run's"):
@@ -116,6 +123,8 @@ def test_a_draft_cut_from_the_target_and_trimmed_decodes_exactly(tiny, tmp_path)
     out = specjax.generate(target, "Hi", draft=draft, stop_tokens=[])
     assert out.tokens == specjax.generate(target, "Hi", stop_tokens=[]).tokens
     assert set(out.tokens) - set(draft.shortlist.tokens.tolist())
+    train(target, tmp_path, again := tmp_path / "again", steps=1)
+    assert (again / "draft_vocab.json").read_text() == (tmp_path / "draft_vocab.json").read_text()
 
 
 @pytest.mark.parametrize("idle", [0, 1])

@@ -65,6 +65,14 @@ class Corpus:
 
         return self._cached(f"{number:06}", make)
 
+    def has(self, number: int) -> bool:
+        return (self.folder / f"{number:06}.safetensors").exists()
+
+    def size(self, shard: Shard) -> int:
+        """Bytes in its file with its scores, but for the header."""
+        scored = sum(len(sample.tokens) - sample.start for sample in shard.samples)
+        return 4 * shard.tokens + 8 * self.settings.top * scored
+
     def prompts(self, number: int) -> list[np.ndarray]:
         """Those of a shard."""
         if self._given:
@@ -88,14 +96,14 @@ class Corpus:
         return responses.respond(self.target, asked, self.settings, seed=seed, top_logprobs=top)
 
     def _cached(self, name: str, make: Callable[[], list[Sample]]) -> Shard:
-        if not (path := self.folder / f"{name}.safetensors").exists():
-            start, samples = perf_counter(), make()
-            used = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
-            tokens = sum(len(sample.tokens) - sample.start for sample in samples)
-            fits = (
-                used + 8 * self.settings.top * tokens + Shard(samples, 0).unscored().size
-                <= self.limit
-            )
-            samples = [self.scored(s) if fits else s._replace(scores=None) for s in samples]
-            write_shard(path, Shard(samples, perf_counter() - start))
+        path, start = self.folder / f"{name}.safetensors", perf_counter()
+        shard = read_shard(path) if (stored := path.exists()) else Shard(make(), 0.0)
+        if stored and shard.samples[0].scores is not None:
+            return shard
+        used = sum(f.stat().st_size for f in self.folder.glob("*.safetensors") if f != path)
+        fits = used + self.size(shard) <= self.limit
+        if stored and not fits:
+            return shard
+        samples = [self.scored(s) if fits else s._replace(scores=None) for s in shard.samples]
+        write_shard(path, Shard(samples, shard.seconds or perf_counter() - start))
         return read_shard(path)

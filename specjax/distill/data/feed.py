@@ -32,13 +32,15 @@ class Feed:
         self.position, self._corpus, self._folder = position, corpus, folder
         self._settings = corpus.settings
         position.uses += [0] * (shards - len(position.uses))
-        self._rows = self._arrange() if position.visit >= 0 else []
+        # Only the draft of that time could write its responses again, so without them, move on.
+        begun = position.shard is not None or self._own_path().exists()
+        self._rows = self._arrange() if begun else []
 
     def next(self, draft: Callable[[], Model]) -> Batch:
         """One update's rows, as [accumulate, batch_size, ...]. `draft` gives the draft as it is."""
         settings, rows = self._settings, []
         for _ in range(settings.rows):
-            if self.position.row == len(self._rows):
+            if self.position.row >= len(self._rows):
                 self._move_on(draft)
             rows.append([self._corpus.scored(sample) for sample in self._rows[self.position.row]])
             self.position.row += 1

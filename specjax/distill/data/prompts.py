@@ -30,13 +30,14 @@ class Given:
     training: list[Sample]
     held_out: list[np.ndarray]
     digest: str
-    too_long: int
+    remarks: list[str]
+    """What was skipped or cut, for the user."""
 
 
 def read(
     source: Source, target: Description, settings: Settings, field: str | None, raw: bool
 ) -> Given:
-    samples, too_long = dict[bytes, Sample](), 0
+    samples, too_long, cut, bare = dict[bytes, Sample](), 0, 0, 0
     for example in _examples(source, field):
         try:
             sample = _sample(example, target, raw, with_response=settings.data == "text")
@@ -45,6 +46,8 @@ def read(
         if sample.start > settings.sequence_length * 3 // 4:
             too_long += 1
             continue
+        cut += len(sample.tokens) > settings.sequence_length
+        bare += settings.data == "text" and example.response is None
         sample = sample._replace(tokens=sample.tokens[: settings.sequence_length])
         parts = sample.tokens[: sample.start], sample.tokens
         samples[b"".join(hashlib.sha256(part.tobytes()).digest() for part in parts)] = sample
@@ -55,7 +58,13 @@ def read(
             "Training needs at least two different prompts, one of them to hold out. "
             + (f"{too_long} were too long: raise sequence_length." if too_long else "Give more.")
         )
-    return Given(training, held_out, hashlib.sha256(b"".join(order)).hexdigest()[:16], too_long)
+    counts = {
+        "Prompts skipped as too long for sequence_length": too_long,
+        "Entries cut off at sequence_length": cut,
+        "Entries with no response, trained on as plain text": bare,
+    }
+    remarks = [f"{what}: {count}." for what, count in counts.items() if count]
+    return Given(training, held_out, hashlib.sha256(b"".join(order)).hexdigest()[:16], remarks)
 
 
 def invent(target: Pretrained, count: int, settings: Settings, seed: int) -> list[np.ndarray]:

@@ -36,15 +36,6 @@ class Shard(NamedTuple):
     def tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples)
 
-    @property
-    def size(self) -> int:
-        """Bytes in its file, but for the header."""
-        scores = (x.nbytes for sample in self.samples for x in sample.scores or ())
-        return 4 * self.tokens + sum(scores)
-
-    def unscored(self) -> "Shard":
-        return self._replace(samples=[sample._replace(scores=None) for sample in self.samples])
-
 
 def write_shard(path: Path, shard: Shard) -> None:
     samples = shard.samples
@@ -71,7 +62,7 @@ def read_shard(path: Path) -> Shard:
         return Shard(_samples(arrays), float(metadata["seconds"]))
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise StorageError(
-            f"{path} is damaged ({error}). Delete it, and it will be written again."
+            f"{path} is damaged ({error}). Delete it and run the command again."
         ) from error
 
 

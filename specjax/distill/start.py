@@ -1,0 +1,42 @@
+"""Where training starts: the latest checkpoint, or the draft, cut and trimmed as was asked."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.distill import step, surgery
+from specjax.distill.checkpoints import Checkpoints, Progress
+from specjax.distill.data.corpus import Corpus
+from specjax.distill.display import Display
+from specjax.distill.student import Student, master_weights
+from specjax.models import Pretrained
+
+_VOCAB_SHARDS = 32
+
+
+def starting_point(
+    checkpoints: Checkpoints, corpus: Corpus, draft: Pretrained, shards: int, display: Display
+) -> tuple[step.TrainState, Progress]:
+    settings, target = corpus.settings, corpus.target.description
+
+    def begin(model: Pretrained, kept: Any) -> step.TrainState:
+        return step.start(Student(master_weights(model, target.vocab_size), kept))
+
+    kept = None
+    if draft.shortlist is not None:  # a draft that was trimmed stays so
+        kept = draft.shortlist.tokens[draft.shortlist.tokens < target.vocab_size]
+    if (saved := checkpoints.latest()) is not None:
+        display.say(f"Resuming from step {saved}.")
+        outline = surgery.select_layers(draft, range(settings.layers or draft.config.layers))
+        kept = jnp.zeros(settings.vocab, jnp.int32) if settings.vocab else kept
+        return checkpoints.restore(jax.eval_shape(begin, outline, kept))
+    if settings.layers:
+        display.say(f"Choosing {settings.layers} of {draft.config.layers} layers.")
+        draft = surgery.cut_layers(draft, settings.layers, corpus.shard(0).samples)
+    if settings.vocab:
+        samples = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
+        kept = jnp.asarray(
+            surgery.choose_tokens(map(corpus.scored, samples), settings.vocab, target)
+        )
+    return begin(draft, kept), Progress()
