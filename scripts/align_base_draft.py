@@ -9,7 +9,7 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/aligned"),
-    minutes: float = 22,
+    steps: int = 90,
 ) -> None:
     """Without --prompts, the target writes its own."""
     result = specjax.distill.train(
@@ -17,9 +17,9 @@ def main(
         "HuggingFaceTB/SmolLM2-135M",
         out,
         prompts=prompts,
-        minutes=minutes,
+        steps=steps,
         loss="hybrid",
-        learning_rate=3e-4,
+        learning_rate=1e-4,
         held_out=12,
     )
     print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")

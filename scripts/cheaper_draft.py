@@ -9,7 +9,7 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/cheaper"),
-    minutes: float = 20,
+    minutes: float = 17,
 ) -> None:
     """Without --prompts, the target writes its own."""
     result = specjax.distill.train(
@@ -21,7 +21,7 @@ def main(
         layers=14,
         vocab=8192,
         loss="hybrid",
-        learning_rate=1e-3,
+        learning_rate=3e-4,
     )
     print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")
 

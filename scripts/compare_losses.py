@@ -20,7 +20,7 @@ from specjax.text.prompts import read_prompts
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AUTHOR = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SETTINGS = {"vocab": 4096, "learning_rate": 1e-3, "held_out": 12, "max_new_tokens": 96}
+SETTINGS = {"vocab": 4096, "learning_rate": 3e-4, "held_out": 12, "max_new_tokens": 96}
 PROMPTS = 108
 
 

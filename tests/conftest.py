@@ -2,6 +2,7 @@ import functools
 import os
 
 import huggingface_hub.constants
+import jax
 import pytest
 
 import specjax
@@ -56,3 +57,10 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_once(tmp_path_factory):
+    """Copies of a tiny model differ to `jax.jit`, but are the same program to XLA."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

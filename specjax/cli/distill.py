@@ -49,7 +49,7 @@ def distill(
     loss: Annotated[
         str | None, _flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "hybrid")
     ] = None,
-    learning_rate: Annotated[float | None, _flag("Training", "At its peak.", 5e-4)] = None,
+    learning_rate: Annotated[float | None, _flag("Training", "At its peak.", 1e-4)] = None,
     seed: Annotated[int | None, _flag("Training", "Orders the data.", "0")] = None,
     sequence_length: Annotated[int | None, _flag("Training", "Tokens in a row.", 512)] = None,
     batch_size: Annotated[int | None, _flag("Training", "Rows in one pass.")] = None,

@@ -1,7 +1,11 @@
 """The state of training on disk, through Orbax. The last one goes only when the next is whole."""
 
 import contextlib
+import logging
+import os
+import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,7 +49,7 @@ class Checkpoints:
             state=ocp.args.StandardSave(state),
             progress=ocp.args.JsonSave({"version": FORMAT_VERSION, **asdict(progress)}),
         )
-        with writing(self._folder, ValueError):  # TensorStore reports a full disk as a ValueError.
+        with writing(self._folder), _as_os_errors():
             self._folder.mkdir(parents=True, exist_ok=True)
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
             if size > (free := shutil.disk_usage(self._folder).free):
@@ -81,3 +85,17 @@ class Checkpoints:
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
         return contextlib.closing(ocp.CheckpointManager(self._folder, options=options))
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Orbax logs a failed write with its traceback, and then raises it inside a ValueError."""
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    except ValueError as error:
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error)) from error
+    finally:
+        logger.disabled = disabled

@@ -112,16 +112,15 @@ class Loop:
         return [record for record in self.folder.metrics() if "held_out_alpha" in record]
 
     def save(self) -> None:
-        # An update that has just ruined the weights shows only in the next loss.
         start = perf_counter()
-        probe = evaluate(self.objective, self.state.student, self.held_out[0])
-        self._require_finite(float(probe.loss), self.progress.step)
+        self._require_sound()
         self.checkpoints.save(self.state, self.progress)
         self.folder.save()
         self._longest["save"] = perf_counter() - start
 
     def writer(self) -> Pretrained:
         """The draft as it is now, for the decoder."""
+        self._require_sound()
         backend = self.corpus.target.backend
         return student.to_model(self.state.student, self.description, backend, self.dtype)
 
@@ -133,6 +132,11 @@ class Loop:
 
     def _log(self, **values: float) -> None:
         self.folder.log(step=self.progress.step, tokens=self.progress.tokens, **values)
+
+    def _require_sound(self) -> None:
+        """An update that has just ruined the weights would show only in the next loss."""
+        probe = evaluate(self.objective, self.state.student, self.held_out[0])
+        self._require_finite(float(probe.loss), self.progress.step)
 
     def _require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):

@@ -24,7 +24,7 @@ class Settings:
     temperature: float = 1.0
     loss: str = "hybrid"
     data: str = "target"
-    learning_rate: float = 5e-4
+    learning_rate: float = 1e-4
     seed: int = 0
     layers: int | None = None
     vocab: int | None = None
