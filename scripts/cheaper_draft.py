@@ -1,4 +1,4 @@
-"""Cut a draft to half its cost, then win back its acceptance on one domain."""
+"""Cut a draft down, then win back some of its acceptance on one domain."""
 
 from pathlib import Path
 
