@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import box
@@ -21,6 +21,7 @@ from specjax.text.prompts import Example, read_prompts
 
 
 def bench(
+    context: typer.Context,
     target: flags.Target,
     draft: flags.Draft,
     prompts: Annotated[
@@ -45,27 +46,9 @@ def bench(
     backend: flags.Backend = None,
 ) -> None:
     """Time plain against speculative decoding on the same prompts."""
-    assert draft is not None
-    options: Any = {
-        "num_draft": num_draft,
-        "verifier": verifier,
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "stop_tokens": stop_tokens or None,
-        "seed": seed,
-    }
+    options = flags.decoding(context.params)
     groups = by_task(read_prompts(prompts, field) if prompts else default_examples())
-    pair = Pair.open(
-        target,
-        draft,
-        revision=revision,
-        dtype=dtype,
-        quantize=quantize,
-        draft_quantize=draft_quantize,
-        backend=backend,
-    )
+    pair = Pair.open(**flags.models(context.params))
     pair.check(options)
     tasks = {
         task: [_encode(pair, example, raw) for example in itertools.islice(group, limit)]

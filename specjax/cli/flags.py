@@ -1,5 +1,6 @@
 """The flags that the commands share."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Option
@@ -37,3 +38,15 @@ Seed = Annotated[int | None, _flag(_DECODING, "Makes sampling repeatable.")]
 
 Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+
+def models(given: Mapping[str, Any]) -> Any:
+    """Those of a command's values that say which models to load, and how."""
+    names = "target", "draft", "revision", "dtype", "quantize", "draft_quantize", "backend"
+    return {name: given[name] for name in names}
+
+
+def decoding(given: Mapping[str, Any]) -> Any:
+    """Those that are options of `generate`."""
+    names = "num_draft", "verifier", "max_new_tokens", "temperature", "top_k", "top_p", "seed"
+    return {name: given[name] for name in names} | {"stop_tokens": given["stop_tokens"] or None}

@@ -1,7 +1,7 @@
 """`specjax generate`."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="A message, or with --raw the text to continue.")],
     target: flags.Target,
     draft: flags.Draft = None,
@@ -41,25 +42,8 @@ def generate(
     """Complete a prompt, and say how fast it went."""
     if with_plain and draft is None:
         raise specjax.OptionError("--compare needs a --draft to compare with plain decoding.")
-    options: Any = {
-        "num_draft": num_draft,
-        "verifier": verifier,
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "stop_tokens": stop_tokens or None,
-        "seed": seed,
-    }
-    pair = Pair.open(
-        target,
-        draft,
-        revision=revision,
-        dtype=dtype,
-        quantize=quantize,
-        draft_quantize=draft_quantize,
-        backend=backend,
-    )
+    options = flags.decoding(context.params)
+    pair = Pair.open(**flags.models(context.params))
     pair.check(options)
     tokens = pair.encode(prompt, raw)
     model, small = pair.load(len(tokens) + max_new_tokens)
