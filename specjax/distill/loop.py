@@ -63,7 +63,7 @@ class Loop:
         if not self.reviews():
             self.review()
         share, saved = done(), perf_counter()
-        reviewed = max(m["step"] for m in [{"step": 0}, *self.reviews()])
+        reviewed = max(record["step"] for record in self.reviews())
         with _deferred_interrupt() as interrupted, self.display.bar("Training", share) as show:
             while share < 1:
                 alpha = self.update(feed, share)

@@ -16,7 +16,7 @@ from specjax.generation.request import Prompt, prepare
 from specjax.generation.row import Row
 from specjax.generation.slots import Slots, capacity_for
 from specjax.models import Model
-from specjax.sampling.options import stack
+from specjax.sampling.options import is_whole, stack
 
 
 class Job:
@@ -26,11 +26,7 @@ class Job:
         self, target: Model, prompts: Sequence[Prompt], batch_size: int, settings: Mapping[str, Any]
     ) -> None:
         check_target(target)
-        if (
-            isinstance(batch_size, bool)
-            or not isinstance(batch_size, int | np.integer)
-            or batch_size < 1
-        ):
+        if not is_whole(batch_size) or batch_size < 1:
             raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
         self._requests = prepare(target, prompts, settings)
         self._size = min(int(batch_size), len(prompts))

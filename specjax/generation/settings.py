@@ -11,6 +11,7 @@ from specjax.draft import Drafter
 from specjax.errors import OptionError
 from specjax.models import Model
 from specjax.sampling import Options
+from specjax.sampling.options import is_whole
 from specjax.verify import Verifier
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:
     """The data of one prompt's key. A prompt with a seed of its own gets what it would alone."""
     given = settings.get("seed")
     seed = _value(given, index)
-    if seed is not None and not (_whole(seed) and seed >= 0):
+    if seed is not None and not (is_whole(seed) and seed >= 0):
         raise OptionError(f"seed must be a whole number, 0 or more, not {seed!r}.")
     stream = 0 if isinstance(given, PerPrompt) else index
     return np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(2)
@@ -85,16 +86,12 @@ def _value(value: Any, index: int) -> Any:
     return value.values[index] if isinstance(value, PerPrompt) else value
 
 
-def _whole(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
 def _stop_tokens(given: Any, target: Any) -> list[int]:
     if given is None:
         return list(getattr(target, "stop_tokens", ()))
     given = given.tolist() if hasattr(given, "tolist") else given
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(_whole(token) and 0 <= token < target.vocab_size for token in ids):
+    if not all(is_whole(token) and 0 <= token < target.vocab_size for token in ids):
         raise OptionError(
             f"stop_tokens must be token ids from 0 to {target.vocab_size - 1}, not {given!r}."
         )

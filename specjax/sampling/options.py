@@ -38,12 +38,12 @@ class Options:
 
     def checked(self) -> "Options":
         """These options as arrays of fixed types. Traced values cannot be checked, and pass."""
-        if not _whole(self.num_draft) or not 0 <= self.num_draft <= MAX_NUM_DRAFT:
+        if not is_whole(self.num_draft) or not 0 <= self.num_draft <= MAX_NUM_DRAFT:
             raise OptionError(
                 f"num_draft must be a whole number from 0 to {MAX_NUM_DRAFT}, "
                 f"not {self.num_draft!r}."
             )
-        if not _whole(self.top_logprobs) or self.top_logprobs < 0:
+        if not is_whole(self.top_logprobs) or self.top_logprobs < 0:
             raise OptionError(
                 f"top_logprobs must be a whole number, 0 or more, not {self.top_logprobs!r}."
             )
@@ -81,7 +81,7 @@ def stack(rows: Sequence[Options]) -> Options:
     return jax.tree.map(lambda *values: np.stack(values), *padded)
 
 
-def _whole(value: object) -> bool:
+def is_whole(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
@@ -113,7 +113,7 @@ def _real(name: str, value: Any, wanted: str, allowed: Any) -> Any:
 def _count(name: str, value: Any, least: int) -> Any:
     if _traced(value):
         return jnp.asarray(value, jnp.int32)
-    array = _array(min(value, _INT_MAX) if _whole(value) else value)
+    array = _array(min(value, _INT_MAX) if is_whole(value) else value)
     if array.dtype.kind not in "iu" or np.any(array < least):
         raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return np.minimum(array.astype(np.int64), _INT_MAX).astype(np.int32)
