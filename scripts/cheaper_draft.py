@@ -9,7 +9,7 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/cheaper"),
-    minutes: float = 17,
+    minutes: float = 50,
 ) -> None:
     """Without --prompts, the target writes its own."""
     result = specjax.distill.train(
@@ -20,7 +20,7 @@ def main(
         minutes=minutes,
         layers=14,
         vocab=8192,
-        loss="hybrid",
+        loss="js",
         learning_rate=3e-4,
     )
     print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")

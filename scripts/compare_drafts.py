@@ -12,6 +12,7 @@ from specjax.generation.completion import total
 from specjax.measure.passes import time_passes
 from specjax.measure.tasks import by_task, default_examples
 from specjax.models.shortlist import for_drafting
+from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 
 
@@ -33,8 +34,7 @@ def main(
 
     def chats(count):
         examples = itertools.chain(*(groups[name][:count] for name in task or groups))
-        asked = (example.prompt for example in examples)
-        return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in asked]
+        return [as_chat(example.prompt) for example in examples]
 
     model = specjax.load(target)
     ways = {"plain": None} | {name: specjax.load(name, quantize="int8") for name in drafts}

@@ -16,6 +16,7 @@ import specjax
 from specjax.cli import run
 from specjax.files import write_text
 from specjax.measure.tasks import default_examples
+from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +27,7 @@ PROMPTS = 108
 
 def write_answers(asked: list, path: Path) -> None:
     """Given text, for `--data text`: another model's answers."""
-    chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in asked]
+    chats = list(map(as_chat, asked))
     outs = specjax.generate_batch(
         specjax.load(AUTHOR), chats, batch_size=16, temperature=1.0, max_new_tokens=96, seed=0
     )

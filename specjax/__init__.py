@@ -17,6 +17,7 @@ from specjax.generation import (
     Completion,
     PerPrompt,
     Piece,
+    PromptCache,
     Stats,
     generate,
     generate_batch,
@@ -39,6 +40,7 @@ __all__ = [
     "Options",
     "PerPrompt",
     "Piece",
+    "PromptCache",
     "PromptError",
     "SpecjaxError",
     "State",
@@ -54,13 +56,14 @@ __all__ = [
     "load",
     "step",
     "stream",
+    "testing",
     "theory",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> object:
-    """Imports the trainer, and with it Optax and Orbax, only when it is asked for."""
-    if name == "distill":
-        return _import_module("specjax.distill")
+    """Imports what decoding does not need, such as Optax and Orbax, only when it is asked for."""
+    if name in ("distill", "testing"):
+        return _import_module(f"specjax.{name}")
     raise AttributeError(f"module 'specjax' has no attribute {name!r}")

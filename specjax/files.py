@@ -2,12 +2,17 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from specjax.errors import ModelError, StorageError
+
+_LOWEST = -3.4028234e38
 
 
 def read_text(path: Path) -> str:
@@ -69,6 +74,34 @@ def replacing(path: Path, *also: type[Exception]) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path, complaint: str) -> Iterator[None]:
+    """Holds a lock file, unless another process does."""
+    lock = filelock.FileLock(path)
+    with writing(path):
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise StorageError(f"{complaint} Wait, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def to_json(document: Any, indent: int | None = None) -> str:
+    """JSON has no minus infinity, so a banned token's bias or logprob is the lowest float32."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(finite, value))
+        return _LOWEST if value == -math.inf else value
+
+    return json.dumps(finite(document), indent=indent)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -37,6 +37,7 @@ def folders(tmp_path_factory):
         "llama": checkpoints.write_llama(root / "llama"),
         "near": checkpoints.write_llama(root / "near", noise=0.08),
         "far": checkpoints.write_llama(root / "far", noise=0.4),
+        "gemma": checkpoints.write_gemma(root / "gemma"),
         "gpt2": checkpoints.write_gpt2(root / "gpt2"),
     }
 
@@ -48,6 +49,26 @@ def tiny(folders):
         return specjax.load(folders[name], backend=backend, **options)
 
     return load
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    import transformers
+
+    return transformers
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -13,49 +13,35 @@ from rich.table import Column, Table
 from specjax import measure
 from specjax.cli import flags
 from specjax.cli.output import print_json, share, verdict
-from specjax.cli.pair import Pair, describe
-from specjax.errors import PromptError
+from specjax.cli.pair import Pair
+from specjax.errors import OptionError
 from specjax.measure.tasks import by_task, default_examples
-from specjax.sampling import DEFAULT_NUM_DRAFT
-from specjax.text.prompts import Example, read_prompts
+from specjax.text.prompts import read_prompts
 
 
+@flags.grouped(max_new_tokens=96, seed=0)
 def bench(
-    context: typer.Context,
-    target: flags.Target,
-    draft: flags.Draft,
+    models: flags.Models,
+    decoding: flags.Decoding,
     prompts: Annotated[
         Path | None, typer.Option(help="A file of prompts, such as Spec-Bench's question.jsonl.")
     ] = None,
-    field: Annotated[str | None, typer.Option(help="The field that holds each prompt.")] = None,
+    field: flags.Field = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The most prompts of each task.")] = None,
     raw: flags.Raw = False,
     as_json: flags.Json = False,
-    num_draft: flags.NumDraft = DEFAULT_NUM_DRAFT,
-    verifier: flags.Verifier = "block",
-    max_new_tokens: flags.MaxNewTokens = 96,
-    temperature: flags.Temperature = 0.0,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    stop_tokens: flags.StopTokens = None,
-    seed: flags.Seed = 0,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    quantize: flags.Quantize = "none",
-    draft_quantize: flags.DraftQuantize = "auto",
-    backend: flags.Backend = None,
 ) -> None:
     """Time plain against speculative decoding on the same prompts."""
-    options = flags.decoding(context.params)
+    if models.draft is None:
+        raise OptionError("bench needs a --draft to compare with plain decoding.")
+    options = decoding.options()
     groups = by_task(read_prompts(prompts, field) if prompts else default_examples())
-    pair = Pair.open(**flags.models(context.params))
-    pair.check(options)
+    pair = Pair.open(models)
     tasks = {
-        task: [_encode(pair, example, raw) for example in itertools.islice(group, limit)]
-        for task, group in groups.items()
+        task: [pair.wrap(e.prompt, raw) for e in group[:limit]] for task, group in groups.items()
     }
-    longest = max(len(tokens) for group in tasks.values() for tokens in group)
-    model, small = pair.load(longest + max_new_tokens)
+    sources = [example.source for group in groups.values() for example in group[:limit]]
+    model, small = pair.load(pair.prepare([*itertools.chain(*tasks.values())], options, sources))
 
     console = Console(stderr=True)
     # The bar is drawn between prompts only, so that no thread competes with what is timed.
@@ -69,19 +55,11 @@ def bench(
             **options,
         )
     if as_json:
-        setup = {"target": describe(model), "draft": describe(small), "options": options}
-        print_json(report.as_dict() | setup)
+        print_json(report.as_dict() | pair.describe() | {"options": options})
     else:
-        print(f"Target {model}\nDraft  {small}, {num_draft} tokens a round")
+        print(f"Target {model}\nDraft  {small}, {decoding.num_draft} tokens a round")
         print(f"Device {report.device}; back end {report.backend}")
         Console(markup=False, emoji=False).print(_speeds(report), _passes(report))
-
-
-def _encode(pair: Pair, example: Example, raw: bool) -> list[int]:
-    try:
-        return pair.encode(example.prompt, raw)
-    except PromptError as error:
-        raise PromptError(f"{example.source}: {error}") from None
 
 
 def _table(first: str, *others: str) -> Table:

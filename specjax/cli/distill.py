@@ -47,7 +47,7 @@ def distill(
     cache: Annotated[Path | None, _flag("Data", "The folder for the target's work.")] = None,
     cache_limit: Annotated[float, _flag("Data", "In GB. 0 scores online.", 10)] = 10.0,
     loss: Annotated[
-        str | None, _flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "hybrid")
+        str | None, _flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "js")
     ] = None,
     learning_rate: Annotated[float | None, _flag("Training", "At its peak.", 1e-4)] = None,
     seed: Annotated[int | None, _flag("Training", "Orders the data.", "0")] = None,

@@ -1,52 +1,140 @@
 """The flags that the commands share."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from typer import Option
 
-_MODELS, _DECODING = "Models", "Decoding"
+from specjax.errors import OptionError
+from specjax.sampling import DEFAULT_NUM_DRAFT
 
+_model = functools.partial(Option, rich_help_panel="Models")
+_decoding = functools.partial(Option, rich_help_panel="Decoding")
 
-def _flag(panel: str, text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel)
-
-
-Target = Annotated[str, _flag(_MODELS, "The model whose output you want: a hub id or a folder.")]
-Draft = Annotated[str | None, _flag(_MODELS, "A smaller model with the same tokenizer.")]
-Revision = Annotated[str | None, _flag(_MODELS, "The target's branch, tag or commit on the hub.")]
-Dtype = Annotated[
-    str | None, _flag(_MODELS, "float32, bfloat16 or float16. By default each checkpoint's own.")
-]
-Quantize = Annotated[str, _flag(_MODELS, "int8 or none, for the target. int8 changes its output.")]
-DraftQuantize = Annotated[
-    str, _flag(_MODELS, "int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
-]
-Backend = Annotated[str | None, _flag(_MODELS, "auto, jax, native, or an instruction set.")]
-
-NumDraft = Annotated[int, _flag(_DECODING, "Tokens drafted in each round.")]
-Verifier = Annotated[str, _flag(_DECODING, "block or rejection. Both are exact.")]
-MaxNewTokens = Annotated[int, _flag(_DECODING, "The most tokens to generate.")]
-Temperature = Annotated[float, _flag(_DECODING, "0 is greedy.")]
-TopK = Annotated[int | None, _flag(_DECODING, "Sample from the k likeliest tokens.")]
-TopP = Annotated[float | None, _flag(_DECODING, "Sample from tokens that hold this probability.")]
-StopTokens = Annotated[
-    list[int] | None,
-    _flag(_DECODING, "An id that ends the text, in place of the model's. Repeatable."),
-]
-Seed = Annotated[int | None, _flag(_DECODING, "Makes sampling repeatable.")]
-
+Target = Annotated[str, _model(help="The model whose output you want: a hub id or a folder.")]
+Field = Annotated[str | None, Option(help="The field that holds each prompt.")]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
-def models(given: Mapping[str, Any]) -> Any:
-    """Those of a command's values that say which models to load, and how."""
-    names = "target", "draft", "revision", "dtype", "quantize", "draft_quantize", "backend"
-    return {name: given[name] for name in names}
+@dataclass(frozen=True)
+class Models:
+    """Which models to load, and how."""
+
+    target: Target
+    draft: Annotated[
+        str | None, _model(help="A smaller model with the same tokenizer, lookup, or MODEL+lookup.")
+    ] = None
+    revision: Annotated[str | None, _model(help="The target's branch, tag or commit.")] = None
+    dtype: Annotated[
+        str | None, _model(help="float32, bfloat16 or float16. By default each checkpoint's own.")
+    ] = None
+    quantize: Annotated[
+        str, _model(help="int8 or none, for the target. int8 changes its output.")
+    ] = "none"
+    draft_quantize: Annotated[
+        str, _model(help="int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
+    ] = "auto"
+    backend: Annotated[str | None, _model(help="auto, jax, native, or an instruction set.")] = None
 
 
-def decoding(given: Mapping[str, Any]) -> Any:
-    """Those that are options of `generate`."""
-    names = "num_draft", "verifier", "max_new_tokens", "temperature", "top_k", "top_p", "seed"
-    return {name: given[name] for name in names} | {"stop_tokens": given["stop_tokens"] or None}
+@dataclass(frozen=True)
+class Decoding:
+    """The options of `generate`."""
+
+    num_draft: Annotated[int, _decoding(help="Tokens drafted in each round.")] = DEFAULT_NUM_DRAFT
+    verifier: Annotated[str, _decoding(help="block, rejection or coupled. All are exact.")] = (
+        "block"
+    )
+    max_new_tokens: Annotated[int, _decoding(help="The most tokens to generate.")] = 256
+    min_new_tokens: Annotated[int, _decoding(help="Do not stop within this many tokens.")] = 0
+    temperature: Annotated[float, _decoding(help="0 is greedy.")] = 0.0
+    top_k: Annotated[int | None, _decoding(help="Sample from the k likeliest tokens.")] = None
+    top_p: Annotated[
+        float | None, _decoding(help="Sample from tokens that hold this probability.")
+    ] = None
+    min_p: Annotated[
+        float | None, _decoding(help="Sample from tokens with this share of the best probability.")
+    ] = None
+    repetition_penalty: Annotated[
+        float, _decoding(help="Above 1, discourages the tokens of the prompt and the output.")
+    ] = 1.0
+    presence_penalty: Annotated[
+        float, _decoding(help="Taken from the logit of each token in the output.")
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float, _decoding(help="The same, for each time that it is there.")
+    ] = 0.0
+    logit_bias: Annotated[
+        list[str] | None,
+        _decoding(metavar="ID=AMOUNT", help="Added to a token's logit; -inf bans it. Repeatable."),
+    ] = None
+    stop: Annotated[list[str] | None, _decoding(help="Text that ends the text. Repeatable.")] = None
+    stop_tokens: Annotated[
+        list[int] | None,
+        _decoding(help="An id that ends the text, in place of the model's. Repeatable."),
+    ] = None
+    top_logprobs: Annotated[
+        int, _decoding(help="Report this many likeliest tokens at each position, in JSON.")
+    ] = 0
+    seed: Annotated[int | None, _decoding(help="Makes sampling repeatable.")] = None
+    template_args: Annotated[
+        str | None,
+        _decoding(metavar="JSON", help='For the chat template: {"enable_thinking": false}.'),
+    ] = None
+
+    def options(self) -> Any:
+        """As `generate` takes them."""
+        return dataclasses.asdict(self) | {
+            "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
+            "stop": self.stop or None,
+            "stop_tokens": self.stop_tokens or None,
+            "template_args": _template_args(self.template_args),
+        }
+
+
+def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Makes a flag of each field of a command's dataclass arguments, with some other defaults."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = dict(inspect.signature(command).parameters)
+        kinds = {
+            name: p.annotation for name, p in own.items() if p.annotation in (Models, Decoding)
+        }
+        groups = {name: inspect.signature(kind).parameters for name, kind in kinds.items()}
+
+        def run(**given: Any) -> None:
+            for name, kind in kinds.items():
+                given[name] = kind(**{flag: given.pop(flag) for flag in groups[name]})
+            command(**given)
+
+        flat = [
+            p.replace(kind=p.KEYWORD_ONLY, default=defaults.get(p.name, p.default))
+            for name in own
+            for p in groups.get(name, {name: own[name]}).values()
+        ]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _bias(text: str) -> tuple[int, float]:
+    try:
+        token, amount = text.split("=")
+        return int(token), float(amount)
+    except ValueError:
+        raise OptionError(f"--logit-bias takes ID=AMOUNT, as in 42=-5, not {text!r}.") from None
+
+
+def _template_args(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except json.JSONDecodeError as error:
+        raise OptionError(f"--template-args takes a JSON object, not {text!r} ({error}).") from None

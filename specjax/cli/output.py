@@ -1,8 +1,9 @@
 """Results go to standard output, and everything else to standard error."""
 
-import json
 import sys
 from typing import Any
+
+from specjax.files import to_json
 
 
 def note(message: str) -> None:
@@ -10,7 +11,7 @@ def note(message: str) -> None:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(document, indent=2))
+    print(to_json(document, indent=2))
 
 
 def share(value: float | None) -> str:

@@ -1,79 +1,84 @@
 """A command's target and draft: checked first, and only then downloaded and read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from specjax import verify
+from specjax.cli import flags
 from specjax.cli.output import note
-from specjax.draft import check_pair
+from specjax.draft.choice import LOOKUP, Choice, check_pair
 from specjax.errors import ModelError, OptionError
-from specjax.generation.request import encode
-from specjax.generation.settings import row_key, row_options
+from specjax.generation.request import Request, prepare
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
-from specjax.text.chat import Messages
+from specjax.text.chat import Messages, as_chat
 
 
 @dataclass(frozen=True)
 class Pair:
     target: tuple[Checkpoint, Storage]
     draft: tuple[Checkpoint, Storage] | None
+    lookup: bool
 
     @classmethod
-    def open(
-        cls,
-        target: str,
-        draft: str | None,
-        *,
-        revision: str | None,
-        dtype: str | None,
-        quantize: str,
-        draft_quantize: str,
-        backend: str | None,
-    ) -> "Pair":
-        storage = Storage.choose(dtype, _quantization("--quantize", quantize), backend)
-        if draft_quantize == "auto":
-            draft_quantize = "none" if storage.backend == "jax" else "int8"
-        light = Storage.choose(dtype, _quantization("--draft-quantize", draft_quantize), backend)
-        checkpoint = Checkpoint.open(target, revision)
+    def open(cls, given: flags.Models) -> "Pair":
+        def storage(flag: str, value: str) -> Storage:
+            if value not in ("int8", "none"):
+                raise OptionError(f"{flag} must be int8 or none, not {value!r}.")
+            return Storage.choose(given.dtype, None if value == "none" else value, given.backend)
+
+        heavy, quantize = storage("--quantize", given.quantize), given.draft_quantize
+        if quantize == "auto":
+            quantize = "none" if heavy.backend == "jax" else "int8"
+        light = storage("--draft-quantize", quantize)
+        checkpoint = Checkpoint.open(given.target, given.revision)
         if checkpoint.description.tokenizer is None:
-            raise ModelError(f"{target} has no tokenizer.json, so it cannot read text. Add one.")
-        if draft is None:
-            return cls((checkpoint, storage), None)
-        small = Checkpoint.open(draft)
+            raise ModelError(f"{given.target} has no tokenizer.json, so it cannot read text.")
+        if given.draft in (None, LOOKUP):
+            return cls((checkpoint, heavy), None, given.draft == LOOKUP)
+        name = str(given.draft).removesuffix(f"+{LOOKUP}").removeprefix(f"{LOOKUP}+")
+        small = Checkpoint.open(name)
         check_pair(checkpoint.description, small.description)
-        return cls((checkpoint, storage), (small, light))
+        return cls((checkpoint, heavy), (small, light), name != given.draft)
 
-    def check(self, options: Mapping[str, Any]) -> None:
-        row_options(options, 0, self.target[0].description)
-        row_key(options, 0)
-        verify.verifier(options["verifier"])
+    @property
+    def chats(self) -> bool:
+        return bool(getattr(self.target[0].description.tokenizer, "chat_template", None))
 
-    def encode(self, prompt: str | Messages, raw: bool) -> list[int]:
+    def wrap(self, prompt: str | Messages, raw: bool) -> str | Messages:
         """Text becomes a user's message where the target has a chat template."""
-        target = self.target[0].description
-        if isinstance(prompt, str) and not raw and getattr(target.tokenizer, "chat_template", None):
-            prompt = [{"role": "user", "content": prompt if prompt.strip() else ""}]
-        return encode(target, prompt).tolist()
+        if isinstance(prompt, str) and self.chats and not raw:
+            return as_chat(prompt if prompt.strip() else "")
+        return prompt
 
-    def load(self, tokens: int) -> tuple[Pretrained, Pretrained | None]:
-        """Reads both models, if they fit with caches for so many tokens."""
+    def prepare(
+        self,
+        prompts: Sequence[str | Messages],
+        options: Mapping[str, Any],
+        sources: Sequence[str] | None = None,
+    ) -> list[Request]:
+        verify.verifier(options["verifier"])
+        return prepare(self.target[0].description, prompts, options, sources)
+
+    def load(self, requests: Sequence[Request]) -> tuple[Pretrained, Choice]:
+        """Reads both models, if they fit with caches for the longest of the requests."""
+        tokens = max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
         require_room(*filter(None, (self.target, self.draft)), tokens=tokens)
-        if self.draft and self.draft[1].quantize:
+        if self.draft is None:
+            return read_model(*self.target), LOOKUP if self.lookup else None
+        if self.draft[1].quantize:
             note("Loading the draft as int8, which is faster. Decoding stays exact.")
-        draft = read_model(*self.draft) if self.draft else None  # a fault in it costs less first
-        return read_model(*self.target), draft
+        draft = read_model(*self.draft)  # a fault in it costs less first
+        return read_model(*self.target), [draft, LOOKUP] if self.lookup else draft
+
+    def describe(self) -> dict[str, Any]:
+        """What a stored result says of the models."""
+        draft = _describe(*self.draft) if self.draft else None
+        return {"target": _describe(*self.target), "draft": draft, "lookup": self.lookup}
 
 
-def describe(model: Pretrained | None) -> dict[str, Any] | None:
-    if model is None:
-        return None
-    return {"name": model.name, "dtype": model.dtype, "quantize": model.quantize}
-
-
-def _quantization(flag: str, value: str) -> str | None:
-    if value not in ("int8", "none"):
-        raise OptionError(f"{flag} must be int8 or none, not {value!r}.")
-    return None if value == "none" else value
+def _describe(checkpoint: Checkpoint, storage: Storage) -> dict[str, Any]:
+    dtype = storage.dtype or checkpoint.dtype
+    return {"name": checkpoint.description.name, "dtype": dtype, "quantize": storage.quantize}

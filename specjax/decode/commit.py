@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.state import Counts, Info, State, Status
 from specjax.ops import PADDING
@@ -22,6 +22,7 @@ def commit(
     options: Options,
     evidence: Evidence,
     verdict: Verdict,
+    raw_logits: Float[Array, "batch slots vocab"],
     sound: Bool[Array, "batch slots"],
 ) -> tuple[State, Info]:
     """Appends the accepted drafts and the next token, as far as an end token or the row's room."""
@@ -46,7 +47,7 @@ def commit(
         at = jnp.where(kept, state.lengths[:, None] + slots, PADDING)
         return buffer.at[jnp.arange(len(at))[:, None], at].set(values, mode="drop")
 
-    logits, top = evidence.target_logits, state.top_tokens.shape[-1]
+    logits, top = raw_logits.astype(jnp.float32), state.top_tokens.shape[-1]
     normalizer = jax.nn.logsumexp(logits, -1)
     if top:
         top_logits, top_tokens = jax.lax.top_k(logits, top)

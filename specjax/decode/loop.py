@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Key
 
-from specjax.decode.prefill import init
+from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
 from specjax.decode.state import State
 from specjax.draft import Drafter
@@ -42,13 +42,23 @@ def refill(
     key: Key[Array, ""],
     tokens: Int[Array, " capacity"],
     length: Int[Array, ""],
+    known: Int[Array, ""],
 ) -> State:
-    """Starts a prompt in one slot of a batch. Nothing of the slot's last row remains."""
-    options = Options(top_logprobs=state.top_tokens.shape[-1])
-    row = init(
-        key[None], target, drafter, tokens[None], length[None], options, capacity=len(tokens)
-    )
-    if len(state.lengths) == 1:
+    """Starts a prompt in one slot of a batch.
+
+    A batch of one keeps its caches if they hold the prompt's first `known` tokens. Otherwise
+    nothing of the slot's last row remains.
+    """
+    row = empty_state(key[None], target, drafter, len(tokens), state.top_tokens.shape[-1])
+    if alone := len(state.lengths) == 1:
+        cache, draft = jax.tree.map(
+            lambda old, new: jnp.where(known > 0, old, new),
+            (state.cache, state.draft),
+            (row.cache, row.draft),
+        )
+        row = row._replace(cache=cache, draft=draft)
+    row = read_prompts(target, drafter, row, tokens[None], length[None], known)
+    if alone:
         return row
     return jax.tree.map(
         lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row

@@ -23,6 +23,15 @@ def check_options(options: object) -> Options:
     return options
 
 
+def check_bias(options: Options, vocab_size: int) -> None:
+    """Refuses a bias on a token that the target does not have. `options` are checked ones."""
+    tokens = options.logit_bias.tokens
+    if not isinstance(tokens, jax.core.Tracer) and (last := np.asarray(tokens).max()) >= vocab_size:
+        raise OptionError(
+            f"logit_bias has the id {last}, but the model's are 0 to {vocab_size - 1}."
+        )
+
+
 def check_pytrees(**parts: object) -> None:
     """Says which part cannot be an argument of `jax.jit`, before JAX says it less clearly."""
     for name, part in parts.items():

@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Int, Key
 
 from specjax import draft
-from specjax.decode.parts import check_options, check_target, run_target
+from specjax.decode.parts import check_bias, check_options, check_target, run_target
 from specjax.decode.state import Counts, State, Status
+from specjax.draft.choice import Choice
 from specjax.errors import OptionError, PromptError
 from specjax.models import Model
 from specjax.ops import PADDING
@@ -23,7 +24,7 @@ CHUNK = 128
 def init(
     keys: Key[Array, "*batch"],
     target: Model,
-    drafter: Model | draft.Drafter | None,
+    drafter: Choice,
     tokens: Int[ArrayLike, "batch width"],
     lengths: Int[ArrayLike, " batch"],
     options: Options,
@@ -41,14 +42,29 @@ def init(
     options = check_options(options).checked()
     capacity = _capacity(target, tokens, lengths, options, capacity)
     _check_values(target, tokens, lengths, capacity)
+    check_bias(options, target.vocab_size)
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
-    valid = (lengths > 0) & (lengths < capacity) & (lengths <= tokens.shape[1])
-    lengths = jnp.where(valid, lengths, 0)
     keys = _row_keys(keys, len(lengths))
     state = empty_state(keys, target, drafter, capacity, options.top_logprobs)
+    return read_prompts(target, drafter, state, tokens, lengths, jnp.int32(0))
+
+
+def read_prompts(
+    target: Model,
+    drafter: draft.Drafter | None,
+    state: State,
+    tokens: Int[Array, "batch width"],
+    lengths: Int[Array, " batch"],
+    known: Int[Array, ""],
+) -> State:
+    """Starts the rows of an empty state, whose caches already hold the first `known` tokens."""
+    valid = (lengths > 0) & (lengths < state.tokens.shape[1]) & (lengths <= tokens.shape[1])
+    lengths = jnp.where(valid, lengths, 0)
     prompts = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, 0)
     valid &= ((prompts >= 0) & (prompts < target.vocab_size)).all(-1)
-    cache, draft_state = _read(target, drafter, prompts, lengths - 1, state.cache, state.draft)
+    cache, draft_state = _read(
+        target, drafter, prompts, known, lengths - 1, (state.cache, state.draft)
+    )
     return state._replace(
         tokens=state.tokens.at[:, : tokens.shape[1]].set(prompts),
         lengths=lengths,
@@ -82,12 +98,17 @@ def empty_state(
 
 @jax.named_scope("prefill")
 def _read(
-    target: Model, drafter: draft.Drafter | None, tokens: Array, ends: Array, *caches: Any
+    target: Model,
+    drafter: draft.Drafter | None,
+    tokens: Array,
+    start: Array,
+    ends: Array,
+    caches: tuple[Any, Any],
 ) -> tuple[Any, Any]:
     size = min(CHUNK, tokens.shape[1])
 
     def read_chunk(chunk: Array, caches: tuple[Any, Any]) -> tuple[Any, Any]:
-        at = chunk * size + jnp.arange(size, dtype=jnp.int32)
+        at = start + chunk * size + jnp.arange(size, dtype=jnp.int32)
         piece = jnp.take(tokens, at, axis=1, mode="clip")
         positions = jnp.where(at[None] < ends[:, None], at[None], PADDING)
         _, hidden, cache = run_target(target, drafter, piece, positions, caches[0])
@@ -95,7 +116,7 @@ def _read(
             return cache, None
         return cache, drafter.prefill(caches[1], draft.Span(piece, positions, hidden))
 
-    return lax.fori_loop(jnp.int32(0), (ends.max() + size - 1) // size, read_chunk, caches)
+    return lax.fori_loop(jnp.int32(0), (ends.max() - start + size - 1) // size, read_chunk, caches)
 
 
 def _capacity(target: Model, tokens: Any, lengths: Any, options: Options, given: int | None) -> int:

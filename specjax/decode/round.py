@@ -8,15 +8,16 @@ from specjax import draft, verify
 from specjax.decode.commit import commit, room
 from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Info, State
+from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.models import Model
 from specjax.ops import PADDING
-from specjax.sampling import Keys, Options, distribution
+from specjax.sampling import Keys, Options, adjust, distribution
 
 
 def step(
     target: Model,
-    drafter: Model | draft.Drafter | None,
+    drafter: Choice,
     verifier: verify.Verifier | str,
     options: Options,
     state: State,
@@ -37,14 +38,16 @@ def step(
         proposal, draft_state = _propose(target, drafter, verifier, options, keys, state)
     with jax.named_scope("score"):
         tokens, positions = _block(state, proposal)
-        logits, hidden, cache = run_target(target, drafter, tokens, positions, state.cache)
-        logits, sound = _screen(logits, positions)
+        raw, hidden, cache = run_target(target, drafter, tokens, positions, state.cache)
     with jax.named_scope("verify"):
+        slots = jnp.arange(tokens.shape[1], dtype=jnp.int32)
+        logits = adjust(raw, options, state.history, proposal.tokens, slots)
+        logits, sound = _screen(logits, positions)
         probs = distribution(logits, options)
         evidence = verify.Evidence(proposal.tokens, proposal.counts, proposal.probs, probs, logits)
         verdict = jax.vmap(lambda *row: verifier(*row))(keys, evidence)
     with jax.named_scope("commit"):
-        state, info = commit(state, options, evidence, verdict, sound)
+        state, info = commit(state, options, evidence, verdict, raw, sound)
         if drafter is not None:
             kept = jnp.where(positions < state.lengths[:, None] - 1, positions, PADDING)
             draft_state = drafter.commit(draft_state, draft.Span(tokens, kept, hidden))
@@ -64,10 +67,11 @@ def _propose(
         tokens, counts = jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32)
         return draft.Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts), state.draft
 
-    def sample(logits: Array, slot: Array) -> tuple[Array, Array]:
+    def sample(logits: Array, drafts: Array, slot: Array) -> tuple[Array, Array]:
         missing = max(0, vocab - logits.shape[-1])
         logits = jnp.pad(logits[:, :vocab], ((0, 0), (0, missing)), constant_values=-jnp.inf)
-        probs = distribution(logits[:, None], options)[:, 0]
+        logits = adjust(logits[:, None], options, state.history, drafts, jnp.asarray(slot)[None])
+        probs = distribution(logits, options)[:, 0]
         return jax.vmap(verifier.draw, (0, None, 0))(keys, slot, probs), probs
 
     limits = jnp.clip(room(state, options) - 1, 0, k)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from specjax.sampling import History
+
 
 class Status(IntEnum):
     RUNNING = 0
@@ -43,7 +45,7 @@ class State(NamedTuple):
     logprobs: Float[Array, "batch capacity"]
     """Of each generated token under the target's raw logits; 0 elsewhere."""
     sampling_logprobs: Float[Array, "batch capacity"]
-    """The same after temperature, top-k and top-p."""
+    """The same after all the options."""
     top_tokens: Int[Array, "batch capacity n"]
     """The `options.top_logprobs` likeliest tokens for each generated position, likeliest first."""
     top_logprobs: Float[Array, "batch capacity n"]
@@ -55,6 +57,10 @@ class State(NamedTuple):
     @property
     def done(self) -> Bool[Array, " batch"]:
         return self.status != int(Status.RUNNING)
+
+    @property
+    def history(self) -> History:
+        return History(self.tokens, self.prompt_lengths, self.lengths)
 
 
 class Info(NamedTuple):

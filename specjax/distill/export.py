@@ -13,21 +13,16 @@ from safetensors.numpy import save_file
 from specjax.distill.result import Result
 from specjax.distill.student import Student
 from specjax.errors import StorageError
-from specjax.files import check_version, read_json, replacing, write_json, write_text
+from specjax.files import check_version, replacing, write_json, write_text
 from specjax.models.checkpoint import HEAD
-from specjax.models.families import FAMILIES
+from specjax.models.families import read_fields
 from specjax.models.model import Description
 from specjax.models.shortlist import write_shortlist
+from specjax.text.loading import tokenizer_files
 
 FORMAT_VERSION = 1
 
 _WEIGHTS = "model.safetensors"
-_TARGETS_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
 
 
 class Best(NamedTuple):
@@ -39,29 +34,32 @@ def export(
     folder: Path, student: Student, draft: Description, target: Description, dtype: str, best: Best
 ) -> None:
     """Only the weights differ between two exports of a run, and they are written last."""
-    config = read_json(draft.folder / "config.json")
-    family = FAMILIES[config["model_type"]]
+    fields, family = read_fields(draft.folders[0], draft.name)
+    config = dict(fields.values)
     ids = {"eos_token_id": list(target.stop_tokens) or None}
     config.pop("torch_dtype", None)
-    config |= {family.depth_field: draft.config.layers, "vocab_size": draft.vocab_size}
+    config |= family.layer_fields(draft.config) | {"vocab_size": draft.vocab_size}
     config |= {"dtype": dtype, "tie_word_embeddings": draft.config.tied, **ids}
     if (config.get("pad_token_id") or 0) >= draft.vocab_size:
         config["pad_token_id"] = None
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", ids)
-    for name in _TARGETS_FILES:
-        if (target.folder / name).exists():
-            with replacing(folder / name) as temporary:
-                shutil.copyfile(target.folder / name, temporary)
+    for name, path in tokenizer_files(*target.folders).items():
+        with replacing(folder / name) as temporary:
+            shutil.copyfile(path, temporary)
     if student.shortlist is not None:
         write_shortlist(folder, np.asarray(student.shortlist))
 
-    weights = {name: np.asarray(w.astype(jnp.dtype(dtype))) for name, w in student.weights.items()}
-    tensors = {} if draft.config.tied else {HEAD: weights["head.weight"]}
-    for name, (parts, transposed) in family.sources(draft.config).items():
+    def stored(name: str, offset: float = 0.0) -> np.ndarray:
+        return (np.asarray(student.weights[name]) - offset).astype(jnp.dtype(dtype))
+
+    tensors = {} if draft.config.tied else {HEAD: stored("head.weight")}
+    for name, (parts, transposed, offset) in family.sources(draft.config).items():
         sizes = [shape[-1 if transposed else 0] for shape in parts.values()]
-        for part, piece in zip(parts, np.split(weights[name], np.cumsum(sizes)[:-1]), strict=True):
-            tensors[family.prefix + part] = np.ascontiguousarray(piece.T if transposed else piece)
+        for part, piece in zip(
+            parts, np.split(stored(name, offset), np.cumsum(sizes)[:-1]), strict=True
+        ):
+            tensors[family.body + part] = np.ascontiguousarray(piece.T if transposed else piece)
     metadata = {"format": "pt", "specjax_version": FORMAT_VERSION, **best._asdict()}
     with replacing(folder / _WEIGHTS, SafetensorError) as temporary:
         save_file(tensors, temporary, {key: str(value) for key, value in metadata.items()})

@@ -9,11 +9,17 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import filelock
-
 from specjax.distill.result import Result
 from specjax.errors import OptionError, StorageError
-from specjax.files import check_version, read_json, read_text, write_json, write_text, writing
+from specjax.files import (
+    check_version,
+    locked,
+    read_json,
+    read_text,
+    write_json,
+    write_text,
+    writing,
+)
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -100,14 +106,7 @@ def open_folder(path: Path, started: float) -> Iterator[Folder]:
         foreign = [p for p in path.iterdir() if p.name != _LOCK and p.suffix != ".partial"]
         if foreign and not (path / RECORD).exists():
             raise StorageError(f"{path} holds files that are not a run's. Choose a new folder.")
-        lock = filelock.FileLock(path / _LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise StorageError(f"Another run is training in {path}. Wait, or stop it.") from None
-    try:
+    with locked(path / _LOCK, f"Another run is training in {path}."):
         for leftover in path.glob(".*.partial"):
             leftover.unlink()
         yield Folder(path, started)
-    finally:
-        lock.release()

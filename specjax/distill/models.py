@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from specjax.distill.settings import Settings
-from specjax.draft import check_pair
+from specjax.draft.choice import check_pair
 from specjax.errors import ModelError, OptionError
 from specjax.machine import require_memory
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
 from specjax.models.model import Description, Pretrained
+from specjax.ops.pointwise import GATED
 
 Named = str | Path | Pretrained
 
@@ -51,7 +52,7 @@ def _parameters(draft: Description, layers: int | None) -> int:
     """Near enough for a check of memory."""
     config = draft.config
     attention = 2 * (config.heads + config.kv_heads) * config.head_size
-    layer = attention + (3 if config.activation == "swiglu" else 2) * config.mlp_width
+    layer = attention + (3 if config.activation in GATED else 2) * config.mlp_width
     return config.width * (
         (layers or config.layers) * layer + (2 - config.tied) * config.vocab_size
     )

@@ -22,7 +22,7 @@ class Settings:
     """The keyword options of `train`. docs/distill.md describes each."""
 
     temperature: float = 1.0
-    loss: str = "hybrid"
+    loss: str = "js"
     data: str = "target"
     learning_rate: float = 1e-4
     seed: int = 0

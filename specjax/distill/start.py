@@ -9,10 +9,26 @@ from specjax.distill import step, surgery
 from specjax.distill.checkpoints import Checkpoints, Progress
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.display import Display
+from specjax.distill.folder import RECORD, Folder
 from specjax.distill.student import Student, master_weights
+from specjax.errors import StorageError
 from specjax.models import Pretrained
 
 _VOCAB_SHARDS = 32
+
+
+def cut(folder: Folder, corpus: Corpus, draft: Pretrained, display: Display) -> Pretrained:
+    """The choice is recorded, since layers differ in their windows as well as their weights."""
+    if (count := corpus.settings.layers) is None:
+        return draft
+    if "layers" not in folder.record:
+        display.say(f"Choosing {count} of {draft.config.layers} layers.")
+        folder.save(layers=surgery.choose_layers(draft, count, corpus.shard(0).samples))
+    kept = folder.record["layers"]
+    known = isinstance(kept, list) and all(type(i) is int for i in kept)
+    if not known or len(kept) != count or not set(kept) <= set(range(draft.config.layers)):
+        raise StorageError(f"The list of layers in {folder.path / RECORD} is damaged. Restore it.")
+    return surgery.select_layers(draft, kept)
 
 
 def starting_point(
@@ -28,12 +44,8 @@ def starting_point(
         kept = draft.shortlist.tokens[draft.shortlist.tokens < target.vocab_size]
     if (saved := checkpoints.latest()) is not None:
         display.say(f"Resuming from step {saved}.")
-        outline = surgery.select_layers(draft, range(settings.layers or draft.config.layers))
         kept = jnp.zeros(settings.vocab, jnp.int32) if settings.vocab else kept
-        return checkpoints.restore(jax.eval_shape(begin, outline, kept))
-    if settings.layers:
-        display.say(f"Choosing {settings.layers} of {draft.config.layers} layers.")
-        draft = surgery.cut_layers(draft, settings.layers, corpus.shard(0).samples)
+        return checkpoints.restore(jax.eval_shape(begin, draft, kept))
     if settings.vocab:
         samples = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
         kept = jnp.asarray(

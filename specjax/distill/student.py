@@ -1,7 +1,7 @@
 """The draft in training: float32 weights, made from a loaded model and made back into one."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,11 +18,9 @@ class Student(NamedTuple):
     """The ids of a trimmed vocabulary, in order."""
 
 
-def describe(draft: Description, target: Description, layers: int | None) -> Description:
+def describe(draft: Description, target: Description) -> Description:
     """The trained draft has its own shape but the target's tokens."""
-    config = replace(
-        draft.config, layers=layers or draft.config.layers, vocab_size=target.vocab_size
-    )
+    config = replace(draft.config, vocab_size=target.vocab_size)
     return replace(draft, config=config, tokenizer=target.tokenizer, stop_tokens=target.stop_tokens)
 
 
@@ -57,9 +55,10 @@ def fingerprint(model: Pretrained) -> str:
     """Tells models apart wherever they are stored, by the config, the whole embedding, which is
     all that new tokens change, and a sample of the rows of each other matrix."""
     assert model.tokenizer is not None
-    digest = hashlib.sha256(
-        f"{model.config}{model.stop_tokens}{model.dtype}{model.quantize}".encode()
-    )
+    # Defaults are left out, so that a release which adds a field still knows the stored runs.
+    values = ((field, getattr(model.config, field.name)) for field in fields(model.config))
+    config = {field.name: value for field, value in values if value != field.default}
+    digest = hashlib.sha256(f"{config}{model.stop_tokens}{model.dtype}{model.quantize}".encode())
     digest.update(model.tokenizer.digest)
     for name, weight in sorted(model.tensors().items()):
         digest.update(np.asarray(ops.unpack(weight, 61 if name.startswith("layers.") else 1)).data)

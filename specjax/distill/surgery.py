@@ -14,20 +14,21 @@ _STAGES = 4
 _PROBES, _PROBE_TOKENS = 3, 64
 
 
-def cut_layers(model: Pretrained, count: int, samples: Sequence[Sample]) -> Pretrained:
-    """Keeps the layers without which the model predicts the target's responses worst.
+def choose_layers(model: Pretrained, count: int, samples: Sequence[Sample]) -> list[int]:
+    """The layers without which the model predicts the target's responses worst.
 
     Two layers can stand in for each other, so they go in stages, and are scored again after each.
     """
     probes = [_probe(sample, model.vocab_size) for sample in samples[:_PROBES]]
     tokens, response = map(np.stack, zip(*probes, strict=True))
-    for goal in np.linspace(model.config.layers, count, _STAGES + 1)[1:].astype(int):
-        if goal == (depth := model.config.layers):
+    kept = list(range(model.config.layers))
+    for goal in np.linspace(len(kept), count, _STAGES + 1)[1:].astype(int):
+        if goal == len(kept):
             continue
-        others = ([j for j in range(depth) if j != i] for i in range(depth))
-        harm = [float(_surprise(select_layers(model, kept), tokens, response)) for kept in others]
-        model = select_layers(model, sorted(np.argsort(harm, kind="stable")[-goal:].tolist()))
-    return model
+        others = ([j for j in kept if j != i] for i in kept)
+        harm = [float(_surprise(select_layers(model, rest), tokens, response)) for rest in others]
+        kept = sorted(kept[i] for i in np.argsort(harm, kind="stable")[-goal:])
+    return kept
 
 
 def choose_tokens(samples: Iterable[Sample], count: int, target: Description) -> np.ndarray:
@@ -48,8 +49,9 @@ def select_layers(model: Pretrained, layers: Sequence[int]) -> Pretrained:
     for new, old in enumerate(layers):
         names = (name for name in tensors if name.startswith(f"layers.{old}."))
         kept |= {f"layers.{new}.{name.split('.', 2)[2]}": tensors[name] for name in names}
-    description = replace(model.description, config=replace(model.config, layers=len(layers)))
-    return Pretrained.build(description, kept, model.backend, model.dtype)
+    description = replace(model.description, config=model.config.with_layers(layers))
+    cut = Pretrained.build(description, kept, model.backend, model.dtype)
+    return replace(cut, shortlist=model.shortlist)
 
 
 def _probe(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from specjax.distill.loop import Loop
 from specjax.distill.models import Models, Named
 from specjax.distill.result import Result
 from specjax.distill.settings import Settings, check_number
-from specjax.distill.start import starting_point
+from specjax.distill.start import cut, starting_point
 from specjax.distill.supply import write_data
 from specjax.errors import OptionError, StorageError
 from specjax.generation.completion import total
@@ -116,9 +116,8 @@ def _run(
     closing = 1.25 * folder.record["before"]["seconds"]
     shards = write_data(folder, corpus, budget, closing, display)
 
-    description = student.describe(
-        draft.description, corpus.target.description, corpus.settings.layers
-    )
+    draft = cut(folder, corpus, draft, display)
+    description = student.describe(draft.description, corpus.target.description)
     checkpoints = Checkpoints(folder.checkpoints)
     state, progress = starting_point(checkpoints, corpus, draft, shards, display)
     loop = Loop(folder, corpus, checkpoints, display, description, draft.dtype, state, progress)

@@ -1,6 +1,8 @@
 """Drafters: cheap guesses at the target's next tokens."""
 
-from specjax.draft.model import ModelDrafter, check_pair, drafter
+from specjax.draft.choice import drafter
+from specjax.draft.lookup import Lookup
+from specjax.draft.model import ModelDrafter
 from specjax.draft.protocol import Context, Drafter, Proposal, Span
 
-__all__ = ["Context", "Drafter", "ModelDrafter", "Proposal", "Span", "check_pair", "drafter"]
+__all__ = ["Context", "Drafter", "Lookup", "ModelDrafter", "Proposal", "Span", "drafter"]

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specjax.draft.protocol import Context, Drafter, Proposal, Span
-from specjax.errors import ModelError, OptionError
+from specjax.draft.protocol import Context, Proposal, Span
 from specjax.models import Model
-from specjax.models.shortlist import for_drafting
 from specjax.ops import PADDING
+
+_CATCH_UP = 32
+"""Tokens read in one pass by a draft that has fallen behind."""
 
 
 class DraftState(NamedTuple):
@@ -24,7 +25,7 @@ class DraftState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ModelDrafter:
-    """Drafts by sampling a model one token at a time."""
+    """Drafts by sampling a model one token at a time. A round with no drafts costs it nothing."""
 
     model: Model
 
@@ -37,57 +38,53 @@ class ModelDrafter:
         return DraftState(cache, jnp.zeros(batch, jnp.int32))
 
     def prefill(self, state: DraftState, span: Span) -> DraftState:
-        live = span.positions < self.model.context_length
-        _, cache = self.model(span.tokens, jnp.where(live, span.positions, PADDING), state.cache)
-        return DraftState(cache, state.filled + live.sum(-1, dtype=jnp.int32))
+        joins = span.positions.min(-1, keepdims=True) <= state.filled[:, None]
+        live = joins & (span.positions < self.model.context_length)
+        return self._read(state, span.tokens, jnp.where(live, span.positions, PADDING))[1]
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         """Each pass is two tokens wide, since the last draft of a round that kept every draft is
         not in the cache yet. The first of the two is padding whenever it is."""
-        lengths = context.lengths
+        lengths, shape = context.lengths, (len(context.lengths), context.num_draft)
         counts = jnp.clip(self.model.context_length - lengths + 1, 0, context.limits)
+        state = state._replace(filled=jnp.clip(lengths - 1, 0, state.filled))
+        state = self._catch_up(state, context.tokens, jnp.where(counts > 0, lengths - 2, 0))
+        offsets = jnp.array([[-2, -1]], jnp.int32)
 
-        def extend(carry: tuple[Array, DraftState], slot: Array) -> tuple[Any, Any]:
-            pair, (cache, filled) = carry
-            positions = (lengths + slot)[:, None] + jnp.array([[-2, -1]], jnp.int32)
-            live = (positions >= filled[:, None]) & (slot < counts)[:, None]
-            logits, cache = self.model(pair, jnp.where(live, positions, PADDING), cache)
-            token, probs = context.sample(logits[:, 1], slot)
-            state = DraftState(cache, filled + live.sum(-1, dtype=jnp.int32))
-            return (jnp.stack([pair[:, 1], token], 1), state), (token, probs)
+        def extend(slot: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            pair, tokens, probs, state = carry
+            positions = (lengths + slot)[:, None] + offsets
+            live = (positions >= state.filled[:, None]) & (slot < counts)[:, None]
+            logits, state = self._read(state, pair, jnp.where(live, positions, PADDING))
+            token, q = context.sample(logits[:, 1], tokens, slot)
+            pair = jnp.stack([pair[:, 1], token], 1)
+            return pair, tokens.at[:, slot].set(token), probs.at[:, slot].set(q), state
 
-        last = jnp.maximum(lengths[:, None] + jnp.array([[-2, -1]], jnp.int32), 0)
-        pair = jnp.take_along_axis(context.tokens, last, 1)
-        slots = jnp.arange(context.num_draft, dtype=jnp.int32)
-        (_, state), (tokens, probs) = lax.scan(extend, (pair, state), slots)
-        return Proposal(tokens.T, probs.swapaxes(0, 1), counts), state
+        pair = jnp.take_along_axis(context.tokens, jnp.maximum(lengths[:, None] + offsets, 0), 1)
+        blank = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, context.vocab_size), jnp.float32)
+        carry = pair, *blank, state
+        _, tokens, probs, state = lax.fori_loop(jnp.int32(0), counts.max(), extend, carry)
+        return Proposal(tokens, probs, counts), state
 
     def commit(self, state: DraftState, span: Span) -> DraftState:
-        ends = jnp.where(span.positions < PADDING, span.positions + 1, 0).max(-1)
-        return state._replace(filled=jnp.where(ends > 0, ends.clip(max=state.filled), state.filled))
+        return state._replace(filled=jnp.minimum(_ends(span.positions, state), state.filled))
+
+    def _catch_up(self, state: DraftState, tokens: Array, goals: Array) -> DraftState:
+        """Reads the tokens of the rounds that it sat out."""
+
+        def read(state: DraftState) -> DraftState:
+            at = state.filled[:, None] + jnp.arange(_CATCH_UP, dtype=jnp.int32)[None]
+            missed = jnp.take_along_axis(tokens, at, 1, mode="clip")
+            return self._read(state, missed, jnp.where(at < goals[:, None], at, PADDING))[1]
+
+        return lax.while_loop(lambda state: (state.filled < goals).any(), read, state)
+
+    def _read(self, state: DraftState, tokens: Array, positions: Array) -> tuple[Array, DraftState]:
+        logits, cache = self.model(tokens, positions, state.cache)
+        return logits, DraftState(cache, _ends(positions, state))
 
 
-def drafter(choice: object, target: object) -> Drafter | None:
-    """The drafter for a target: a model drafts by sampling, and a `Drafter` stands for itself."""
-    if isinstance(choice, Model):
-        check_pair(target, choice)
-        return ModelDrafter(for_drafting(choice))
-    if isinstance(choice, ModelDrafter):
-        check_pair(target, choice.model)
-    if choice is None or isinstance(choice, Drafter):
-        return choice
-    raise OptionError(f"draft must be a model from specjax.load or a Drafter, not {choice!r}.")
-
-
-def check_pair(target: Any, draft: Any) -> None:
-    """Refuses a draft whose ids mean other tokens than the target's.
-
-    Padded embeddings and tokens that only one of the two has are harmless.
-    """
-    mine, theirs = getattr(target, "tokenizer", None), getattr(draft, "tokenizer", None)
-    if mine and theirs and (conflict := mine.conflict_with(theirs)):
-        token, ours, other = conflict
-        raise ModelError(
-            f"{draft.name} cannot draft for {target.name}: their tokenizers differ (id {token} is "
-            f"{ours!r} to the target and {other!r} to the draft). Use a draft of the same family."
-        )
+def _ends(positions: Array, state: DraftState) -> Array:
+    """One past each row's last position, or where its cache ends if it has none."""
+    ends = jnp.where(positions < PADDING, positions + 1, 0).max(-1)
+    return jnp.where(ends > 0, ends, state.filled).astype(jnp.int32)

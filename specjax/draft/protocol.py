@@ -21,12 +21,13 @@ class Context(NamedTuple):
     tokens: Int[Array, "batch capacity"]
     lengths: Int[Array, " batch"]
     limits: Int[Array, " batch"]
-    """The most drafts that each row can use; 0 for a finished row."""
+    """The most drafts that each row can use. It may be 0 for many rounds, and then more."""
     num_draft: int
     vocab_size: int
-    sample: Callable[[Array, Array], tuple[Array, Array]]
-    """From logits [batch, any vocab] and a slot to tokens [batch] and their distribution
-    [batch, vocab_size], under each row's options and noise."""
+    sample: Callable[[Array, Array, Array], tuple[Array, Array]]
+    """From logits [batch, any vocab], the drafts [batch, num_draft] and a slot, to tokens [batch]
+    and their distribution [batch, vocab_size], under each row's options and noise. Only the drafts
+    before the slot are read."""
 
 
 class Proposal(NamedTuple):
@@ -50,7 +51,10 @@ class Drafter(Protocol):
         """The state of rows that hold nothing. One that needs no state gives `()`, not None."""
 
     def prefill(self, state: Any, span: Span) -> Any:
-        """Reads the next chunk of the prompts. A prompt's last token comes with the first round."""
+        """Reads the next chunk of the prompts. A prompt's last token comes with the first round.
+
+        Under a `PromptCache`, the first chunk replaces whatever was read from its start onwards.
+        """
 
     def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]: ...
 

@@ -1,16 +1,16 @@
 """The three ways to generate. They give the same tokens for the same prompt and seed."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Unpack
+import contextlib
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
+from specjax.decode.parts import check_target
 from specjax.errors import PromptError
 from specjax.generation.completion import Completion, Piece
 from specjax.generation.job import Job
-from specjax.generation.request import Prompt
+from specjax.generation.request import Prompt, prepare
 from specjax.generation.settings import Settings
 from specjax.models import Model
-
-_ROUNDS = 16  # between returns to Python, which is when Ctrl-C is heard
 
 
 def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Completion:
@@ -19,18 +19,28 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
     Args:
         target: A model from `load`.
         prompt: Raw text, a list of chat messages, or a list of token ids.
-        draft: A smaller model with the same tokenizer, or a `Drafter`. None decodes plainly.
+        draft: A smaller model with the same tokenizer, "lookup", both in a list, or a `Drafter`.
+            None decodes plainly.
         num_draft: Tokens drafted in each round; 4 by default.
-        verifier: "block" (the default), "rejection", or a `Verifier`.
+        verifier: "block" (the default), "rejection", "coupled", or a `Verifier`.
         max_new_tokens: 256 by default.
+        min_new_tokens: Nothing ends the text within this many tokens.
         temperature: 0, the default, is greedy.
         top_k: Sample from the k likeliest tokens.
         top_p: Sample from the likeliest tokens that hold this much probability.
+        min_p: Sample from tokens with this share of the likeliest one's probability.
+        repetition_penalty: Above 1, discourages the tokens of the prompt and the output.
+        presence_penalty: Taken from the logit of each token in the output.
+        frequency_penalty: The same, for each time that it is there.
+        logit_bias: A dict from ids to what is added to their logits. -inf bans a token.
+        stop: A string, or several, that ends the text and is left out of it.
         stop_tokens: Ids that end the text, in place of the model's own.
         top_logprobs: Also return the logprobs of this many likeliest tokens at each position.
         seed: Makes sampling repeatable.
+        template_args: Variables of the chat template, such as `tools` and `enable_thinking`.
+        cache: A `PromptCache`, to go on from an earlier call without reading it again.
     """
-    return _complete(Job(target, [prompt], 1, options))[0]
+    return _complete(checked_job(target, [prompt], 1, options))[0]
 
 
 def generate_batch(
@@ -42,14 +52,26 @@ def generate_batch(
     """
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise PromptError(f"generate_batch takes a list of prompts, not {prompts!r:.80}.")
-    return _complete(Job(target, list(prompts), batch_size, options))
+    return _complete(checked_job(target, list(prompts), batch_size, options))
 
 
-def stream(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Iterator[Piece]:
+def stream(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Generator[Piece]:
     """Like `generate`, but yields a piece for each round. The last holds the whole completion."""
-    return (piece for _, piece in Job(target, [prompt], 1, options).run(rounds=1))
+    return _pieces(checked_job(target, [prompt], 1, options))
+
+
+def checked_job(
+    target: Model, prompts: Sequence[Prompt], batch_size: int, options: Mapping[str, Any]
+) -> Job:
+    check_target(target)
+    return Job(target, prepare(target, prompts, options), batch_size, options)
+
+
+def _pieces(job: Job) -> Generator[Piece]:
+    with contextlib.closing(job.run(rounds=1)) as pieces:  # which hands the prompt cache back
+        yield from (piece for _, piece in pieces)
 
 
 def _complete(job: Job) -> list[Completion]:
-    finished = {index: piece.completion for index, piece in job.run(_ROUNDS) if piece.completion}
+    finished = {index: piece.completion for index, piece in job.run() if piece.completion}
     return [finished[index] for index in range(len(finished))]

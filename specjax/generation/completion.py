@@ -10,6 +10,7 @@ class Stats:
     """What a completion cost. docs/metrics.md defines each figure."""
 
     prompt_tokens: int
+    cached_tokens: int
     new_tokens: int
     rounds: int
     drafted: int
@@ -57,13 +58,13 @@ class Completion:
     """The target's answer to one prompt."""
 
     text: str
-    """Without the end token. Empty if the model has no tokenizer."""
+    """Without the end token or stop string. Empty if the model has no tokenizer."""
     tokens: list[int]
     """The new ids, the end token included."""
     logprobs: list[float]
     """Of each token under the target's raw logits."""
     sampling_logprobs: list[float]
-    """The same after temperature, top-k and top-p."""
+    """The same after all the options: of the distribution that it was drawn from."""
     top_logprobs: list[dict[int, float]]
     """For each token, the likeliest ids and their raw logprobs, likeliest first, if asked for."""
     finish_reason: Literal["stop", "length"]
@@ -76,5 +77,8 @@ class Piece:
 
     text: str
     tokens: list[int]
+    drafted: int
+    accepted: int
+    """How many of the tokens, from the first, were drafts."""
     completion: Completion | None = None
     """The whole, in the last piece."""

@@ -1,7 +1,8 @@
 """Any number of prompts through a fixed number of slots."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -9,57 +10,91 @@ import jax
 import numpy as np
 
 from specjax import draft, verify
-from specjax.decode.parts import check_pytrees, check_target
+from specjax.decode.parts import check_pytrees
 from specjax.errors import OptionError
+from specjax.generation import cache
 from specjax.generation.completion import Piece
-from specjax.generation.request import Prompt, prepare
-from specjax.generation.row import Row
+from specjax.generation.request import Request
+from specjax.generation.row import Clock, Row
 from specjax.generation.slots import Slots, capacity_for
 from specjax.models import Model
-from specjax.sampling.options import is_whole, stack
+from specjax.sampling import Options
+from specjax.sampling.options import stack
+from specjax.sampling.values import is_whole
+
+ROUNDS = 16
+"""Between returns to Python, which is when Ctrl-C is heard."""
 
 
 class Job:
     """Making one checks its input; `run` does the work."""
 
     def __init__(
-        self, target: Model, prompts: Sequence[Prompt], batch_size: int, settings: Mapping[str, Any]
+        self,
+        target: Model,
+        requests: Sequence[Request],
+        batch_size: int,
+        settings: Mapping[str, Any],
     ) -> None:
-        check_target(target)
-        if not is_whole(batch_size) or batch_size < 1:
-            raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
-        self._requests = prepare(target, prompts, settings)
-        self._size = min(int(batch_size), len(prompts))
-        self._target = target
+        check_batch_size(batch_size)
+        self._requests, self._size = requests, min(int(batch_size), len(requests))
+        self._target, self._cache = target, settings.get("cache")
         self._drafter = draft.drafter(settings.get("draft"), target)
         self._verifier = verify.verifier(settings.get("verifier", "block"))
         check_pytrees(target=target, draft=self._drafter, verifier=self._verifier)
 
-    def run(self, rounds: int) -> Iterator[tuple[int, Piece]]:
+    def run(self, rounds: int = ROUNDS, skip: Container[int] = ()) -> Generator[tuple[int, Piece]]:
         """Yields each prompt's index and its new piece, at least every `rounds` rounds."""
-        if not self._requests:
+        waiting = deque(index for index in range(len(self._requests)) if index not in skip)
+        if not waiting:
             return
         table = stack([request.options for request in self._requests])
-        held = np.arange(self._size)  # the request in each slot
-
-        def options() -> Any:
-            return jax.tree.map(lambda column: column[held], table)
-
+        models = self._target, self._drafter
+        earlier = cache.take(self._cache, models) if self._cache else None
         capacity = capacity_for(self._target, self._requests)
-        slots = Slots(self._target, self._drafter, self._verifier, options(), capacity)
-        tokenizer = getattr(self._target, "tokenizer", None)
-        waiting, rows = deque(range(len(self._requests))), dict[int, Row]()
+        shapes = _select(table, np.arange(self._size))
+        slots = Slots(*models, self._verifier, shapes, capacity, earlier)
+        try:
+            yield from self._decode(slots, table, waiting, rounds)
+        finally:
+            if self._cache:
+                cache.keep(self._cache, models, slots.state)
+
+    def _decode(
+        self, slots: Slots, table: Options, waiting: deque[int], rounds: int
+    ) -> Iterator[tuple[int, Piece]]:
+        rows: dict[int, Row] = {}
         while waiting or rows:
             free = [slot for slot in range(self._size) if slot not in rows][: len(waiting)]
-            for slot in free:
-                held[slot] = index = waiting.popleft()
-                rows[slot] = Row(index, tokenizer, perf_counter(), slots.compile_seconds)
-                slots.fill(slot, self._requests[index])
+            rows |= {slot: self._start(slots, slot, waiting.popleft()) for slot in free}
+            held = np.array(
+                [rows[slot].index if slot in rows else -1 for slot in range(self._size)]
+            )
+            # One round times a first token, and lets no row run past a stop string.
+            brief = free or any(self._requests[row.index].stop for row in rows.values())
             start = perf_counter()
-            state = slots.advance(options(), 1 if free else rounds)  # one round times a first token
+            state = slots.advance(_select(table, held), 1 if brief else rounds)
             end = perf_counter()
             for slot, row in list(rows.items()):
-                piece = row.update(state, slot, start, end)
-                if piece.completion:
+                row.clock.add(start, end)
+                if (piece := row.update(state, slot)).completion:
                     del rows[slot]
                 yield row.index, piece
+
+    def _start(self, slots: Slots, slot: int, index: int) -> Row:
+        request, clock = self._requests[index], Clock(perf_counter(), slots.compile_seconds)
+        known = cache.known_tokens(slots.state, request.tokens) if self._cache else 0
+        slots.fill(slot, request, known)
+        return Row(index, request, getattr(self._target, "tokenizer", None), clock, known)
+
+
+def check_batch_size(batch_size: int) -> None:
+    if not is_whole(batch_size) or batch_size < 1:
+        raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
+
+
+def _select(table: Options, held: np.ndarray) -> Options:
+    """The options of the request in each slot. An idle slot, -1, has no budget, which ends a row
+    that a stop string ended on the host."""
+    options = jax.tree.map(lambda column: column[held], table)
+    return replace(options, max_new_tokens=np.where(held < 0, 0, options.max_new_tokens))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from specjax.errors import PromptError
-from specjax.generation.settings import check_names, row_key, row_options
+from specjax.errors import OptionError, PromptError
+from specjax.generation.settings import check_names, row_key, row_options, row_settings, row_stop
 from specjax.sampling import Options
 from specjax.text.chat import Messages
 
@@ -18,25 +18,36 @@ class Request(NamedTuple):
     tokens: np.ndarray
     options: Options
     key: np.ndarray
+    stop: tuple[str, ...]
 
 
-def prepare(target: Any, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> list[Request]:
-    """Checks every prompt and option. `target` is a model, or just its `Description`."""
+def prepare(
+    target: Any,
+    prompts: Sequence[Prompt],
+    settings: Mapping[str, Any],
+    sources: Sequence[str] | None = None,
+) -> list[Request]:
+    """Checks every prompt and option. `target` is a model, or just its `Description`.
+
+    `sources` say where each prompt is from, for errors.
+    """
     check_names(settings, len(prompts))
     requests = []
     for index, prompt in enumerate(prompts):
+        row = row_settings(settings, index)
         try:
-            tokens = encode(target, prompt)
+            tokens = encode(target, prompt, row.get("template_args"))
         except PromptError as error:
-            raise PromptError(f"Prompt {index}: {error}" if prompts[1:] else str(error)) from None
-        options = row_options(settings, index, target)
-        requests.append(Request(tokens, options, row_key(settings, index)))
+            source = sources[index] if sources else f"Prompt {index}" if prompts[1:] else None
+            raise PromptError(f"{source}: {error}" if source else str(error)) from None
+        key = row_key(settings, index)
+        requests.append(Request(tokens, row_options(row, target), key, row_stop(row, target)))
     return requests
 
 
-def encode(target: Any, prompt: Prompt, fit: bool = True) -> np.ndarray:
+def encode(target: Any, prompt: Prompt, template_args: Any = None, fit: bool = True) -> np.ndarray:
     """The ids of raw text, of chat messages or of ids. To `fit`, they leave room for one more."""
-    tokens = _ids(target, prompt)
+    tokens = _ids(target, prompt, template_args)
     if not len(tokens):
         raise PromptError("The prompt is empty. Give at least one token.")
     if fit and len(tokens) >= target.context_length:
@@ -52,11 +63,15 @@ def encode(target: Any, prompt: Prompt, fit: bool = True) -> np.ndarray:
     return np.array(tokens, np.int32)
 
 
-def _ids(target: Any, prompt: Any) -> list[int]:
+def _ids(target: Any, prompt: Any, template_args: Any) -> list[int]:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     items: Any = prompt if isinstance(prompt, list | tuple) else [None]
-    if isinstance(prompt, str) or (items and all(isinstance(item, Mapping) for item in items)):
-        return _tokenize(target, prompt)
+    if items and all(isinstance(item, Mapping) for item in items):
+        return _tokenize(target, prompt, template_args)
+    if template_args:
+        raise OptionError("template_args apply to chat messages, not to raw text or ids.")
+    if isinstance(prompt, str):
+        return _tokenize(target, prompt, None)
     items = [item.tolist() if hasattr(item, "tolist") else item for item in items]
     if all(type(item) is int for item in items):
         return items
@@ -66,9 +81,9 @@ def _ids(target: Any, prompt: Any) -> list[int]:
     )
 
 
-def _tokenize(target: Any, prompt: str | Messages) -> list[int]:
+def _tokenize(target: Any, prompt: str | Messages, template_args: Any) -> list[int]:
     if (tokenizer := getattr(target, "tokenizer", None)) is None:
         raise PromptError("This model has no tokenizer.json. Give the prompt as token ids.")
     # A start token or a template would make something of nothing.
     texts = [prompt] if isinstance(prompt, str) else [turn.get("content") for turn in prompt]
-    return [] if all(text == "" for text in texts) else tokenizer.encode(prompt)
+    return [] if all(text == "" for text in texts) else tokenizer.encode(prompt, template_args)

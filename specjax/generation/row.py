@@ -1,67 +1,103 @@
 """One prompt's progress, from the device's arrays to pieces and a completion."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from specjax.decode import State, Status
 from specjax.errors import NumericalError
 from specjax.generation.completion import Completion, Piece, Stats
+from specjax.generation.request import Request
+from specjax.text.stops import StopStrings
 from specjax.text.tokenizer import TextStream, Tokenizer
+
+
+@dataclass
+class Clock:
+    started: float
+    compile_seconds: float
+    time_to_first_token: float = 0.0
+    decode_seconds: float = 0.0
+
+    def add(self, start: float, end: float) -> None:
+        self.time_to_first_token = self.time_to_first_token or end - self.started
+        self.decode_seconds += end - start
 
 
 class Row:
     def __init__(
-        self, index: int, tokenizer: Tokenizer | None, started: float, compile_seconds: float
+        self, index: int, request: Request, tokenizer: Tokenizer | None, clock: Clock, cached: int
     ) -> None:
-        self.index = index
+        self.index, self.clock, self._cached = index, clock, cached
         self._stream = TextStream(tokenizer) if tokenizer else None
-        self._started, self._compile_seconds = started, compile_seconds
-        self._first_token = self._decode_seconds = 0.0
+        self._stops, self._least = StopStrings(request.stop), int(request.options.min_new_tokens)
+        self._drafted = self._accepted = 0
         self._tokens: list[int] = []
         self._texts: list[str] = []
 
-    def update(self, state: State, slot: int, start: float, end: float) -> Piece:
-        """What the rounds between two times added."""
-        status = Status(int(state.status[slot]))
-        span = slice(int(state.prompt_lengths[slot]), int(state.lengths[slot]))
-        if status == Status.INVALID:
+    def update(self, state: State, slot: int) -> Piece:
+        """What the latest rounds added. With stop strings, there must have been only one."""
+        status, old = Status(int(state.status[slot])), len(self._tokens)
+        new = state.tokens[slot, state.prompt_lengths[slot] + old : state.lengths[slot]].tolist()
+        text = self._read(new, status)
+        if status == Status.INVALID and not self._stops.found:
             raise NumericalError(
-                f"The target's logits were NaN or infinite after {span.stop - span.start} new "
-                f"tokens of prompt {self.index}. Its weights are damaged, or overflow in float16: "
-                "try bfloat16 or float32."
+                f"The target's logits were NaN or infinite after {len(self._tokens)} new tokens of "
+                f"prompt {self.index}. Its weights are damaged, or overflow in float16: try "
+                "bfloat16 or float32."
             )
-        new = state.tokens[slot, span][len(self._tokens) :].tolist()
-        if not self._tokens:
-            self._first_token = end - self._started
-        self._decode_seconds += end - start
-        self._tokens += new
-        self._texts.append(self._text(new, status))
-        completion = None if status == Status.RUNNING else self._completion(state, slot, span)
-        return Piece(text=self._texts[-1], tokens=new, completion=completion)
-
-    def _text(self, tokens: Sequence[int], status: Status) -> str:
-        if self._stream is None:
-            return ""
-        text = "".join(map(self._stream.push, tokens[:-1] if status == Status.STOP else tokens))
-        return text if status == Status.RUNNING else text + self._stream.flush()
-
-    def _completion(self, state: State, slot: int, span: slice) -> Completion:
-        stats = Stats(
-            prompt_tokens=span.start,
-            new_tokens=len(self._tokens),
-            **{name: values[slot].item() for name, values in state.counts._asdict().items()},
-            decode_seconds=self._decode_seconds,
-            time_to_first_token=self._first_token,
-            compile_seconds=self._compile_seconds,
+        tokens, counts = self._tokens[old:], state.counts
+        drafted = int(counts.drafted[slot]) - self._drafted
+        accepted = min(int(counts.accepted[slot]) - self._accepted, len(tokens))
+        self._texts.append(text)
+        self._drafted += drafted
+        self._accepted += accepted
+        ended = status != Status.RUNNING or self._stops.found
+        return Piece(
+            text=text,
+            tokens=tokens,
+            drafted=drafted,
+            accepted=accepted,
+            completion=self._completion(state, slot) if ended else None,
         )
-        tops = (state.top_tokens[slot, span].tolist(), state.top_logprobs[slot, span].tolist())
+
+    def _read(self, tokens: list[int], status: Status) -> str:
+        """Takes tokens up to the one that completes a stop string, and returns their text."""
+        if self._stream is None:
+            self._tokens += tokens
+            return ""
+        text = ""
+        for left, token in zip(reversed(range(len(tokens))), tokens, strict=True):
+            self._tokens.append(token)
+            ends = status == Status.STOP and not left
+            piece = "" if ends else self._stream.push(token)
+            text += self._stops.push(piece, armed=len(self._tokens) > self._least)
+            if self._stops.found:
+                return text
+        if status == Status.RUNNING:
+            return text
+        return text + self._stops.flush() + self._stream.flush()
+
+    def _completion(self, state: State, slot: int) -> Completion:
+        start = int(state.prompt_lengths[slot])
+        span = slot, slice(start, start + len(self._tokens))
+        counts: dict[str, Any] = {n: x[slot].item() for n, x in state.counts._asdict().items()}
+        stats = Stats(
+            prompt_tokens=start,
+            cached_tokens=self._cached,
+            new_tokens=len(self._tokens),
+            **counts | {"accepted": self._accepted},
+            decode_seconds=self.clock.decode_seconds,
+            time_to_first_token=self.clock.time_to_first_token,
+            compile_seconds=self.clock.compile_seconds,
+        )
+        tops = zip(state.top_tokens[span].tolist(), state.top_logprobs[span].tolist(), strict=True)
+        stopped = self._stops.found or state.status[slot] == Status.STOP
         return Completion(
             text="".join(self._texts),
             tokens=self._tokens,
-            logprobs=state.logprobs[slot, span].tolist(),
-            sampling_logprobs=state.sampling_logprobs[slot, span].tolist(),
-            top_logprobs=[
-                dict(zip(*top, strict=True)) for top in zip(*tops, strict=True) if top[0]
-            ],
-            finish_reason="stop" if state.status[slot] == Status.STOP else "length",
+            logprobs=state.logprobs[span].tolist(),
+            sampling_logprobs=state.sampling_logprobs[span].tolist(),
+            top_logprobs=[dict(zip(*top, strict=True)) for top in tops if top[0]],
+            finish_reason="stop" if stopped else "length",
             stats=stats,
         )

@@ -7,11 +7,13 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 import numpy as np
 
-from specjax.draft import Drafter
+from specjax.decode.parts import check_bias
+from specjax.draft.choice import Choice
 from specjax.errors import OptionError
-from specjax.models import Model
+from specjax.generation.cache import PromptCache
 from specjax.sampling import Options
-from specjax.sampling.options import is_whole
+from specjax.sampling.options import NUMBERS
+from specjax.sampling.values import is_whole
 from specjax.verify import Verifier
 
 T = TypeVar("T")
@@ -32,20 +34,28 @@ class PerPrompt(Generic[T]):
 class Settings(TypedDict, total=False):
     """docs/generation.md describes each."""
 
-    draft: Model | Drafter | None
+    draft: Choice
     num_draft: int
     verifier: Verifier | str
     max_new_tokens: int | PerPrompt[int]
+    min_new_tokens: int | PerPrompt[int]
     temperature: float | PerPrompt[float]
     top_k: int | PerPrompt[int | None] | None
     top_p: float | PerPrompt[float | None] | None
+    min_p: float | PerPrompt[float | None] | None
+    repetition_penalty: float | PerPrompt[float]
+    presence_penalty: float | PerPrompt[float]
+    frequency_penalty: float | PerPrompt[float]
+    logit_bias: Mapping[int, float] | PerPrompt[Mapping[int, float] | None] | None
+    stop: str | Sequence[str] | PerPrompt[str | Sequence[str] | None] | None
     stop_tokens: Sequence[int] | PerPrompt[Sequence[int] | None] | None
     top_logprobs: int
     seed: int | PerPrompt[int | None] | None
+    template_args: Mapping[str, Any] | PerPrompt[Mapping[str, Any] | None] | None
+    cache: PromptCache | None
 
 
-_SHARED = "draft", "num_draft", "verifier", "top_logprobs"
-_NUMBERS = "max_new_tokens", "temperature", "top_k", "top_p"
+_SHARED = "draft", "num_draft", "verifier", "top_logprobs", "cache"
 
 
 def check_names(settings: Mapping[str, Any], prompts: int) -> None:
@@ -60,16 +70,39 @@ def check_names(settings: Mapping[str, Any], prompts: int) -> None:
             raise OptionError(f"{name} is shared by a batch, so it cannot be PerPrompt.")
         if isinstance(value, PerPrompt) and len(value.values) != prompts:
             raise OptionError(f"{name} has {len(value.values)} values for {prompts} prompts.")
+    if not isinstance(cache := settings.get("cache"), PromptCache | None):
+        raise OptionError(f"cache must be a specjax.PromptCache, not {cache!r:.80}.")
+    if cache and prompts > 1:
+        raise OptionError("A cache follows one conversation. Give it to generate or stream.")
 
 
-def row_options(settings: Mapping[str, Any], index: int, target: Any) -> Options:
+def row_settings(settings: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """The values of one prompt."""
+    return {name: _value(value, index) for name, value in settings.items()}
+
+
+def row_options(row: Mapping[str, Any], target: Any) -> Options:
     """The checked options of one prompt."""
-    row = {name: _value(value, index) for name, value in settings.items()}
-    for name in _NUMBERS:
+    for name in NUMBERS:
         if isinstance(value := row.get(name), list | tuple | set) or getattr(value, "ndim", False):
             raise OptionError(f"{name} takes one number. Use specjax.PerPrompt for one a prompt.")
-    given = {name: row[name] for name in (*_NUMBERS, "num_draft", "top_logprobs") if name in row}
-    return Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()
+    names = *NUMBERS, "logit_bias", "num_draft", "top_logprobs"
+    given = {name: row[name] for name in names if name in row}
+    options = Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()
+    check_bias(options, target.vocab_size)
+    _check_possible(options, target.vocab_size)
+    return options
+
+
+def row_stop(row: Mapping[str, Any], target: Any) -> tuple[str, ...]:
+    """The stop strings of one prompt."""
+    given = () if row.get("stop") is None else row["stop"]
+    stops = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise OptionError(f"stop must be a string or a list of them, none empty, not {given!r}.")
+    if stops and getattr(target, "tokenizer", None) is None:
+        raise OptionError("This model has no tokenizer.json, so no stop strings. Use stop_tokens.")
+    return stops
 
 
 def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:
@@ -96,3 +129,14 @@ def _stop_tokens(given: Any, target: Any) -> list[int]:
             f"stop_tokens must be token ids from 0 to {target.vocab_size - 1}, not {given!r}."
         )
     return ids
+
+
+def _check_possible(options: Options, vocab_size: int) -> None:
+    if (least := options.min_new_tokens) > options.max_new_tokens:
+        raise OptionError(
+            f"min_new_tokens is {least}, but max_new_tokens is only {options.max_new_tokens}."
+        )
+    tokens, amounts = options.logit_bias
+    banned = {*tokens[amounts == -np.inf], *(options.stop_tokens if least else ())}
+    if len(banned - {-1}) >= vocab_size:
+        raise OptionError("logit_bias leaves no token to choose. Ban fewer.")

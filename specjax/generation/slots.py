@@ -13,7 +13,7 @@ from specjax.decode.prefill import empty_state
 from specjax.draft import Drafter
 from specjax.generation.request import Request
 from specjax.machine import require_memory
-from specjax.models import Model
+from specjax.models import Model, Pretrained
 from specjax.sampling import Options
 from specjax.verify import Verifier
 
@@ -53,36 +53,55 @@ class Slots:
         verifier: Verifier,
         options: Options,
         capacity: int,
+        earlier: State | None = None,
     ) -> None:
-        """`options` has a row for each slot, and gives the shapes of those to come."""
+        """`options` has a row for each slot, and gives the shapes of those to come. `earlier` is
+        a state of the same models, whose caches are taken over."""
         start, batch = time.perf_counter(), len(options.temperature)
+        if earlier is not None:
+            # Another model's cache might not hold a position at the same index once it is larger.
+            fits = isinstance(target, Pretrained) or capacity <= earlier.tokens.shape[1]
+            capacity, earlier = max(capacity, earlier.tokens.shape[1]), earlier if fits else None
         self._models, self._verifier, self._capacity = (target, drafter), verifier, capacity
         sizes = batch, capacity, options.top_logprobs
         shapes = _empty.eval_shape(target, drafter, *sizes)
         _require_room(shapes, batch, capacity)
-        blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32))
+        blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32), 0)
         self._refill = _refill.lower(target, drafter, shapes, *blank).compile()
         self._advance = _advance.lower(
             target, drafter, verifier, options, shapes, np.int32(0)
         ).compile()
-        self._state = jax.block_until_ready(_empty(target, drafter, *sizes))
+        state = _empty(target, drafter, *sizes)
+        self.state = jax.block_until_ready(state if earlier is None else _carry(earlier, state))
         self.compile_seconds = time.perf_counter() - start
 
-    def fill(self, slot: int, request: Request) -> None:
-        """Reads a prompt into a slot."""
-        row = self._row(slot, request.key, request.tokens)
-        self._state = jax.block_until_ready(self._refill(*self._models, self._state, *row))
+    def fill(self, slot: int, request: Request, known: int) -> None:
+        """Reads a prompt into a slot, all but the `known` tokens that its caches hold."""
+        row = self._row(slot, request.key, request.tokens, known)
+        self.state = jax.block_until_ready(self._refill(*self._models, self.state, *row))
 
     def advance(self, options: Options, rounds: int) -> State:
         """Decodes until a row finishes or the rounds are up. Returns the rows, on the host."""
-        arguments = *self._models, self._verifier, options, self._state, np.int32(rounds)
-        self._state = self._advance(*arguments)
-        rows = self._state._replace(keys=None, cache=None, draft=None)
+        arguments = *self._models, self._verifier, options, self.state, np.int32(rounds)
+        self.state = self._advance(*arguments)
+        rows = self.state._replace(keys=None, cache=None, draft=None)
         return jax.tree.map(np.array, rows)  # a view would keep the state from being donated
 
-    def _row(self, slot: int, key: np.ndarray, tokens: np.ndarray) -> tuple[Any, ...]:
+    def _row(self, slot: int, key: np.ndarray, tokens: np.ndarray, known: int) -> tuple[Any, ...]:
         padded = np.pad(tokens, (0, self._capacity - len(tokens)))
-        return np.int32(slot), key, padded, np.int32(len(tokens))
+        return np.int32(slot), key, padded, np.int32(len(tokens)), np.int32(known)
+
+
+def _carry(earlier: State, empty: State) -> State:
+    """An empty state with the tokens and caches of an earlier one, which is no larger."""
+
+    def grown(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old if old.shape == new.shape else new.at[tuple(map(slice, old.shape))].set(old)
+
+    names = "tokens", "lengths", "cache", "draft"
+    return empty._replace(
+        **{n: jax.tree.map(grown, getattr(earlier, n), getattr(empty, n)) for n in names}
+    )
 
 
 def _require_room(state: State, batch: int, capacity: int) -> None:

@@ -6,11 +6,11 @@ from typing import Any, Unpack
 
 from specjax.errors import OptionError, PromptError
 from specjax.generation import Completion, PerPrompt, generate
-from specjax.generation.job import Job
+from specjax.generation.api import checked_job
 from specjax.generation.request import Prompt
 from specjax.generation.settings import Settings
 from specjax.machine import device_name
-from specjax.measure.comparison import Comparison, compare
+from specjax.measure.comparison import Comparison, compare, should_match
 from specjax.measure.passes import time_passes
 from specjax.models import Model
 from specjax.sampling import DEFAULT_NUM_DRAFT
@@ -71,10 +71,10 @@ def bench(
         if progress:
             progress()
     every = [pair for group in pairs.values() for pair in group]
-    greedy, k = not options.get("temperature"), options.get("num_draft", DEFAULT_NUM_DRAFT)
+    alike, k = should_match(options), options.get("num_draft", DEFAULT_NUM_DRAFT)
     return Report(
-        overall=compare(every, greedy),
-        tasks={task: compare(group, greedy) for task, group in pairs.items()},
+        overall=compare(every, alike),
+        tasks={task: compare(group, alike) for task, group in pairs.items()},
         pass_seconds=time_passes(target, (1, 2, 4, 8, k + 1)),
         compile_seconds=sum(out.stats.compile_seconds for pair in (warm, *every) for out in pair),
         device=device_name(),
@@ -83,7 +83,8 @@ def bench(
 
 
 def _briefly(options: dict[str, Any]) -> Any:
-    return options | {"max_new_tokens": min(8, options.get("max_new_tokens", 8))}
+    budget = min(8, options.get("max_new_tokens", 8))
+    return options | {"max_new_tokens": budget, "min_new_tokens": 0}
 
 
 def _checked(
@@ -94,8 +95,10 @@ def _checked(
         raise OptionError("bench needs a draft to compare with plain decoding.")
     if any(isinstance(value, PerPrompt) for value in options.values()):
         raise OptionError("bench gives every prompt the same options, so none can be PerPrompt.")
+    if options.get("cache") is not None:
+        raise OptionError("bench reads every prompt afresh, so it takes no cache.")
     if not tasks or not all(isinstance(group, list | tuple) and group for group in tasks.values()):
         raise PromptError("bench takes a list of prompts, or a list for each task, and none empty.")
     flat = [(task, prompt) for task, group in tasks.items() for prompt in group]
-    Job(target, [prompt for _, prompt in flat], 1, options)
+    checked_job(target, [prompt for _, prompt in flat], 1, options)
     return flat

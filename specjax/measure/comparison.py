@@ -1,11 +1,13 @@
 """Plain and speculative completions of the same prompts, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from specjax.generation import Completion, Stats
 from specjax.generation.completion import total
+from specjax.verify import verifier
+from specjax.verify.coupled import Coupled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +18,7 @@ class Comparison:
     plain: Stats
     speculative: Stats
     identical: bool | None
-    """Whether every pair has the same tokens. None when sampling, where only their law is equal."""
+    """Whether every pair has the same tokens. None where only their law is equal."""
 
     @property
     def speedup(self) -> float:
@@ -38,11 +40,17 @@ class Comparison:
         }
 
 
-def compare(pairs: Sequence[tuple[Completion, Completion]], greedy: bool) -> Comparison:
+def should_match(options: Mapping[str, Any]) -> bool:
+    """Whether plain and speculative decoding give the same tokens, not just the same law."""
+    coupled = isinstance(verifier(options.get("verifier", "block")), Coupled)
+    return not options.get("temperature") or (coupled and options.get("seed") is not None)
+
+
+def compare(pairs: Sequence[tuple[Completion, Completion]], alike: bool) -> Comparison:
     """From each prompt's plain completion and its speculative one."""
     return Comparison(
         prompts=len(pairs),
         plain=total(plain.stats for plain, _ in pairs),
         speculative=total(fast.stats for _, fast in pairs),
-        identical=all(plain.tokens == fast.tokens for plain, fast in pairs) if greedy else None,
+        identical=all(plain.tokens == fast.tokens for plain, fast in pairs) if alike else None,
     )

@@ -1,20 +1,30 @@
 """A checkpoint that has been found and checked, but whose weights are not yet in memory."""
 
 import dataclasses
+import itertools
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from specjax.errors import ModelError
+from specjax.errors import ModelError, SpecjaxError
 from specjax.files import read_json
-from specjax.models.config import Config
-from specjax.models.families import FAMILIES, Family, Fields, Source
+from specjax.models import lora
+from specjax.models.families import Family, Fields, Source, read_fields
 from specjax.models.hub import Location, locate
 from specjax.models.model import Description
-from specjax.models.tensors import DTYPES, Stored, list_tensors, main_dtype, weight_files
-from specjax.text.tokenizer import read_tokenizer
+from specjax.models.tensors import (
+    DTYPES,
+    Tensor,
+    has_weights,
+    list_tensors,
+    main_dtype,
+    weight_files,
+)
+from specjax.text.loading import read_tokenizer
 
 HEAD = "lm_head.weight"
 
@@ -28,25 +38,23 @@ class Checkpoint:
     description: Description
     dtype: str
     """As the weights are stored or, until they are downloaded, as the config says."""
-    tensors: dict[str, Stored] | None = None
+    adapter: lora.Adapter | None = None
+    tensors: dict[str, Tensor] | None = None
     """By the names that `sources` uses. None until they are downloaded."""
 
     @classmethod
     def open(cls, name: str | Path, revision: str | None = None) -> "Checkpoint":
         """Reads the config and the tokenizer, and checks the weights if they are on disk."""
-        location = locate(name, revision)
+        location, adapter = _locate(name, revision)
         folder = location.folder
-        if not (folder / "config.json").exists():
-            raise ModelError(f"{name} has no config.json, so it is not a Hugging Face checkpoint.")
-        fields = Fields(read_json(folder / "config.json"), str(name))
-        family = _family(fields)
+        folders = (folder, adapter.location.folder) if adapter else (folder,)
+        fields, family = read_fields(folder, str(name))
         config = family.config(fields)
-        description = Description(
-            str(name), config, read_tokenizer(folder), _stop_tokens(folder, fields, config), folder
-        )
+        stops = _stop_tokens(folders, fields)
+        description = Description(str(name), config, read_tokenizer(*folders), stops, folders)
         dtype = fields.get("dtype", fields.get("torch_dtype"))
         dtype = dtype if dtype in DTYPES.values() else "float32"
-        checkpoint = cls(location, family, description, dtype)
+        checkpoint = cls(location, family, description, dtype, adapter)._settle_vocabulary()
         on_disk = all((folder / file).exists() for file in weight_files(folder))
         return checkpoint.fetched() if on_disk or not location.repository else checkpoint
 
@@ -68,38 +76,70 @@ class Checkpoint:
             return self
         files = weight_files(self.location.folder)
         self.location.fetch(files)
-        tensors = {
-            tensor.name.removeprefix(self.family.prefix): tensor
+        tensors: dict[str, Tensor] = {
+            self.family.short_name(tensor.name): tensor
             for tensor in list_tensors([self.location.folder / file for file in files])
-            if not tensor.name.endswith(self.family.buffers)
+            if not re.fullmatch(self.family.unused, tensor.name)
         }
+        if self.description.config.tied and (head := tensors.get(HEAD)):
+            tensors.setdefault(self._embedding, head)
+        if self.adapter:
+            self._adapt(self.adapter, tensors)
         checkpoint = self._settle_head(tensors)
         checkpoint._check(tensors)
         dtype = main_dtype(list(tensors.values()))
         return dataclasses.replace(checkpoint, tensors=tensors, dtype=dtype)
 
     def read(self, source: Source) -> np.ndarray:
-        """One of the decoder's tensors, in its stored dtype."""
+        """One of the decoder's tensors, in its stored dtype or wider."""
         assert self.tensors is not None
         parts = [self.tensors[name].read() for name in source.parts]
         parts = [part.T for part in parts] if source.transposed else parts
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return whole.astype(np.float32) + source.offset if source.offset else whole
 
-    def _settle_head(self, tensors: dict[str, Stored]) -> "Checkpoint":
-        """A tied head may be stored too, or instead. If it differs, it was trained on its own."""
-        config = self.description.config
-        if not config.tied or HEAD not in tensors or tensors[HEAD].dtype not in DTYPES:
+    @property
+    def _embedding(self) -> str:
+        return next(iter(self.sources["embedding.weight"].parts))
+
+    def _with(self, **changes: Any) -> "Checkpoint":
+        config = dataclasses.replace(self.description.config, **changes)
+        stops = tuple(t for t in self.description.stop_tokens if 0 <= t < config.vocab_size)
+        description = dataclasses.replace(self.description, config=config, stop_tokens=stops)
+        return dataclasses.replace(self, description=description)
+
+    def _settle_vocabulary(self) -> "Checkpoint":
+        """An adapter that was trained with new tokens holds the whole of the longer embedding."""
+        for module, parts in self.adapter.modules.items() if self.adapter else ():
+            named = self.family.short_name(f"{module}.weight") == self._embedding
+            if named and "weight" in parts and parts["weight"].shape:
+                return self._with(vocab_size=parts["weight"].shape[0])
+        return self._with()
+
+    def _adapt(self, adapter: lora.Adapter, tensors: dict[str, Tensor]) -> None:
+        """A tied head and embedding are adapted each on its own, as they were in training."""
+        if self.description.config.tied and self._embedding in tensors:
+            tensors.setdefault(HEAD, tensors[self._embedding])
+        flipped = {self._embedding, *self.sources.get("positions.weight", Source({})).parts}
+        flipped |= {name for s in self.sources.values() if s.transposed for name in s.parts}
+        for module, kind in itertools.product(adapter.modules, ("weight", "bias")):
+            name = self.family.short_name(full := f"{module}.{kind}")
+            if re.fullmatch(self.family.unused, full):
+                continue
+            if merged := adapter.merge(module, kind, tensors.get(name), name in flipped):
+                tensors[name] = merged
+
+    def _settle_head(self, tensors: dict[str, Tensor]) -> "Checkpoint":
+        """A tied head may be stored too. If it differs, it was trained on its own."""
+        head, embedding = tensors.get(HEAD), tensors.get(self._embedding)
+        if not (self.description.config.tied and head and embedding and head.dtype in DTYPES):
             return self
-        (name,) = self.sources["embedding.weight"].parts
-        if np.array_equal(tensors.setdefault(name, tensors[HEAD]).read(), tensors[HEAD].read()):
+        if head is embedding or np.array_equal(embedding.read(), head.read()):
             del tensors[HEAD]
             return self
-        untied = dataclasses.replace(
-            self.description, config=dataclasses.replace(config, tied=False)
-        )
-        return dataclasses.replace(self, description=untied)
+        return self._with(tied=False)
 
-    def _check(self, tensors: dict[str, Stored]) -> None:
+    def _check(self, tensors: dict[str, Tensor]) -> None:
         expected = {n: s for source in self.sources.values() for n, s in source.parts.items()}
         mismatch = f"The weights of {self.description.name} do not match its config.json"
         for name, shape in expected.items():
@@ -116,19 +156,33 @@ class Checkpoint:
             raise ModelError(f"{mismatch}: it has no place for the tensor {unknown[0]}.")
 
 
-def _family(fields: Fields) -> Family:
-    if not isinstance(kind := fields.get("model_type"), str) or kind not in FAMILIES:
-        fields.refuse("model_type", f"specjax supports the architectures {', '.join(FAMILIES)}")
-    if fields.get("quantization_config"):
-        fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")
-    return FAMILIES[kind]
+def _locate(name: str | Path, revision: str | None) -> tuple[Location, lora.Adapter | None]:
+    """Where the model's own weights are, and the adapter to merge into them."""
+    location, adapter = locate(name, revision), None
+    if (location.folder / lora.CONFIG).exists():
+        adapter = lora.Adapter.open(location, str(name))
+        if not has_weights(location.folder):
+            try:
+                location = locate(*adapter.base)
+            except SpecjaxError as error:
+                raise ModelError(
+                    f"{name} is an adapter, and its base cannot be opened: {error} "
+                    f"Its {lora.CONFIG} names the base, in base_model_name_or_path."
+                ) from error
+            name = f"{adapter.base[0]}, the base of {name},"
+    if not (location.folder / "config.json").exists():
+        raise ModelError(f"{name} has no config.json, so it is not a Hugging Face checkpoint.")
+    return location, adapter
 
 
-def _stop_tokens(folder: Path, fields: Fields, config: Config) -> tuple[int, ...]:
-    generation = Fields(read_json(folder / "generation_config.json", optional=True), fields.origin)
-    source = fields if generation.get("eos_token_id") is None else generation
+def _stop_tokens(folders: Sequence[Path], fields: Fields) -> tuple[int, ...]:
+    source = fields
+    for folder in folders:
+        generation = read_json(folder / "generation_config.json", optional=True)
+        if generation.get("eos_token_id") is not None:
+            source = Fields(generation, fields.origin)
     value: Any = source.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in tokens):
         source.refuse("eos_token_id", "it must be a token id or a list of them")
-    return tuple(token for token in tokens if 0 <= token < config.vocab_size)
+    return tuple(tokens)

@@ -1,7 +1,8 @@
 """The shape of a decoder, whatever family it comes from."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -56,6 +57,31 @@ class Config:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    windows: tuple[int | None, ...] = ()
+    """How many positions each layer sees, its own included. Empty if none has a window."""
+    window_rotary: Rotary | None = None
+    """Takes the place of `rotary` in layers that have a window."""
+    qk_norm: bool = False
+    """Whether each head's queries and keys are normed."""
+    post_norms: bool = False
+    """Whether a block's output is normed before it joins the residual stream."""
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    """By default 1 / sqrt(head_size)."""
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    """A cap c turns x into c tanh(x / c)."""
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def frequencies(self, layer: int) -> np.ndarray | None:
+        rotary = self.window_rotary if self.window(layer) and self.window_rotary else self.rotary
+        return rotary.frequencies(self.head_size) if rotary else None
+
+    def with_layers(self, kept: Sequence[int]) -> "Config":
+        windows = tuple(map(self.window, kept))
+        return replace(self, layers=len(kept), windows=windows if any(windows) else ())
 
     @property
     def head_name(self) -> str:

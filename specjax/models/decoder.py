@@ -30,7 +30,7 @@ class Affine(nnx.Module):
 
 
 class Norm(Affine):
-    """A norm's parameters. The linear layer that follows applies it."""
+    """A norm's parameters. The operation beside it applies it."""
 
     def operation(self, config: Config) -> ops.Norm:
         return ops.Norm(config.norm, config.epsilon, _value(self.weight), _value(self.bias))
@@ -44,10 +44,13 @@ class Linear(Affine):
         x: Float[Array, "batch tokens features"],
         live: Bool[Array, "batch tokens"],
         before: ops.Norm | ops.Activation | None = None,
+        after: ops.Norm | None = None,
         residual: Array | None = None,
     ) -> Float[Array, "batch tokens outputs"]:
         weight, bias = _value(self.weight), _value(self.bias)
-        return ops.linear(x, weight, live=live, before=before, bias=bias, residual=residual)
+        return ops.linear(
+            x, weight, live=live, before=before, bias=bias, after=after, residual=residual
+        )
 
     def take(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
         return ops.take_rows(_value(self.weight), ids)
@@ -56,14 +59,22 @@ class Linear(Affine):
 class Layer(nnx.Module):
     """Attention and then a feed-forward network, each behind a norm."""
 
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        self.config = config
+    def __init__(self, config: Config, weights: Weights, index: int) -> None:
+        self.config, self.index, name = config, index, f"layers.{index}"
+
+        def optional_norm(present: bool, part: str) -> Norm | None:
+            return Norm(weights, f"{name}.{part}") if present else None
+
         self.attention_norm = Norm(weights, f"{name}.attention_norm")
         self.qkv = Linear(weights, f"{name}.qkv")
+        self.q_norm = optional_norm(config.qk_norm, "q_norm")
+        self.k_norm = optional_norm(config.qk_norm, "k_norm")
         self.output = Linear(weights, f"{name}.output")
+        self.attention_post_norm = optional_norm(config.post_norms, "attention_post_norm")
         self.mlp_norm = Norm(weights, f"{name}.mlp_norm")
         self.up = Linear(weights, f"{name}.up")
         self.down = Linear(weights, f"{name}.down")
+        self.mlp_post_norm = optional_norm(config.post_norms, "mlp_post_norm")
 
     def __call__(
         self,
@@ -72,19 +83,28 @@ class Layer(nnx.Module):
         live: Bool[Array, "batch tokens"],
         cache: Any,
     ) -> tuple[Float[Array, "batch tokens width"], Any]:
-        config = self.config
         with jax.named_scope("attention"):
-            mixed, cache = ops.attention(
-                self.qkv(x, live, before=self.attention_norm.operation(config)),
-                positions,
-                cache,
-                frequencies=config.rotary.frequencies(config.head_size) if config.rotary else None,
-                scale=config.head_size**-0.5,
-            )
-            x = self.output(mixed, live, residual=x)
+            qkv = self.qkv(x, live, before=self._norm(self.attention_norm))
+            mixed, cache = ops.attention(qkv, positions, cache, self._heads())
+            x = self.output(mixed, live, after=self._norm(self.attention_post_norm), residual=x)
         with jax.named_scope("mlp"):
-            hidden = self.up(x, live, before=self.mlp_norm.operation(config))
-            return self.down(hidden, live, before=config.activation, residual=x), cache
+            hidden = self.up(x, live, before=self._norm(self.mlp_norm))
+            after = self._norm(self.mlp_post_norm)
+            return self.down(hidden, live, self.config.activation, after, residual=x), cache
+
+    def _norm(self, norm: Norm | None) -> ops.Norm | None:
+        return None if norm is None else norm.operation(self.config)
+
+    def _heads(self) -> ops.Heads:
+        config = self.config
+        return ops.Heads(
+            scale=config.attention_scale or config.head_size**-0.5,
+            frequencies=config.frequencies(self.index),
+            window=config.window(self.index),
+            cap=config.attention_cap,
+            q_norm=self._norm(self.q_norm),
+            k_norm=self._norm(self.k_norm),
+        )
 
 
 class Decoder(nnx.Module):
@@ -94,7 +114,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.embedding = Linear(weights, "embedding")
         self.positions = None if config.rotary else Linear(weights, "positions")
-        self.layers = nnx.List(Layer(config, weights, f"layers.{i}") for i in range(config.layers))
+        self.layers = nnx.List(Layer(config, weights, i) for i in range(config.layers))
         self.norm = Norm(weights, "norm")
         self.head = None if config.tied else Linear(weights, "head")
 
@@ -110,7 +130,7 @@ class Decoder(nnx.Module):
         With `remat`, a backward pass computes each layer again instead of storing its values.
         """
         live = positions < ops.PADDING
-        x = self.embedding.take(tokens)
+        x = self.embedding.take(tokens) * self.config.embedding_scale
         stream = [x if self.positions is None else x + self.positions.take(positions)]
         updated = []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
@@ -132,4 +152,5 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "*tokens vocab"]:
         """The output head, or some of its rows, on the stream that left the last layer."""
         head = self.head_weight if head is None else head
-        return ops.linear(x, head, live=live, before=self.norm.operation(self.config))
+        logits = ops.linear(x, head, live=live, before=self.norm.operation(self.config))
+        return ops.soft_cap(logits, self.config.logit_cap)

@@ -11,14 +11,13 @@ from huggingface_hub import utils as hub_utils
 from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 
 from specjax.errors import ModelError, OptionError
+from specjax.text.loading import FILES as TOKENIZER_FILES
 
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
+    "adapter_config.json",
+    *TOKENIZER_FILES,
     "draft_vocab.json",
     "model.safetensors.index.json",
 )

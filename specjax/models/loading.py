@@ -29,7 +29,8 @@ def load(
     """Loads a model and its tokenizer.
 
     Args:
-        name: A Hugging Face hub id, or a folder with config.json and safetensors.
+        name: A Hugging Face hub id, or a folder with config.json and safetensors. A PEFT LoRA
+            adapter is merged into its base.
         dtype: "float32", "bfloat16" or "float16". By default the checkpoint's own.
         quantize: "int8" rounds the matrices to 8 bits.
         revision: A branch, tag or commit on the hub.

@@ -38,13 +38,17 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class Description:
-    """What is known of a checkpoint before its weights are read."""
+    """What is known of a checkpoint before its weights are read.
 
-    name: str
+    Where it came from takes no part in equality, so checkpoints of one shape share their programs.
+    """
+
+    name: str = field(compare=False)
     config: Config
     tokenizer: Tokenizer | None
     stop_tokens: tuple[int, ...]
-    folder: Path = field(compare=False)
+    folders: tuple[Path, ...] = field(compare=False)
+    """The checkpoint's, and then its adapter's if it has one."""
 
     @property
     def vocab_size(self) -> int:

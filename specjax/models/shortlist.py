@@ -51,7 +51,7 @@ def for_drafting(model: Model) -> Model:
 
 def read_shortlist(description: Description) -> np.ndarray | None:
     """The kept ids in order, if the checkpoint has a list."""
-    if not (path := description.folder / FILE).exists():
+    if not (path := description.folders[-1] / FILE).exists():
         return None
     document = read_json(path)
     check_version(path, document.get("version"), FORMAT_VERSION)

@@ -2,10 +2,10 @@
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,19 @@ from specjax.errors import ModelError
 from specjax.files import read_json
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+class Tensor(Protocol):
+    """A tensor whose values are not in memory yet."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def read(self) -> Callable[[], np.ndarray]: ...
 
 
 class Stored(NamedTuple):
@@ -41,6 +54,10 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model.safetensors*"))
+
+
 def list_tensors(paths: Sequence[Path]) -> list[Stored]:
     """Reads the files' headers, which also shows whether the files are whole."""
     tensors = []
@@ -52,7 +69,7 @@ def list_tensors(paths: Sequence[Path]) -> list[Stored]:
     return tensors
 
 
-def main_dtype(tensors: Sequence[Stored]) -> str:
+def main_dtype(tensors: Sequence[Tensor]) -> str:
     """The dtype of most of the weights."""
     sizes: collections.Counter[str] = collections.Counter()
     for tensor in tensors:

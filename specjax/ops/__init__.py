@@ -3,13 +3,15 @@
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import PADDING, KeyValues, Segments, attention, empty_cache
-from specjax.ops.linear import Activation, Norm, linear, take_rows, unpack
+from specjax.ops.attention import PADDING, Heads, KeyValues, Segments, attention, empty_cache
+from specjax.ops.linear import linear, take_rows, unpack
+from specjax.ops.pointwise import Activation, Norm, soft_cap
 from specjax.ops.weights import Packed, Quantized, Weight, prepare
 
 __all__ = [
     "PADDING",
     "Activation",
+    "Heads",
     "KeyValues",
     "Norm",
     "Packed",
@@ -20,6 +22,7 @@ __all__ = [
     "empty_cache",
     "linear",
     "prepare",
+    "soft_cap",
     "take_rows",
     "unpack",
 ]

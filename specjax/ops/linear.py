@@ -1,10 +1,8 @@
-"""A linear layer, together with the norm or activation before it and the residual after it.
+"""A linear layer, together with the norm or activation before it and the norm and residual after.
 
 They are one operation so that a decoder layer is five calls to the CPU kernels, and so that no
 reduction is left to XLA, whose sums differ in their last bit between one row and several.
 """
-
-from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.ops import native, xla
+from specjax.ops.pointwise import GATED, Activation, Norm, apply
 from specjax.ops.weights import Packed, Quantized, Weight
 
-Activation = Literal["swiglu", "gelu"]
-
-_PROLOGUES = (None, "rms", "layer", "swiglu", "gelu")  # Prologue in kernels.h
-
-
-class Norm(NamedTuple):
-    """RMSNorm, or LayerNorm, which also subtracts the mean."""
-
-    kind: Literal["rms", "layer"]
-    epsilon: float
-    scale: Array
-    bias: Array | None = None
+_PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
 
 
 def linear(
@@ -35,19 +23,19 @@ def linear(
     live: Bool[Array, "*rows"],
     before: Norm | Activation | None = None,
     bias: Float[Array, " outputs"] | None = None,
+    after: Norm | None = None,
     residual: Float[Array, "*rows outputs"] | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    """residual + before(x) @ weight.T + bias, in float32.
+    """residual + after(before(x) @ weight.T + bias), in float32.
 
-    "swiglu" takes the gates and then the values, so twice the weight's inputs. Rows that are not
-    live cost the kernels nothing, and their results are unspecified.
+    Rows that are not live cost the kernels nothing, and their results are unspecified.
     """
     if isinstance(weight, Packed):
-        return _native_linear(x, weight, live, before, bias, residual)
-    y = xla.multiply(_apply(before, x), weight)
+        return _native_linear(x, weight, live, before, bias, after, residual)
+    y = xla.multiply(apply(before, x), weight)
     if bias is not None:
         y += jnp.broadcast_to(bias.astype(y.dtype), y.shape)
-    return y if residual is None else residual + y
+    return apply(after, y) if residual is None else residual + apply(after, y)
 
 
 def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
@@ -68,42 +56,26 @@ def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inp
     return xla.take(weight, ids).astype(jnp.float32)
 
 
-def _apply(before: Norm | Activation | None, x: Array) -> Array:
-    if before is None:
-        return x
-    if isinstance(before, Norm):
-        return _normalize(before, x)
-    if before == "gelu":
-        return jax.nn.gelu(x, approximate=True)
-    gates, values = jnp.split(x, 2, axis=-1)
-    return jax.nn.silu(gates) * values
-
-
-def _normalize(norm: Norm, x: Array) -> Array:
-    if norm.kind == "layer":
-        x -= x.mean(-1, keepdims=True)
-    x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + norm.epsilon)
-    x *= jnp.broadcast_to(norm.scale.astype(x.dtype), x.shape)
-    return x if norm.bias is None else x + jnp.broadcast_to(norm.bias.astype(x.dtype), x.shape)
-
-
 def _native_linear(
     x: Array,
     weight: Packed,
     live: Array,
     before: Norm | Activation | None,
     bias: Array | None,
+    after: Norm | None,
     residual: Array | None,
 ) -> Array:
     outputs, inputs = weight.shape
     norm = before if isinstance(before, Norm) else None
     prologue = before.kind if isinstance(before, Norm) else before
     norm_scale, norm_bias = (norm.scale, norm.bias) if norm else (None, None)
+    after_scale, after_epsilon = native.rms_operands(after)
     native.check_shapes(
-        (x, (*live.shape, 2 * inputs if prologue == "swiglu" else inputs)),
+        (x, (*live.shape, 2 * inputs if prologue in GATED else inputs)),
         (norm_scale, (inputs,)),
         (norm_bias, (inputs,)),
         (bias, (outputs,)),
+        (after_scale, (outputs,)),
         (residual, (*live.shape, outputs)),
     )
     result = jax.ShapeDtypeStruct((*live.shape, outputs), jnp.float32)
@@ -111,12 +83,13 @@ def _native_linear(
         native.operand(x),
         live,
         weight.panels,
-        *map(native.operand, (weight.scales, norm_scale, norm_bias, bias, residual)),
+        *map(native.operand, (weight.scales, norm_scale, norm_bias, bias, after_scale, residual)),
         isa=weight.isa,
         format=native.format_code(weight.panels.dtype),
         inputs=np.int64(inputs),
         prologue=np.int32(_PROLOGUES.index(prologue)),
         epsilon=np.float32(norm.epsilon if norm else 0),
+        after_epsilon=after_epsilon,
     )
 
 

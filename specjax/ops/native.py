@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from specjax.errors import OptionError
 from specjax.machine import usable_cores
+from specjax.ops.pointwise import Norm
 
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
 
@@ -80,6 +81,15 @@ def format_code(dtype: DTypeLike) -> np.int32:
 def operand(array: jax.Array | None) -> jax.Array:
     """A float32 operand, where an empty one stands for None."""
     return jnp.zeros(0, jnp.float32) if array is None else array.astype(jnp.float32)
+
+
+def rms_operands(norm: Norm | None) -> tuple[jax.Array | None, np.float32]:
+    """The scale and epsilon of a norm, where the kernels have only the plain RMSNorm."""
+    if norm is None:
+        return None, np.float32(0)
+    if norm.kind != "rms" or norm.bias is not None:
+        raise ValueError("The kernels take only an RMSNorm without a bias here.")
+    return norm.scale, np.float32(norm.epsilon)
 
 
 def check_shapes(*expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:

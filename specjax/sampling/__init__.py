@@ -1,7 +1,17 @@
 """From logits to tokens: the options, the distribution they define, and the noise."""
 
+from specjax.sampling.adjust import History, adjust
 from specjax.sampling.distribution import distribution, draw
 from specjax.sampling.keys import Keys, Purpose
 from specjax.sampling.options import DEFAULT_NUM_DRAFT, Options
 
-__all__ = ["DEFAULT_NUM_DRAFT", "Keys", "Options", "Purpose", "distribution", "draw"]
+__all__ = [
+    "DEFAULT_NUM_DRAFT",
+    "History",
+    "Keys",
+    "Options",
+    "Purpose",
+    "adjust",
+    "distribution",
+    "draw",
+]

@@ -13,7 +13,7 @@ Logits = Float[Array, "batch slots vocab"]
 
 
 def distribution(logits: Logits, options: Options) -> Float[Array, "batch slots vocab"]:
-    """Probabilities after temperature, top-k and top-p, for options with a value in each row.
+    """Probabilities after temperature, top-k, top-p and min-p, for options with rows.
 
     Temperature 0 gives the limit: all the mass on the first of the likeliest tokens. A row's
     result does not depend on the others; the branches only skip work that no row needs.
@@ -63,13 +63,14 @@ def _first_largest(logits: Logits) -> Int[Array, "batch slots"]:
 
 
 def _sampling_distribution(logits: Logits, options: Options) -> Logits:
-    temperature, top_k, top_p = (
-        x[:, None, None] for x in (options.temperature, options.top_k, options.top_p)
+    temperature, top_k, top_p, min_p = (
+        x[:, None, None] for x in (options.temperature, options.top_k, options.top_p, options.min_p)
     )
     gaps = logits - logits.max(-1, keepdims=True)
     weights = jnp.exp(gaps / jnp.where(temperature > 0, temperature, 1))
     weights = _keep(logits, weights, top_k > 0, jnp.ones_like(weights), top_k)
     weights = _keep(logits, weights, top_p < 1, weights, top_p * weights.sum(-1, keepdims=True))
+    weights = jnp.where(weights < min_p, 0, weights)  # the likeliest has weight 1
     return weights / weights.sum(-1, keepdims=True)
 
 

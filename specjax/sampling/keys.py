@@ -12,6 +12,8 @@ class Purpose(IntEnum):
 
     DRAFT = 0
     VERIFY = 1
+    POSITION = 2
+    """Shared on purpose by draft and target, and by every round that reaches the position."""
 
 
 class Keys(NamedTuple):

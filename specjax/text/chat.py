@@ -8,20 +8,32 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from specjax.errors import ModelError, PromptError
+from specjax.errors import ModelError, OptionError, PromptError
 
 Messages = Sequence[Mapping[str, Any]]
 
 
-def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+def as_chat(prompt: str | Messages) -> Messages:
+    """Text as a user's message."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def render(
+    templates: Mapping[str, str], messages: Messages, special: Mapping[str, str], arguments: Any
+) -> str:
     """The conversation as text, ending where the assistant's reply begins."""
     check_messages(messages)
-    compiled = _compile(template)
-    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+    if not isinstance(arguments := {} if arguments is None else arguments, Mapping):
+        raise OptionError(f"template_args must be a dict, not {arguments!r:.80}.")
+    with_tools = arguments.get("tools") is not None and "tool_use" in templates
+    compiled, variables = _compile(templates["tool_use" if with_tools else "default"])
+    _check_arguments(arguments, variables - {"messages"})
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special}
     try:
-        return compiled.render({**defaults, **variables, "messages": list(map(_flat, messages))})
+        return compiled.render({**defaults, **arguments, "messages": list(map(_flat, messages))})
     except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError) as error:
         raise PromptError(f"The model's chat template refused the messages: {error}") from error
 
@@ -35,6 +47,19 @@ def check_messages(messages: Messages) -> None:
             raise PromptError(f"Message {number} needs text as its 'content': {message!r:.80}")
     if not any(message.get("content") for message in messages):
         raise PromptError("The prompt is empty. Give at least one message with some content.")
+
+
+def _check_arguments(arguments: Mapping[str, Any], variables: set[str]) -> None:
+    for name, value in arguments.items():
+        if name not in variables and value is not None:
+            raise OptionError(
+                f"The model's chat template would ignore {name!r} in template_args. "
+                f"It reads only: {', '.join(sorted(variables)) or 'the messages'}."
+            )
+    for name in "tools", "documents":
+        items = arguments.get(name) or []
+        if not isinstance(items, list | tuple) or not all(isinstance(x, Mapping) for x in items):
+            raise OptionError(f"{name} must be a list of dicts, not {items!r:.80}.")
 
 
 def _flat(message: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -57,7 +82,8 @@ class _Generation(jinja2.ext.Extension):
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
+def _compile(template: str) -> tuple[jinja2.Template, set[str]]:
+    """The template, and the variables that it reads."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
     )
@@ -65,7 +91,9 @@ def _compile(template: str) -> jinja2.Template:
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
-        return environment.from_string(template)
+        tree = environment.parse(template)
+        variables = jinja2.meta.find_undeclared_variables(tree)
+        return environment.from_string(template), variables
     except jinja2.TemplateSyntaxError as error:
         raise ModelError(
             f"The model's chat template is not valid (line {error.lineno}: {error.message}). "

@@ -4,24 +4,24 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from specjax.errors import ModelError, PromptError
-from specjax.files import read_json, read_text
+from specjax.errors import PromptError
 from specjax.text import chat
 
 
 class Tokenizer:
     """Text to ids and back. Two that were read from the same contents are equal."""
 
-    def __init__(self, definition: str, template: str | None, special: Mapping[str, str]) -> None:
+    def __init__(
+        self, definition: str, templates: Mapping[str, str], special: Mapping[str, str]
+    ) -> None:
         self._tokenizer = _build(definition)
-        self._special = dict(special)
-        self.digest = hashlib.sha256(f"{definition}{template}{special}".encode()).digest()
-        self.chat_template = template
+        self._templates, self._special = dict(templates), dict(special)
+        self.digest = hashlib.sha256(f"{definition}{templates}{special}".encode()).digest()
+        self.chat_template = templates.get("default")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self.digest == other.digest
@@ -29,13 +29,15 @@ class Tokenizer:
     def __hash__(self) -> int:
         return hash(self.digest)
 
-    def encode(self, prompt: str | chat.Messages) -> list[int]:
+    def encode(
+        self, prompt: str | chat.Messages, template_args: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The ids of raw text, or of messages under the chat template."""
         if isinstance(prompt, str):
             return self._encode(prompt, add_special_tokens=True)
         if self.chat_template is None:
             raise PromptError("This model has no chat template. Give the prompt as a string.")
-        text = chat.render(self.chat_template, prompt, self._special)
+        text = chat.render(self._templates, prompt, self._special, template_args)
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -116,38 +118,3 @@ def _stepper(tokenizer: Any) -> Callable[[int], str | None]:
         return tokenizer.decode_stream(skip_special_tokens=False).step
     decoders: Any = tokenizers.decoders
     return functools.partial(decoders.DecodeStream(skip_special_tokens=False).step, tokenizer)
-
-
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """The tokenizer in a checkpoint's folder, if it has one."""
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        return None
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json(folder / "tokenizer_config.json", optional=True)
-    arguments = read_text(path), _template(folder, settings), _special_tokens(settings)
-    try:
-        return Tokenizer(*arguments)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise ModelError(f"{path} is damaged ({error}). Download or copy it again.") from error
-
-
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    template = settings.get("chat_template")
-    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
-        template = {entry.get("name"): entry.get("template") for entry in template}
-    template = template.get("default") if isinstance(template, dict) else template
-    if not isinstance(template, str | None):
-        raise ModelError(f"The chat_template in {folder} is not text. Mend tokenizer_config.json.")
-    return template
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in sorted(settings.items())
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}

@@ -16,7 +16,7 @@ class Evidence(NamedTuple):
     """The distribution that each token was really drawn from; all zeros where there is none."""
     target_probs: Float[Array, "k+1 vocab"]
     target_logits: Float[Array, "k+1 vocab"]
-    """Before temperature, top-k and top-p."""
+    """After the bias, penalties and minimum length, but before temperature and filters."""
 
 
 class Verdict(NamedTuple):

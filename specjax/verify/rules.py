@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import OptionError
 from specjax.sampling import Keys, Purpose, draw
+from specjax.verify.coupled import Coupled
 from specjax.verify.exact import block, rejection
 from specjax.verify.protocol import Evidence, Verdict, Verifier
 
@@ -28,7 +29,11 @@ class Rule:
         return Verdict(*self.judge(keys.key(Purpose.VERIFY), *arrays))
 
 
-_NAMED = {"block": Rule(block, exact=True), "rejection": Rule(rejection, exact=True)}
+_NAMED: dict[str, Verifier] = {
+    "block": Rule(block, exact=True),
+    "rejection": Rule(rejection, exact=True),
+    "coupled": Coupled(),
+}
 
 
 def verifier(choice: object) -> Verifier:
@@ -40,6 +45,6 @@ def verifier(choice: object) -> Verifier:
     if isinstance(choice, Verifier):
         return choice
     for name, rule in _NAMED.items():
-        if choice is rule.judge or (isinstance(choice, str) and choice == name):
+        if choice is getattr(rule, "judge", rule) or (isinstance(choice, str) and choice == name):
             return rule
     raise OptionError(f"verifier must be {', '.join(_NAMED)} or a Verifier, not {choice!r}.")

@@ -1,28 +1,22 @@
+import dataclasses
+import functools
+import io
 import json
 import re
 import subprocess
 import sys
 
 import pytest
+import typer
 
 import specjax
-from specjax.cli import main, pair
+from specjax.cli import pair
+from specjax.cli.flags import Decoding
+from specjax.cli.printing import print_stream
+from specjax.generation.settings import Settings
 from tests.support import checkpoints
 
 KEYS = {"speedup", "plain_tokens_per_second", "tokens_per_second", "tokens_per_round", "identical"}
-
-
-@pytest.fixture
-def run(capsys, folders):
-    def run(command, *arguments, status=0):
-        models = "--target", folders["llama"], "--draft", folders["near"]
-        with pytest.raises(SystemExit) as stopped:
-            main([command, *map(str, (*models, "--max-new-tokens", 20, *arguments))])
-        output = capsys.readouterr()
-        assert stopped.value.code == status, output.err
-        return output
-
-    return run
 
 
 def test_generate_prints_the_text_and_the_comparison(run, tiny):
@@ -39,6 +33,43 @@ def test_raw_skips_the_template_and_json_is_all_of_standard_output(run, tiny):
     assert document["tokens"] == specjax.generate(tiny("llama"), "Hi", max_new_tokens=20).tokens
     assert document["stats"]["prompt_tokens"] == 2
     assert "int8" in output.err
+
+
+def test_every_option_is_a_flag(run, tiny):
+    options = {"temperature": 1.5, "seed": 3, "min_p": 0.02, "min_new_tokens": 5}
+    options |= {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": -1.0}
+    options |= {"verifier": "coupled", "top_logprobs": 2, "stop": "zz"}
+    flags = [x for name, value in options.items() for x in ("--" + name.replace("_", "-"), value)]
+    flags += ["--logit-bias", "65=3", "--logit-bias", "66=-inf", "--draft", "lookup"]
+    document = json.loads(run("generate", "--raw", "--json", "--compare", *flags, "Hi").out)
+    bias = {65: 3, 66: -float("inf")}
+    out = specjax.generate(tiny("llama"), "Hi", max_new_tokens=20, logit_bias=bias, **options)
+    assert (document["tokens"], document["identical"]) == (out.tokens, True)
+    assert len(document["top_logprobs"][0]) == 2
+    every = {field.name for field in dataclasses.fields(Decoding)}
+    assert every == Settings.__annotations__.keys() - {"draft", "cache"}
+
+
+def test_a_chat_goes_on_from_its_cache(run, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\nAnd then?\n"))
+    output = run("generate", "--chat", "Hi")
+    chat = [{"role": "user", "content": "Hi"}]
+    first = specjax.generate(tiny("llama"), chat, max_new_tokens=20).text
+    chat += [{"role": "assistant", "content": first}, {"role": "user", "content": "And then?"}]
+    second = specjax.generate(tiny("llama"), chat, max_new_tokens=20).text
+    assert output.out == f"{first}\n\n{second}\n\n"
+    cached = [int(count) for count in re.findall(r"(\d+) of \d+ prompt tokens", output.err)]
+    assert cached[0] == 0 < cached[1]
+
+
+def test_drafts_and_corrections_have_their_colours(tiny, capsys):
+    pieces = [
+        specjax.Piece(text="a", tokens=list(b"abc"), drafted=4, accepted=2),
+        specjax.Piece(text="bcde", tokens=list(b"de"), drafted=1, accepted=1, completion="whole"),
+    ]
+    print_stream(pieces, tiny("llama").tokenizer)
+    green, red = (functools.partial(typer.style, fg=colour) for colour in ("green", "red"))
+    assert capsys.readouterr().out == f"{green('a')}{green('b')}{red('c')}{green('d')}e\n\n"
 
 
 def test_bench_reads_spec_bench_and_reports_by_task(run, tmp_path):
@@ -66,6 +97,14 @@ def test_bench_has_prompts_of_its_own(run, tiny):
         (["generate", "x" * 600], "context of 512"),
         (["generate", "--top-p", "2", "Hi"], "top_p"),
         (["generate", "--verifier", "best", "Hi"], "verifier"),
+        (["generate", "--logit-bias", "five", "Hi"], "ID=AMOUNT"),
+        (["generate", "--logit-bias", "999=1", "Hi"], "id 999"),
+        (["generate", "--template-args", '{"tools": []}', "Hi"], "would ignore 'tools'"),
+        (["generate", "--top-logprobs", "2", "Hi"], "needs --json"),
+        (["generate"], "Give a prompt"),
+        (["generate", "--chat", "--raw"], "cannot be used with --raw"),
+        (["generate", "--prompts", "long.txt"], "needs --out"),
+        (["generate", "--prompts", "long.txt", "--out", "o"], "long.txt, line 2: .*context"),
         (["generate", "--quantize", "int4", "Hi"], "--quantize"),
         (["generate", "--target", "./nowhere", "Hi"], "no folder"),
         (["generate", "--draft", "other", "Hi"], "tokenizers differ"),

@@ -21,19 +21,6 @@ def shapes_of_state(target, draft, options, rows=3):
     return jax.eval_shape(start)
 
 
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_new_values_compile_nothing(tiny, compilations):
     target, draft = tiny("llama"), tiny("near")
     specjax.generate(target, "Hi", draft=draft, num_draft=7, max_new_tokens=4)
@@ -43,8 +30,21 @@ def test_new_values_compile_nothing(tiny, compilations):
         {"temperature": 0.7, "seed": 1},
         {"temperature": 1, "top_k": 5, "top_p": 0.9},
         {"max_new_tokens": 300, "stop_tokens": [1, 2, 3]},
+        {"min_p": 0.1, "min_new_tokens": 3, "logit_bias": {1: -2.0, 7: 3.0}, "stop": "ab"},
+        {"repetition_penalty": 1.2, "presence_penalty": 0.1, "frequency_penalty": 0.3},
     ]:
         specjax.generate(target, "A longer prompt. " * 10, draft=draft, num_draft=7, **options)
+    specjax.generate(tiny("far"), "Other weights", draft=target, num_draft=7)
+    assert not compilations
+
+
+def test_many_prompts_of_many_lengths_share_their_programs(tiny, compilations):
+    random, options = np.random.default_rng(0), {"draft": "lookup", "max_new_tokens": 3}
+    prompts = [random.integers(256, size=random.integers(1, 100)) for _ in range(1000)]
+    specjax.generate_batch(tiny("llama"), prompts[:8], **options)
+    assert len(compilations) <= 3
+    compilations.clear()
+    assert len(specjax.generate_batch(tiny("llama"), prompts, **options)) == 1000
     assert not compilations
 
 
@@ -67,8 +67,8 @@ def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_round_exports_for_accelerators(tiny, platform):
-    target = tiny("llama", "jax", dtype="bfloat16")
-    draft, options = tiny("gpt2", "jax", quantize="int8"), Options().for_rows(3)
+    target, options = tiny("gemma", "jax", dtype="bfloat16"), Options().for_rows(3)
+    draft = specjax.draft.drafter([tiny("gpt2", "jax", quantize="int8"), "lookup"], target)
     arguments = target, draft, BLOCK, options, shapes_of_state(target, draft, options)
     exported = jax.export.export(jax.jit(specjax.step), platforms=[platform])(*arguments)
     assert exported.platforms == (platform,)

@@ -6,51 +6,46 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from specjax import Options, verify
-from specjax.sampling import Purpose, draw
+from specjax import draft, testing, verify
+from specjax.sampling import Keys, Purpose, draw
+from specjax.testing.table import Table, random_table
+from specjax.testing.verifiers import LENGTH, PROMPT, sample
 from tests.support import laws
-from tests.support.rollout import repeated, rollout
-from tests.support.table import Table, random_table
 
-PROMPT, LENGTH, ROWS = [1, 2], 6, 60_000
 TARGET = random_table(0, vocab=3)
 DRAFT = Table(TARGET.logits + 0.8 * random_table(1, vocab=3).logits)
 
 
-def sample(verifier, draft=DRAFT, **settings):
-    options = Options(max_new_tokens=LENGTH, num_draft=4, **settings)
-    prompts = repeated(PROMPT, ROWS)
-    return rollout(jax.random.key(0), TARGET, draft, verifier, options, *prompts, capacity=8)
+def fit(name, drafter):
+    tokens = sample(TARGET, drafter, verify.verifier(name), temperature=1.0).tokens
+    law = laws.joint_law(TARGET, PROMPT, LENGTH, temperature=1.0)
+    return laws.p_value(tokens[:, len(PROMPT) :], law)
 
 
-def fit(verifier, draft=DRAFT, **settings):
-    tokens = sample(verifier, draft, **settings).tokens[:, len(PROMPT) :]
-    return laws.p_value(tokens, laws.joint_law(TARGET, PROMPT, LENGTH, **settings))
-
-
-@pytest.mark.parametrize("name", ["rejection", "block"])
-@pytest.mark.parametrize("filters", [(1.0, 0, 1.0), (0.7, 2, 1.0), (1.5, 0, 0.8), (2.0, 2, 0.6)])
-def test_the_joint_law_is_the_targets(name, filters):
-    settings = dict(zip(["temperature", "top_k", "top_p"], filters, strict=True))
-    assert fit(verify.verifier(name), **settings) > laws.LEVEL
+@pytest.mark.parametrize("name", ["rejection", "block", "coupled"])
+def test_the_joint_law_is_the_targets(name):
+    testing.check_verifier(name)
 
 
 def test_plain_decoding_has_it_too():
-    assert fit(verify.verifier("block"), draft=None, temperature=1.0) > laws.LEVEL
+    assert fit("block", None) > laws.LEVEL
 
 
-@pytest.mark.parametrize("name", ["rejection", "block"])
+def test_so_has_a_draft_that_is_sometimes_looked_up():
+    assert fit("block", draft.drafter([DRAFT, draft.Lookup(2)], TARGET)) > laws.LEVEL
+
+
+@pytest.mark.parametrize("name", ["rejection", "block", "coupled"])
 def test_a_draft_that_sometimes_gives_nan_leaves_it_unchanged(name):
-    draft = Table(DRAFT.logits.at[:, 0, 1].set(jnp.nan))
-    assert fit(verify.verifier(name), draft, temperature=1.0, top_k=0, top_p=1.0) > laws.LEVEL
+    assert fit(name, Table(DRAFT.logits.at[:, 0, 1].set(jnp.nan))) > laws.LEVEL
 
 
-def test_block_needs_fewer_rounds():
-    block, rejection = (
-        sample(verify.verifier(name), temperature=1.0).counts.rounds.mean()
-        for name in ("block", "rejection")
+def test_block_needs_the_fewest_rounds():
+    block, rejection, coupled = (
+        sample(TARGET, DRAFT, verify.verifier(name), temperature=1.0).counts.rounds.mean()
+        for name in ("block", "rejection", "coupled")
     )
-    assert block < rejection
+    assert block < rejection < coupled
 
 
 def forgets_the_residual(key, tokens, q, p):
@@ -70,13 +65,22 @@ class SharesItsNoise(verify.Rule):
         return (jnp.cumsum(probs)[:-1] < jax.random.uniform(test_key, (4,))[slot]).sum()
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class OneNoiseForAll(type(verify.verifier("coupled"))):
+    def draw(self, keys, slot, probs):
+        return super().draw(Keys(keys.row, 0), 0, probs)
+
+
 @pytest.mark.parametrize(
     "wrong",
     [
-        verify.Rule(forgets_the_residual),
-        verify.Rule(slightly_lenient),
-        SharesItsNoise(verify.rejection),
+        verify.Rule(forgets_the_residual, exact=True),
+        verify.Rule(slightly_lenient, exact=True),
+        SharesItsNoise(verify.rejection, exact=True),
+        OneNoiseForAll(),
     ],
 )
 def test_a_wrong_sampler_fails(wrong):
-    assert fit(wrong, temperature=1.0) < laws.LEVEL
+    with pytest.raises(AssertionError, match="do not have the target's distribution"):
+        testing.check_verifier(wrong)

@@ -6,8 +6,9 @@ import pytest
 
 import specjax
 from specjax import Options, Status, verify
+from specjax.testing.table import random_table
 from tests.support.rollout import logits_of, repeated, rollout
-from tests.support.table import counter, random_table
+from tests.support.table import counter
 
 KEY, BLOCK = jax.random.key(0), verify.verifier("block")
 step = jax.jit(specjax.step)

@@ -136,7 +136,7 @@ def test_the_layer_that_does_nothing_is_the_one_cut(tmp_path, idle):
     checkpoints.edit_tensors(checkpoints.write_llama(tmp_path), silence)
     model = specjax.load(tmp_path)
     tokens = np.array([1, 2, *specjax.generate(model, [1, 2], max_new_tokens=40).tokens])
-    cut = surgery.cut_layers(model, 1, [Sample(tokens, 2)])
+    cut = surgery.select_layers(model, surgery.choose_layers(model, 1, [Sample(tokens, 2)]))
     np.testing.assert_allclose(logits_of(cut, tokens), logits_of(model, tokens), atol=1e-5)
 
 

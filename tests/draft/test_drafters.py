@@ -7,8 +7,9 @@ import pytest
 
 import specjax
 from specjax.draft import Proposal
+from specjax.testing.table import Table
 from tests.support import checkpoints
-from tests.support.table import Table, counter
+from tests.support.table import counter
 
 
 @jax.tree_util.register_dataclass

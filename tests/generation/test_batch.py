@@ -2,8 +2,9 @@ import numpy as np
 
 import specjax
 from specjax import PerPrompt
-from specjax.generation.job import Job
-from tests.support.table import counter, random_table
+from specjax.generation.api import checked_job
+from specjax.testing.table import random_table
+from tests.support.table import counter
 
 TARGET, DRAFT = random_table(0), random_table(1)
 SAMPLED = {"draft": DRAFT, "temperature": 1.0, "max_new_tokens": 30}
@@ -58,7 +59,7 @@ def test_calls_without_a_seed_differ():
 
 
 def test_a_finished_row_is_refilled_while_another_runs():
-    job = Job(counter(), [[0]] * 4, 2, {"max_new_tokens": PerPrompt([12, 2, 2, 2])})
+    job = checked_job(counter(), [[0]] * 4, 2, {"max_new_tokens": PerPrompt([12, 2, 2, 2])})
     assert [index for index, piece in job.run(rounds=16) if piece.completion] == [1, 2, 3, 0]
 
 

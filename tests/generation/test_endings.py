@@ -2,7 +2,8 @@ import jax.numpy as jnp
 import pytest
 
 import specjax
-from tests.support.table import Table, counter
+from specjax.testing.table import Table
+from tests.support.table import counter
 
 MODEL, K = counter(), 4
 

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import specjax
+from specjax.text.stops import StopStrings
 from specjax.text.tokenizer import Tokenizer
 from tests.support.checkpoints import END, VOCAB
 
@@ -40,6 +41,34 @@ def test_a_character_is_never_split(reciter, num_draft):
     assert [t for piece in pieces for t in piece.tokens] == whole.tokens == [*TEXT.encode(), END]
     assert len(pieces) == whole.stats.rounds
     assert not any(piece.completion for piece in pieces[:-1])
+
+
+@pytest.mark.parametrize("num_draft", [0, 4])
+@pytest.mark.parametrize(
+    ("options", "text", "read"),
+    [
+        ({"stop": "好"}, "你", "你好"),
+        ({"stop": ["café", " 🦜 c"]}, "你好", "你好 🦜 c"),
+        ({"stop": ["ca", "a"]}, "你好 🦜 ", "你好 🦜 ca"),
+        ({"stop": " ", "min_new_tokens": 7}, "你好 🦜", "你好 🦜 "),
+        ({"stop": "🦜", "max_new_tokens": 7}, "你好 ", "你好 "),
+        ({"stop": " c", "max_new_tokens": 12}, "你好 🦜 ", "你好 🦜 "),
+    ],
+)
+def test_stop_strings(reciter, num_draft, options, text, read):
+    pieces = list(specjax.stream(reciter, "x", draft=reciter, num_draft=num_draft, **options))
+    whole = pieces[-1].completion
+    assert "".join(piece.text for piece in pieces) == whole.text == text
+    assert [t for piece in pieces for t in piece.tokens] == whole.tokens == list(read.encode())
+    assert len(whole.logprobs) == len(whole.sampling_logprobs) == len(whole.tokens)
+    assert whole.finish_reason == ("length" if text == read else "stop")
+    assert whole.stats.accepted == sum(piece.accepted for piece in pieces) <= len(whole.tokens)
+
+
+def test_a_stop_string_inside_a_token():
+    stops = StopStrings(["lo w"])
+    assert [stops.push("hel"), stops.push("low l"), stops.push("o world")] == ["he", "llow ", ""]
+    assert stops.found
 
 
 def test_a_character_cut_by_the_budget_is_marked(reciter):

@@ -1,29 +1,16 @@
-"""Against transformers, on real checkpoints and on tiny ones that it writes."""
+"""Against transformers, on real checkpoints."""
 
 import numpy as np
 import pytest
 
 import specjax
+from tests.support.reference import reference_logits
 from tests.support.rollout import logits_of
 
 pytestmark = pytest.mark.real
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "Why is the sky blue? 你好 🦜"}]
-LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    import transformers
-
-    return transformers
-
-
-def reference_logits(model, tokens):
-    import torch
-
-    return model.eval()(torch.tensor([tokens])).logits[0].detach().numpy()
 
 
 @pytest.mark.parametrize(("name", "prompt"), [(SMOL, CHAT), ("gpt2", "The capital of France is")])
@@ -47,32 +34,6 @@ def test_logits_and_greedy_text(transformers, backend, name, prompt):
     np.testing.assert_allclose(
         logits_of(model, whole), reference_logits(reference, whole), atol=2e-3
     )
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {
-            "rope_parameters": LLAMA_3
-            | {"rope_theta": 500.0, "original_max_position_embeddings": 32}
-        },
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "tie_word_embeddings": True},
-    ],
-)
-def test_variants_of_llama(transformers, backend, tmp_path, changes):
-    transformers.set_seed(0)
-    sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(
-        **sizes, num_attention_heads=4, num_key_value_heads=2, **changes
-    )
-    reference = transformers.LlamaForCausalLM(config)
-    for parameter in reference.parameters():
-        parameter.data.normal_(0, 0.3)
-    reference.save_pretrained(tmp_path, max_shard_size="100KB")
-    tokens = list(range(100))
-    found = logits_of(specjax.load(tmp_path, backend=backend), tokens)
-    np.testing.assert_allclose(found, reference_logits(reference, tokens), atol=1e-4)
 
 
 @pytest.mark.parametrize(

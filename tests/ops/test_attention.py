@@ -7,12 +7,12 @@ from specjax import ops
 HEADS, KV_HEADS = 6, 2
 
 
-def attend(backend, qkv, positions, cache=None, dtype="float32", capacity=301):
+def attend(backend, qkv, positions, cache=None, dtype="float32", capacity=301, **heads):
     size = qkv.shape[-1] // (HEADS + 2 * KV_HEADS)
     cache = cache or ops.empty_cache(len(qkv), KV_HEADS, capacity, size, dtype, backend)
     frequencies = (100 ** -np.linspace(0, 1, size // 2)).astype(np.float32)
     qkv, positions = jnp.asarray(qkv), jnp.asarray(positions)
-    return ops.attention(qkv, positions, cache, frequencies=frequencies, scale=size**-0.5)
+    return ops.attention(qkv, positions, cache, ops.Heads(size**-0.5, frequencies, **heads))
 
 
 def projections(batch, tokens, size=10):
@@ -28,6 +28,19 @@ def test_the_kernels_match_plain_jax(isa, size, dtype, error):
     qkv, positions = projections(2, 301, size), np.tile(np.arange(301), (2, 1))
     found, expected = attend(isa, qkv, positions, dtype=dtype), attend("jax", qkv, positions)
     np.testing.assert_allclose(found[0], expected[0], atol=error)
+
+
+@pytest.mark.parametrize("window", [1, 8, 270])
+def test_windows_caps_and_norms_match_and_do_not_depend_on_the_width(isa, window):
+    qkv, positions = projections(1, 600), np.arange(600)[None]
+    norms = (ops.Norm("rms", 1e-3, jnp.linspace(0.5, top, 10)) for top in (2, 3))
+    heads = dict(zip(("q_norm", "k_norm"), norms, strict=True))
+    heads |= {"window": window, "cap": 2.0, "capacity": 600}
+    whole, cache = attend(isa, qkv, positions, **heads)
+    np.testing.assert_allclose(whole, attend("jax", qkv, positions, **heads)[0], atol=2e-4)
+    for at in 255, 256 + window - 1, 599:
+        alone, _ = attend(isa, qkv[:, at : at + 1], [[at]], cache, **heads)
+        np.testing.assert_array_equal(alone[0, 0], whole[0, at])
 
 
 def test_padding_is_not_stored(any_backend):

@@ -66,10 +66,20 @@ def write_llama(folder, *, noise=0.0, dtype=np.float32, vocab=VOCAB, **changes):
         "mlp.up_proj": (mlp, width),
         "mlp.down_proj": (width, mlp),
     }
+    if changes.get("model_type") == "gemma3_text":
+        layer |= {f"{side}_feedforward_layernorm": (width,) for side in ("pre", "post")}
+        layer |= {f"self_attn.{name}_norm": (12,) for name in "qk"}
     shapes = {f"model.layers.{i}.{n}.weight": s for i in range(2) for n, s in layer.items()}
     shapes["model.norm.weight"] = (width,)
     shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = (vocab, width)
     return _write(write_tokenizer(folder), config | changes, shapes, noise, dtype)
+
+
+def write_gemma(folder, **changes):
+    """Its first layer has a window of 8."""
+    config = {"head_dim": 12, "query_pre_attn_scalar": 200, "sliding_window": 8}
+    config |= {"sliding_window_pattern": 2, "final_logit_softcapping": 9.0}
+    return write_llama(folder, model_type="gemma3_text", **config | changes)
 
 
 def write_gpt2(folder):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from specjax import SpecjaxError
-from specjax.text.tokenizer import TextStream, Tokenizer, read_tokenizer
+from specjax.text.loading import read_tokenizer
+from specjax.text.tokenizer import TextStream, Tokenizer
 from tests.support.checkpoints import write_tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -42,6 +43,18 @@ def test_only_other_meanings_of_an_id_conflict(tmp_path):
     assert plain.conflict_with(read_tokenizer(write_tokenizer(tmp_path / "c", shift=1)))[0] == 0
 
 
+def test_template_arguments_are_used_or_refused(tmp_path):
+    named = {"default": "{{ 'think' if enable_thinking }}", "tool_use": "{{ tools | tojson }}"}
+    template = [{"name": name, "template": text} for name, text in named.items()]
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path, template=template))
+    assert tokenizer.encode(CHAT, {"enable_thinking": True}) == list(b"think")
+    assert tokenizer.encode(CHAT, {"tools": [{"a": "<"}]}) == list(b'[{"a": "<"}]')
+    with pytest.raises(SpecjaxError, match=r"ignore 'thinking'.*only: enable_thinking"):
+        tokenizer.encode(CHAT, {"thinking": True})
+    with pytest.raises(SpecjaxError, match="list of dicts"):
+        tokenizer.encode(CHAT, {"tools": [print]})
+
+
 def test_content_in_parts(tmp_path):
     tokenizer = read_tokenizer(write_tokenizer(tmp_path))
     parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
@@ -63,6 +76,6 @@ def test_sentencepiece_keeps_its_spaces():
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {"type": "BPE", "vocab": vocab, "merges": []},
     }
-    stream = TextStream(Tokenizer(json.dumps(definition), None, {}))
+    stream = TextStream(Tokenizer(json.dumps(definition), {}, {}))
     texts = [stream.push(1), stream.push(2), stream.flush(), stream.push(1)]
     assert "".join(texts) == " b\N{REPLACEMENT CHARACTER} b"

@@ -15,6 +15,7 @@ from specjax.errors import ModelError, OptionError, PromptError
 from specjax.generation import generate_batch
 from specjax.generation.request import Prompt, encode
 from specjax.models.model import Description, Pretrained
+from specjax.text.chat import as_chat
 from specjax.text.prompts import Example, read_prompts
 
 Source = str | Path | Iterable[Prompt]
@@ -72,7 +73,7 @@ def invent(target: Pretrained, count: int, settings: Settings, seed: int) -> lis
     tokenizer = target.tokenizer
     assert tokenizer is not None
     if chat := bool(tokenizer.chat_template):
-        one, other = (tokenizer.encode(_as_chat(text)) for text in ("A", "b"))
+        one, other = (tokenizer.encode(as_chat(text)) for text in ("A", "b"))
         opening, budget = one[: _shared(one, other)], min(96, settings.sequence_length // 5)
     else:
         opening, budget = tokenizer.encode("") or list(target.stop_tokens[:1]), 8
@@ -85,7 +86,7 @@ def invent(target: Pretrained, count: int, settings: Settings, seed: int) -> lis
         seed=seed,
     )
     prompts = [
-        tokenizer.encode(_as_chat(out.text.strip())) if chat else opening + out.tokens
+        tokenizer.encode(as_chat(out.text.strip())) if chat else opening + out.tokens
         for out in written
         if out.text.strip()
     ]
@@ -112,7 +113,7 @@ def _sample(example: Example, target: Description, raw: bool, with_response: boo
         and not (raw or alone)
         and getattr(target.tokenizer, "chat_template", None)
     ):
-        prompt = _as_chat(prompt)
+        prompt = as_chat(prompt)
     tokens = _encode(target, prompt)
     if alone and (len(tokens) < 2 or not isinstance(prompt, str)):
         raise PromptError("there is no response or text to train on. Add one, or change --data.")
@@ -141,10 +142,6 @@ def _split(samples: Sequence[Sample], most: int) -> tuple[list[np.ndarray], list
 
     held = {prompt(s).tobytes(): prompt(s) for s in samples[: min(most, len(samples) // 5 or 1)]}
     return list(held.values()), [s for s in samples if prompt(s).tobytes() not in held]
-
-
-def _as_chat(text: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": text}]
 
 
 def _shared(one: Sequence[int], other: Sequence[int]) -> int:

@@ -1,8 +1,31 @@
 """An adapter for each family: how to read its config, and where it keeps each tensor."""
 
-from specjax.models.families import gpt2, llama
+from pathlib import Path
+
+from specjax.files import read_json
+from specjax.models.families import gemma, gpt2, llama, mistral, qwen
 from specjax.models.families.family import Family, Fields, Source
 
-FAMILIES: dict[str, Family] = {"gpt2": gpt2.FAMILY, "llama": llama.FAMILY}
+FAMILIES: dict[str, Family] = {
+    "gemma2": gemma.GEMMA_2,
+    "gemma3_text": gemma.GEMMA_3,
+    "gpt2": gpt2.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+}
 
-__all__ = ["FAMILIES", "Family", "Fields", "Source"]
+__all__ = ["FAMILIES", "Family", "Fields", "Source", "read_fields"]
+
+
+def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
+    """A checkpoint's config and its adapter. Of a Gemma 3 that also sees, the text model's."""
+    fields = Fields(read_json(folder / "config.json"), origin)
+    if fields.get("quantization_config"):
+        fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")
+    if (kind := fields.get("model_type")) == "gemma3":
+        return gemma.text_fields(fields), gemma.WITH_VISION
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        fields.refuse("model_type", f"specjax supports the architectures {', '.join(FAMILIES)}")
+    return fields, FAMILIES[kind]

@@ -1,12 +1,15 @@
 """What an adapter provides, and a checked view of config.json to provide it from."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from specjax.errors import ModelError
 from specjax.models.config import Config
+
+T = TypeVar("T")
 
 
 class Source(NamedTuple):
@@ -15,6 +18,8 @@ class Source(NamedTuple):
     parts: dict[str, tuple[int, ...]]
     transposed: bool = False
     """Whether the checkpoint stores a matrix as [inputs, outputs]."""
+    offset: float = 0.0
+    """What to add to the stored values."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,19 @@ class Fields:
     def get(self, name: str, default: Any = None) -> Any:
         return default if self.values.get(name) is None else self.values[name]
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+        """These fill in for names that are missing, but not for null."""
+        return Fields({**defaults, **self.values}, self.origin)
+
+    def updated(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **values}, self.origin)
+
+    def optional(self, read: Callable[[str], T], name: str) -> T | None:
+        return None if self.get(name) is None else read(name)
+
+    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) is not int or value < 1:
+        if type(value) is not int or not least <= value < 2**31:
             self.refuse(name, "it must be a positive integer")
         return value
 
@@ -66,8 +81,14 @@ class Family(NamedTuple):
     sources: Callable[[Config], dict[str, Source]]
     """The source of each of the decoder's tensors."""
     prefix: str
-    """What some checkpoints put before the names of the tensors in the body, and some do not."""
-    buffers: tuple[str, ...]
-    """Endings of names of stored tensors that are not weights."""
-    depth_field: str
-    """The config's name for the number of layers."""
+    """A pattern for what some checkpoints put before the names of tensors, and some do not."""
+    body: str
+    """What transformers puts before the names of all tensors but the head."""
+    unused: str
+    """A pattern for the names of stored tensors that the decoder does not need."""
+    layer_fields: Callable[[Config], dict[str, Any]]
+    """What a config.json says of the layers, for a model that has lost some."""
+
+    def short_name(self, name: str) -> str:
+        """A stored tensor's name, as `sources` has it."""
+        return re.sub(f"^{self.prefix}", "", name)

@@ -62,7 +62,8 @@ def sources(config: Config) -> dict[str, Source]:
 FAMILY = Family(
     read_config,
     sources,
-    prefix="transformer.",
-    buffers=(".attn.bias", ".attn.masked_bias"),
-    depth_field="n_layer",
+    prefix=r"transformer\.",
+    body="transformer.",
+    unused=r".*\.attn\.(masked_)?bias",
+    layer_fields=lambda config: {"n_layer": config.layers},
 )

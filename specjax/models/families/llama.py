@@ -1,11 +1,24 @@
 """Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
 from specjax.models.config import Config, Rotary
 from specjax.models.families.family import Family, Fields, Source
 from specjax.ops.attention import MAX_HEAD_SIZE
 
+_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_LAYER_TYPES = "full_attention", "sliding_attention"
+
 
 def read_config(fields: Fields) -> Config:
+    bias, mlp_bias = fields.flag("attention_bias", False), fields.flag("mlp_bias", False)
+    return replace(read_body(fields), qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
+
+
+def read_body(fields: Fields) -> Config:
+    """What Llama shares with its descendants."""
     width, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads = fields.count("num_key_value_heads", heads)
     head_size = fields.count("head_dim", width // heads)
@@ -29,9 +42,6 @@ def read_config(fields: Fields) -> Config:
         activation="swiglu",
         rotary=read_rotary(fields),
         tied=fields.flag("tie_word_embeddings", False),
-        qkv_bias=fields.flag("attention_bias", False),
-        output_bias=fields.flag("attention_bias", False),
-        mlp_bias=fields.flag("mlp_bias", False),
     )
 
 
@@ -51,7 +61,25 @@ def read_rotary(fields: Fields) -> Rotary:
     return Rotary(theta, rope.number("factor"), (context, low, high))
 
 
-def sources(config: Config) -> dict[str, Source]:
+def read_windows(
+    fields: Fields, window: int | None, slides: Callable[[int], bool]
+) -> tuple[int | None, ...]:
+    """Each layer's window: by `layer_types`, or in an older config by the family's own rule."""
+    layers = fields.count("num_hidden_layers")
+    kinds = fields.get("layer_types", [_LAYER_TYPES[slides(i)] for i in range(layers)])
+    allowed = _LAYER_TYPES if window else _LAYER_TYPES[:1]
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in allowed for k in kinds):
+        fields.refuse("layer_types", f"each of {layers} layers must be {' or '.join(allowed)}")
+    windows = tuple(window if kind == _LAYER_TYPES[1] else None for kind in kinds)
+    return windows if any(windows) else ()
+
+
+def typed_layer_fields(config: Config) -> dict[str, Any]:
+    kinds = [_LAYER_TYPES[config.window(i) is not None] for i in range(config.layers)]
+    return {"num_hidden_layers": config.layers, "layer_types": kinds}
+
+
+def sources(config: Config, norms: Mapping[str, str] = _NORMS) -> dict[str, Source]:
     width, mlp = config.width, config.mlp_width
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
@@ -61,15 +89,17 @@ def sources(config: Config) -> dict[str, Source]:
         "up": ({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, width, config.mlp_bias),
         "down": ({"mlp.down_proj": width}, mlp, config.mlp_bias),
     }
-    norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+    scales = {ours: (theirs, width) for ours, theirs in norms.items()}
+    if config.qk_norm:
+        scales |= {name: (f"self_attn.{name}", config.head_size) for name in ("q_norm", "k_norm")}
 
     table = {
         "embedding.weight": Source({"embed_tokens.weight": (config.vocab_size, width)}),
         "norm.weight": Source({"norm.weight": (width,)}),
     }
     for layer in (f"layers.{i}" for i in range(config.layers)):
-        for ours, theirs in norms.items():
-            table[f"{layer}.{ours}.weight"] = Source({f"{layer}.{theirs}.weight": (width,)})
+        for ours, (theirs, size) in scales.items():
+            table[f"{layer}.{ours}.weight"] = Source({f"{layer}.{theirs}.weight": (size,)})
         for ours, (parts, inputs, bias) in linears.items():
             table[f"{layer}.{ours}.weight"] = Source(
                 {f"{layer}.{part}.weight": (outputs, inputs) for part, outputs in parts.items()}
@@ -84,7 +114,8 @@ def sources(config: Config) -> dict[str, Source]:
 FAMILY = Family(
     read_config,
     sources,
-    prefix="model.",
-    buffers=("rotary_emb.inv_freq",),
-    depth_field="num_hidden_layers",
+    prefix=r"model\.",
+    body="model.",
+    unused=r".*rotary_emb\.inv_freq",
+    layer_fields=lambda config: {"num_hidden_layers": config.layers},
 )

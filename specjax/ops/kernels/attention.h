@@ -3,7 +3,7 @@
 // Keys and values are cached as packed matrices, so both of its products are `multiply`.
 #pragma once
 
-#include "multiply.h"
+#include "prologue.h"
 #include "threads.h"
 
 namespace specjax::SPECJAX_ISA {
@@ -52,7 +52,9 @@ class Head {
       for (int64_t head = head_ * group; head < (head_ + 1) * group; ++head) {
         float* out = job_.out + (token * job_.heads + head) * size_;
         __builtin_memset(out, 0, size_ * sizeof(float));
-        if (is_live(job_, token)) queries[count++] = {token, head, job_.positions[token] + 1, out};
+        const int64_t end = int64_t(job_.positions[token]) + 1;
+        if (is_live(job_, token))
+          queries[count++] = {token, head, max<int64_t>(0, end - job_.window), end, out};
         if (count == kTileRows) attend(queries, count), count = 0;
       }
     }
@@ -61,7 +63,7 @@ class Head {
 
  private:
   struct Query {
-    int64_t token, head, length;
+    int64_t token, head, begin, end;
     float* out;
   };
 
@@ -69,8 +71,10 @@ class Head {
     return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + head) * size_;
   }
 
-  void rotate(int64_t token, int64_t head, float* __restrict out) const {
+  void rotate(int64_t token, int64_t head, const float* norm, float* __restrict out) const {
     const float* x = projection(token, head);
+    float normed[kBlock];
+    if (norm) rms_norm(x, size_, norm, job_.epsilon, normed), x = normed;
     if (!rotations_) return (void)__builtin_memcpy(out, x, size_ * sizeof(float));
     const int64_t half = size_ / 2;
     const float *cos = rotations_ + token * size_, *sin = cos + half;
@@ -84,7 +88,7 @@ class Head {
     const int64_t position = job_.positions[token];
     const float* value = projection(token, job_.heads + job_.kv_heads + head_);
     float key[kBlock];
-    rotate(token, job_.heads + head_, key);
+    rotate(token, job_.heads + head_, job_.k_norm, key);
     for (int64_t i = 0; i < size_; ++i) {
       // A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key.
       const T stored = T::from(value[i]);
@@ -97,8 +101,15 @@ class Head {
   }
 
   // Turns one query's scores, `stride` blocks apart, into weights and returns their sum.
-  float soften(Inputs<T>* scores, int64_t stride, int64_t length, int64_t padded) const {
+  float soften(Inputs<T>* scores, int64_t stride, int64_t begin, int64_t length,
+               int64_t padded) const {
     const auto at = [&](int64_t i) { return scores[i / kBlock * stride].values + i % kBlock; };
+    // Since tanh(z) = 2 sigmoid(2 z) - 1. The scale is still to come.
+    for (int64_t i = 0; job_.cap > 0 && i < length; i += kLanes) {
+      const float cap = job_.cap / job_.scale;
+      store(at(i), cap * (2.0f * sigmoid(load(at(i)) * (2 / cap)) - 1.0f));
+    }
+    for (int64_t i = 0; i < begin; ++i) *at(i) = -__builtin_inff();
     Floats peaks = splat(-__builtin_inff()), totals = {};
     for (int64_t i = 0; i < length; i += kLanes)
       peaks = max(peaks, first(length - i, load(at(i)), -__builtin_inff()));
@@ -112,12 +123,16 @@ class Head {
   }
 
   void attend(const Query* queries, int count) const {
-    int64_t longest = 0;
+    int64_t longest = 0, origin = job_.capacity;
     Inputs<T> rotated[kTileRows];
     for (int i = 0; i < count; ++i) {
-      rotate(queries[i].token, queries[i].head, rotated[i].values);
-      longest = max(longest, queries[i].length);
+      rotate(queries[i].token, queries[i].head, job_.q_norm, rotated[i].values);
+      longest = max(longest, queries[i].end);
+      origin = min(origin, queries[i].begin);
     }
+    // Only whole blocks are skipped, so a sum's order does not depend on the other queries.
+    origin -= origin % kBlock;
+    longest -= origin;
 
     constexpr int64_t ahead = kPrefetchBytes / sizeof(T);
     const int64_t bytes = ceil_div(longest, kBlock) * count * sizeof(Inputs<T>);
@@ -125,14 +140,15 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       float* sums = scores[k / kBlock * count].values;
       const int64_t panels = ceil_div(min<int64_t>(kBlock, longest - k), kWidth);
-      multiply<T>({rotated, keys_ + k * size_, size_ * kWidth, size_, kTilePanels * size_ * kWidth,
-                   sums, kBlock},
+      multiply<T>({rotated, keys_ + (origin + k) * size_, size_ * kWidth, size_,
+                   kTilePanels * size_ * kWidth, sums, kBlock},
                   count, panels);
     }
 
     float totals[kTileRows];
     for (int i = 0; i < count; ++i)
-      totals[i] = soften(scores + i, count, queries[i].length, longest);
+      totals[i] =
+          soften(scores + i, count, queries[i].begin - origin, queries[i].end - origin, longest);
 
     const int64_t columns = round_up(size_, kWidth);
     alignas(64) float mixed[kTileRows * kBlock];
@@ -140,8 +156,8 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       const Inputs<T>* weights = scores + k / kBlock * count;
       const int64_t depth = min<int64_t>(kBlock, longest - k), stride = job_.capacity * kWidth;
-      multiply<T>({weights, values_ + k * kWidth, stride, depth, ahead, mixed, columns}, count,
-                  columns / kWidth);
+      multiply<T>({weights, values_ + (origin + k) * kWidth, stride, depth, ahead, mixed, columns},
+                  count, columns / kWidth);
     }
     for (int i = 0; i < count; ++i)
       for (int64_t d = 0; d < size_; ++d) queries[i].out[d] = mixed[i * columns + d] / totals[i];

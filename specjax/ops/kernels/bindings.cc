@@ -31,29 +31,32 @@ ffi::Error with_kernels(std::string_view name, Function function) {
 }
 
 ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, Floats scales,
-                  Floats norm_scale, Floats norm_bias, Floats bias, Floats residual,
+                  Floats norm_scale, Floats norm_bias, Floats bias, Floats after, Floats residual,
                   ffi::Result<Floats> out, std::string_view isa, int32_t format, int64_t inputs,
-                  int32_t prologue, float epsilon) {
+                  int32_t prologue, float epsilon, float after_epsilon) {
   const Matrix weight = {Format(format), panels.untyped_data(), optional(scales),
                          out->dimensions().back(), inputs};
   return with_kernels(isa, [&](const Kernels& kernels) {
     kernels.linear({weight, int64_t(live.element_count()), x.typed_data(), live.typed_data(),
-                    Prologue(prologue), epsilon, optional(norm_scale), optional(norm_bias),
-                    optional(bias), optional(residual), out->typed_data()});
+                    Prologue(prologue), epsilon, after_epsilon, optional(norm_scale),
+                    optional(norm_bias), optional(bias), optional(after), optional(residual),
+                    out->typed_data()});
   });
 }
 
 // The cache's results alias its operands, so it is updated in place.
-ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, ffi::AnyBuffer, ffi::AnyBuffer,
-                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> keys,
-                     ffi::Result<ffi::AnyBuffer> values, std::string_view isa, int32_t format,
-                     float scale) {
+ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm,
+                     ffi::AnyBuffer, ffi::AnyBuffer, ffi::Result<Floats> out,
+                     ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                     std::string_view isa, int32_t format, float scale, float cap, float epsilon,
+                     int64_t window) {
   const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
   const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
   const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];
   return with_kernels(isa, [&](const Kernels& kernels) {
     kernels.attention({Format(format), batch, tokens, heads, kv_heads, head_size, capacity,
-                       qkv.typed_data(), positions.typed_data(), optional(frequencies), scale,
+                       qkv.typed_data(), positions.typed_data(), optional(frequencies),
+                       optional(q_norm), optional(k_norm), epsilon, scale, cap, window,
                        keys->untyped_data(), values->untyped_data(), out->typed_data()});
   });
 }
@@ -73,14 +76,16 @@ ffi::Error take_rows(Ints ids, ffi::AnyBuffer panels, Floats scales, ffi::Result
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<ffi::Buffer<ffi::PRED>>().Arg<ffi::AnyBuffer>().Arg<Floats>()
-    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<int64_t>("inputs")
-    .Attr<int32_t>("prologue").Attr<float>("epsilon"));
+    .Attr<int32_t>("prologue").Attr<float>("epsilon").Attr<float>("after_epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
-    .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+    .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
     .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
-    .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale"));
+    .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale")
+    .Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
     .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>()

@@ -7,7 +7,7 @@ namespace specjax {
 
 // The numbers are shared with native.py.
 enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8 };
-enum class Prologue : int32_t { kNone, kRmsNorm, kLayerNorm, kSwiglu, kGelu };
+enum class Prologue : int32_t { kNone, kRmsNorm, kLayerNorm, kSwiglu, kGelu, kGeglu };
 
 // Inputs that share one scale when they are rounded to int8. Rows of int8 weights are padded to it.
 constexpr int kGroup = 64;
@@ -21,15 +21,16 @@ struct Matrix {
   int64_t outputs, inputs;
 };
 
-// out = residual + bias + prologue(x) @ weight.T for live rows, and zero for the others.
+// out = residual + after(prologue(x) @ weight.T + bias) for live rows, and zero for the others.
 struct Linear {
   Matrix weight;
   int64_t rows;
   const float* x;
   const bool* live;
   Prologue prologue;
-  float epsilon;
-  const float *norm_scale, *norm_bias, *bias, *residual;  // Each may be null.
+  float epsilon, after_epsilon;
+  // Each may be null. `after` is the scale of an RMSNorm.
+  const float *norm_scale, *norm_bias, *bias, *after, *residual;
   float* out;
 };
 
@@ -37,10 +38,12 @@ struct Linear {
 struct Attention {
   Format format;
   int64_t batch, tokens, heads, kv_heads, head_size, capacity;
-  const float* qkv;          // [batch, tokens, heads + 2 * kv_heads, head_size]
-  const int32_t* positions;  // [batch, tokens]
-  const float* frequencies;  // [head_size / 2], or null for no rotation
-  float scale;
+  const float* qkv;              // [batch, tokens, heads + 2 * kv_heads, head_size]
+  const int32_t* positions;      // [batch, tokens]
+  const float* frequencies;      // [head_size / 2], or null for no rotation
+  const float *q_norm, *k_norm;  // [head_size] scales of an RMSNorm, or null
+  float epsilon, scale, cap;     // A cap of 0 is none.
+  int64_t window;
   void* keys;    // [batch, kv_heads] matrices of [capacity, head_size]
   void* values;  // [batch, kv_heads] matrices of [head_size, capacity]
   float* out;    // [batch, tokens, heads, head_size]

@@ -33,9 +33,17 @@ inline void write_row(const Linear& job, int64_t row, const float* sums, int64_t
     Floats value = load(sums + i - start);
     if (job.weight.scales) value *= load_some(job.weight.scales + i, end - i);
     if (job.bias) value += load_some(job.bias + i, end - i);
-    if (job.residual) value += load_some(job.residual + offset + i, end - i);
+    if (job.residual && !job.after) value += load_some(job.residual + offset + i, end - i);
     store_some(job.out + offset + i, value, end - i);
   }
+}
+
+// A norm needs the whole row, so it and the residual wait for all the panels.
+inline void finish_row(const Linear& job, int64_t row) {
+  const int64_t size = job.weight.outputs;
+  float* out = job.out + row * size;
+  rms_norm(out, size, job.after, job.after_epsilon, out);
+  for (int64_t i = 0; job.residual && i < size; ++i) out[i] += job.residual[row * size + i];
 }
 
 template <class T>
@@ -76,6 +84,7 @@ void multiply_slab(const Linear& job, const int64_t* rows, int64_t count) {
   parallel_for(tasks, [&](int64_t i) {
     multiply_panels(job, slab, panels * i / tasks, panels * (i + 1) / tasks);
   });
+  if (job.after) parallel_for(count, [&](int64_t i) { finish_row(job, rows[i]); });
 }
 
 inline void linear(const Linear& job) {

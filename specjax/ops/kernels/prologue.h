@@ -15,10 +15,23 @@ SPECJAX_INLINE float mean(const float* x, int64_t size, Term term) {
 
 SPECJAX_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 
+// The tanh form, since (1 + tanh(z)) / 2 = sigmoid(2 z).
+SPECJAX_INLINE Floats gelu(Floats x) {
+  return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+}
+
+// `out` may be `x`.
+inline void rms_norm(const float* x, int64_t size, const float* scale, float epsilon, float* out) {
+  const float power = mean(x, size, [](Floats v) { return v * v; });
+  const float factor = 1.0f / __builtin_sqrtf(power + epsilon);
+  for (int64_t i = 0; i < size; ++i) out[i] = x[i] * factor * scale[i];
+}
+
 // Writes the row's inputs to `out`, and zeros up to the next multiple of kGroup.
 inline void apply_prologue(const Linear& job, int64_t row, float* out) {
   const int64_t size = job.weight.inputs;
-  const float* x = job.x + row * size * (job.prologue == Prologue::kSwiglu ? 2 : 1);
+  const bool gated = job.prologue == Prologue::kSwiglu || job.prologue == Prologue::kGeglu;
+  const float* x = job.x + row * size * (gated ? 2 : 1);
   const auto write = [&](auto value) {
     for (int64_t i = 0; i < round_up(size, kGroup); i += kLanes) {
       const auto read = [&](const float* from) { return load_some(from + i, size - i); };
@@ -32,11 +45,9 @@ inline void apply_prologue(const Linear& job, int64_t row, float* out) {
     case Prologue::kSwiglu:
       return write([&](auto read) { return read(x) * sigmoid(read(x)) * read(x + size); });
     case Prologue::kGelu:
-      // The tanh form, since (1 + tanh(z)) / 2 = sigmoid(2 z).
-      return write([&](auto read) {
-        const Floats v = read(x);
-        return v * sigmoid(1.59576912f * (v + 0.044715f * v * v * v));
-      });
+      return write([&](auto read) { return gelu(read(x)); });
+    case Prologue::kGeglu:
+      return write([&](auto read) { return gelu(read(x)) * read(x + size); });
     case Prologue::kRmsNorm:
     case Prologue::kLayerNorm:
       const bool centred = job.prologue == Prologue::kLayerNorm;

@@ -1,0 +1,62 @@
+"""`specjax generate --prompts FILE --out FILE`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from specjax.cli.output import note
+from specjax.cli.pair import Pair
+from specjax.errors import OptionError
+from specjax.generation.job import Job, check_batch_size
+from specjax.generation.records import FORMAT_VERSION, Records, open_records
+from specjax.text.prompts import Example
+
+_LOG_SECONDS = 10
+
+
+def complete_file(
+    pair: Pair, examples: list[Example], out: Path, batch_size: int, raw: bool, options: Any
+) -> dict[str, Any]:
+    """Checks every prompt, writes the records that `out` still lacks, and sums up."""
+    check_batch_size(batch_size)
+    if out.suffix == ".gz":
+        raise OptionError(f"--out is written as plain JSON Lines, so it cannot be {out.name}.")
+    prompts = [pair.wrap(example.prompt, raw) for example in examples]
+    requests = pair.prepare(prompts, options, [example.source for example in examples])
+    with open_records(out, prompts, options | pair.describe()) as records:
+        if before := len(records):
+            note(f"{out} already has {before} of the {len(prompts)} completions.")
+        tokens, start = 0, perf_counter()
+        if before < len(prompts):
+            model, draft = pair.load(requests)
+            job = Job(model, requests, batch_size, options | {"draft": draft})
+            tokens = sum(_shown(_write(job, records), before, len(prompts)))
+        records.sort()
+    written = {"written": len(prompts) - before, "new_tokens": tokens}
+    summary = {"version": FORMAT_VERSION, "out": str(out), "prompts": len(prompts)}
+    return summary | written | {"seconds": perf_counter() - start}
+
+
+def _write(job: Job, records: Records) -> Iterator[int]:
+    for index, piece in job.run(skip=records):
+        if piece.completion:
+            records.append(index, piece.completion)
+            yield len(piece.completion.tokens)
+
+
+def _shown(items: Iterator[int], done: int, total: int) -> Iterator[int]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    console, logged = Console(stderr=True), float("-inf")
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Generating", completed=done, total=total)
+        for count, item in enumerate(items, done + 1):
+            bar.advance(task)
+            if not console.is_terminal and perf_counter() > logged + _LOG_SECONDS:
+                note(f"{count} of {total} prompts done.")
+                logged = perf_counter()
+            yield item

@@ -1,0 +1,58 @@
+"""From the `draft` option to a drafter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from specjax.draft.lookup import Lookup, WithLookup
+from specjax.draft.model import ModelDrafter
+from specjax.draft.protocol import Drafter
+from specjax.errors import ModelError, OptionError
+from specjax.models import Model
+from specjax.models.shortlist import for_drafting
+
+LOOKUP = "lookup"
+
+Choice = Model | Drafter | str | Sequence[Model | Drafter | str] | None
+
+
+def drafter(choice: object, target: object) -> Drafter | None:
+    """The drafter for a target: a model drafts by sampling, and a `Drafter` stands for itself."""
+    if isinstance(choice, list | tuple) and not isinstance(choice, Drafter | Model):
+        return _combined(choice, target)
+    if isinstance(choice, Model):
+        check_pair(target, choice)
+        return ModelDrafter(for_drafting(choice))
+    if isinstance(choice, ModelDrafter):
+        check_pair(target, choice.model)
+    if choice is None or isinstance(choice, Drafter):
+        return choice
+    if isinstance(choice, str) and choice == LOOKUP:
+        return Lookup()
+    raise OptionError(
+        f'draft must be a model from specjax.load, "lookup" or a Drafter, not {choice!r}.'
+    )
+
+
+def _combined(choices: list[Any] | tuple[Any, ...], target: object) -> Drafter | None:
+    parts = [drafter(choice, target) for choice in choices]
+    if len(parts) == 1:
+        return parts[0]
+    others = [part for part in parts if not isinstance(part, Lookup)]
+    if len(parts) != 2 or len(others) != 1 or others[0] is None:
+        raise OptionError(f'A list of drafts must be [model, "lookup"], not {choices!r}.')
+    tuned = [choice for choice in choices if isinstance(choice, Lookup)]
+    return WithLookup(others[0], *tuned)
+
+
+def check_pair(target: Any, draft: Any) -> None:
+    """Refuses a draft whose ids mean other tokens than the target's.
+
+    Padded embeddings and tokens that only one of the two has are harmless.
+    """
+    mine, theirs = getattr(target, "tokenizer", None), getattr(draft, "tokenizer", None)
+    if mine and theirs and (conflict := mine.conflict_with(theirs)):
+        token, ours, other = conflict
+        raise ModelError(
+            f"{draft.name} cannot draft for {target.name}: their tokenizers differ (id {token} is "
+            f"{ours!r} to the target and {other!r} to the draft). Use a draft of the same family."
+        )

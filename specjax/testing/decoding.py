@@ -1,0 +1,103 @@
+"""Whole completions with a drafter and a verifier, against a target that uses no cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from specjax.draft import Drafter
+from specjax.generation import Completion, PerPrompt, generate_batch
+from specjax.models import Model
+from specjax.testing.basics import expect
+from specjax.testing.models import single_pass
+from specjax.testing.reference import next_probs
+from specjax.verify import Verifier
+
+NUM_DRAFT = 4
+
+_BUDGET, _SLOTS, _WIDTH = 24, 3, 64
+_DEFAULTS = {
+    "max_new_tokens": _BUDGET,
+    "min_new_tokens": 0,
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "logit_bias": None,
+    "stop_tokens": (),
+    "stop": None,
+    "seed": 0,
+}
+Case = tuple[list[int], dict[str, Any]]
+
+
+def check_decoding(target: Model, drafter: Drafter, verifier: Verifier) -> None:
+    """Runs the cases in which speculation tends to go wrong, all mixed in one batch."""
+
+    def complete(cases: list[Case], draft: Drafter | None) -> list[Completion]:
+        each: Any = {n: PerPrompt([c.get(n, v) for _, c in cases]) for n, v in _DEFAULTS.items()}
+        each |= {"draft": draft, "verifier": verifier, "num_draft": NUM_DRAFT}
+        return generate_batch(target, [prompt for prompt, _ in cases], batch_size=_SLOTS, **each)
+
+    random = np.random.default_rng(1)
+    prompts = [repetitive_prompt(target, size, random) for size in (30, 7, 1)]
+    greedy = complete([(prompt, {}) for prompt in prompts], None)
+    cases = [case for pair in zip(prompts, greedy, strict=True) for case in _cases(*pair)]
+    outs, plain = complete(cases, drafter), complete(cases, None)
+    reordered = complete(cases[::-1], drafter)[::-1]
+    for case, out, without, again in zip(cases, outs, plain, reordered, strict=True):
+        where = f"For the prompt {case[0]} with {case[1]}"
+        same = out.tokens == again.tokens and out.stats.accepted == again.stats.accepted
+        expect(same, f"{where}, the result depends on the other rows of the batch.")
+        _check_tokens(target, case, out, verifier.exact, where)
+        if verifier.exact and not case[1].get("temperature"):
+            found, wanted = ((o.tokens, o.text, o.finish_reason) for o in (out, without))
+            expect(found == wanted, f"{where}, plain decoding gives {wanted}, not {found}.")
+
+
+def repetitive_prompt(target: Model, size: int, random: np.random.Generator) -> list[int]:
+    """Few different tokens, so that drafters which copy have something to find."""
+    return random.choice(random.integers(target.vocab_size, size=3), size).tolist()
+
+
+def _cases(prompt: list[int], greedy: Completion) -> Iterator[Case]:
+    tokens, text = greedy.tokens, greedy.text
+    options: list[dict[str, Any]] = [{"max_new_tokens": n} for n in range(1, 2 * NUM_DRAFT + 3)]
+    for at in range(NUM_DRAFT + 2):
+        options += [
+            {"stop_tokens": [tokens[at]]},
+            {"stop_tokens": tokens[at : at + 2], "max_new_tokens": 3},
+            {"stop_tokens": [tokens[at]], "min_new_tokens": at + 2},
+            {"stop": text[at : at + 3] or None},
+        ]
+    options += [
+        {"logit_bias": {tokens[0]: -np.inf, prompt[-1]: 2.0}},
+        {"logit_bias": {prompt[-1]: 8.0}, "frequency_penalty": 1.0},
+        {"logit_bias": {prompt[-1]: 8.0}, "repetition_penalty": 1.7, "presence_penalty": 0.4},
+        {"temperature": 1e-6},
+        {"temperature": 1.0, "top_k": 2, "repetition_penalty": 1.3},
+        {"temperature": 0.8, "top_p": 0.7, "logit_bias": {tokens[1]: -np.inf}},
+        {"temperature": 2.0, "min_p": 0.3, "frequency_penalty": -0.2},
+    ]
+    return ((prompt, given) for given in options)
+
+
+def _check_tokens(target: Model, case: Case, out: Completion, exact: bool, where: str) -> None:
+    """Each token and its two logprobs, by a single pass over the whole text."""
+    prompt, given = case
+    options = {n: v for n, v in given.items() if n not in ("max_new_tokens", "stop")}
+    text = prompt + out.tokens
+    logits = single_pass(target, text + [0] * (_WIDTH - len(text)))[len(prompt) - 1 :]
+    for at, token in enumerate(out.tokens):
+        raw = logits[at, token] - np.logaddexp.reduce(logits[at])
+        expect(abs(out.logprobs[at] - raw) < 1e-3, f"{where}, token {at} has a wrong logprob.")
+        p = next_probs(logits[at], prompt, out.tokens[:at], **options)[token]
+        right = p > 0 and abs(np.exp(out.sampling_logprobs[at]) - p) < 1e-3
+        expect(right or not exact, f"{where}, token {at} does not follow the options.")
+    ends = [at + 1 for at, token in enumerate(out.tokens) if token in given.get("stop_tokens", ())]
+    ending = (ends[0], "stop") if ends else (given.get("max_new_tokens", _BUDGET), "length")
+    found = len(out.tokens), out.finish_reason
+    expect(found == ending or given.get("stop"), f"{where}, it ends as {found}, not {ending}.")

@@ -1,0 +1,67 @@
+"""The contract of a `Verifier`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import verify
+from specjax.decode import State, init, step
+from specjax.decode.parts import check_pytrees
+from specjax.draft import Lookup
+from specjax.sampling import Options
+from specjax.testing.basics import LEVEL, expect, p_value
+from specjax.testing.table import Table, joint_law, random_table
+
+PROMPT, LENGTH = (0, 1, 2, 2, 1, 0, 1), 6
+_ROWS = 40_000
+_CASES: tuple[dict[str, Any], ...] = (
+    {"temperature": 0.0, "frequency_penalty": 0.6},
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_k": 2},
+    {"temperature": 1.5, "top_p": 0.8, "min_p": 0.4},
+    {"temperature": 1.0, "repetition_penalty": 1.6, "frequency_penalty": 0.4},
+    {"temperature": 1.0, "logit_bias": {1: -np.inf}, "presence_penalty": 0.5},
+)
+
+
+def check_verifier(verifier: verify.Verifier | str) -> None:
+    """Decodes a model of three tokens many times, over several rounds, with three kinds of draft.
+
+    No verifier may give a token that the options forbid. One that says it is exact must also give
+    each text as often as enumeration says.
+    """
+    verifier = verify.verifier(verifier)
+    check_pytrees(verifier=verifier)
+    target = random_table(0, vocab=3)
+    near = Table(target.logits + 0.8 * random_table(1, vocab=3).logits)
+    drafts = {"a near draft": near, "a perfect draft": target, "lookup": Lookup(min_match=1)}
+    for name, draft in drafts.items():
+        for case in _CASES:
+            tokens = np.asarray(sample(target, draft, verifier, **case).tokens)[:, len(PROMPT) :]
+            allowed = [token for token in range(3) if token not in case.get("logit_bias", ())]
+            expect(np.isin(tokens, allowed).all(), f"With {name} and {case}: a forbidden token.")
+            if verifier.exact:
+                fit = p_value(tokens, joint_law(target, PROMPT, LENGTH, **case))
+                expect(
+                    fit > LEVEL,
+                    f"With {name} and {case}, the texts do not have the target's distribution "
+                    f"(p = {fit:.1g}), but the verifier says that it is exact.",
+                )
+
+
+def sample(target: Table, draft: Any, verifier: verify.Verifier, **settings: Any) -> State:
+    """Many completions of `PROMPT`."""
+    return _rollout(target, draft, verifier, Options(max_new_tokens=LENGTH, **settings).checked())
+
+
+@jax.jit
+def _rollout(target: Table, draft: Any, verifier: verify.Verifier, options: Options) -> State:
+    prompts = jnp.tile(jnp.array(PROMPT), (_ROWS, 1)), jnp.full(_ROWS, len(PROMPT))
+    state = init(jax.random.key(0), target, draft, *prompts, options, capacity=len(PROMPT) + LENGTH)
+    return jax.lax.while_loop(
+        lambda state: ~state.done.all(),
+        lambda state: step(target, draft, verifier, options, state)[0],
+        state,
+    )

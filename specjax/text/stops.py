@@ -1,0 +1,29 @@
+"""Stop strings in a text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found = False
+
+    def push(self, text: str, armed: bool = True) -> str:
+        """The text that is now safe. A stop string that ends in it counts only if `armed`."""
+        old, text = len(self._held), self._held + text
+        starts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
+        if armed and (hits := [start for start in starts if start >= 0]):
+            self._held, self.found = "", True
+            return text[: min(hits)]
+        safe = next((i for i in range(len(text)) if self._opens(text[i:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _opens(self, text: str) -> bool:
+        return any(stop.startswith(text) and stop != text for stop in self._stops)

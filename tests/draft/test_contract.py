@@ -1,0 +1,79 @@
+"""Every drafter through the one contract, which faulty parts must fail."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import specjax
+from specjax import testing
+from specjax.draft import Lookup, ModelDrafter
+from specjax.testing.table import Table, random_table
+
+TARGET, DRAFT = (random_table(seed, vocab=6, context_length=128) for seed in (0, 1))
+DRAFTERS = {"model": DRAFT, "lookup": "lookup", "both": [DRAFT, "lookup"]}
+
+
+@pytest.mark.parametrize("verifier", ["block", "coupled"])
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_every_drafter_passes(name, verifier):
+    testing.check_drafter(DRAFTERS[name], TARGET, verifier=verifier)
+
+
+def test_with_text_and_a_sliding_window_of_8(tiny):
+    testing.check_drafter([tiny("near"), Lookup(2)], tiny("gemma"), verifier="rejection")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma"])
+def test_loaded_models_pass(tiny, backend, name):
+    testing.check_model(tiny(name, backend), tolerance=1e-3 if backend == "jax" else 1e-6)
+
+
+@pytest.mark.parametrize("name", ["lookup", "both"])
+def test_at_the_end_of_the_context(name):
+    options = {"verifier": "coupled", "temperature": 1.0, "seed": 0, "max_new_tokens": 500}
+    out = specjax.generate(TARGET, [1, 2] * 55, draft=DRAFTERS[name], **options)
+    assert out.tokens == specjax.generate(TARGET, [1, 2] * 55, **options).tokens
+    assert (len(out.tokens), out.finish_reason) == (18, "length")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ArgmaxWithSoftmax(ModelDrafter):
+    def propose(self, state, context):
+        def sample(*arguments):
+            probs = context.sample(*arguments)[1]
+            return probs.argmax(-1), probs
+
+        return super().propose(state, context._replace(sample=sample))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NeverCatchesUp(ModelDrafter):
+    def propose(self, state, context):
+        return super().propose(state._replace(filled=context.lengths - 1), context)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(ArgmaxWithSoftmax, "not drawn from"), (NeverCatchesUp, "misses committed tokens")],
+)
+def test_a_faulty_drafter_fails(wrong, message):
+    with pytest.raises(AssertionError, match=message):
+        testing.check_drafter(wrong(DRAFT), TARGET)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NeverRollsBack(Table):
+    def __call__(self, tokens, positions, cache):
+        logits, written = super().__call__(tokens, positions, cache)
+        return logits, jnp.where(cache > 0, cache, written)
+
+
+def test_a_faulty_model_fails():
+    testing.check_model(TARGET)
+    with pytest.raises(AssertionError, match="differ"):
+        testing.check_model(NeverRollsBack(TARGET.logits))

@@ -1,0 +1,79 @@
+"""Each family against transformers, on tiny random checkpoints that it writes."""
+
+import json
+
+import numpy as np
+import pytest
+
+import specjax
+from tests.support.checkpoints import write_tokenizer
+from tests.support.reference import SIZES, random_model, randomize, reference_logits
+from tests.support.rollout import logits_of
+from tests.support.training import train
+
+pytestmark = pytest.mark.real
+
+TOKENS = np.random.default_rng(0).integers(3, 90, size=2100).tolist()
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3 |= {"rope_theta": 500.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+QWEN = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+GEMMA = {"head_dim": 24, "sliding_window": 8, "query_pre_attn_scalar": 30}
+GEMMA_2 = GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}
+GEMMA_3 = GEMMA | {"sliding_window_pattern": 3, "rope_scaling": LINEAR, "rope_theta": 5e4}
+GEMMA_3 |= {"rope_local_base_freq": 300.0}
+
+
+def assert_matches(model, reference, length=None):
+    expected = reference_logits(reference, TOKENS[:length])
+    np.testing.assert_allclose(logits_of(model, TOKENS[:length]), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_parameters": LLAMA_3}),
+        ("llama", {"rope_parameters": LINEAR | {"rope_theta": 1e4}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": 300, "head_dim": 24}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", QWEN),
+        ("qwen2", {"sliding_window": 8, "tie_word_embeddings": True}),
+        ("qwen3", QWEN | {"attention_bias": True}),
+        ("qwen3", {"head_dim": 24, "rope_theta": 1e6}),
+        ("gemma2", GEMMA_2),
+        ("gemma3_text", GEMMA_3),
+    ],
+)
+def test_logits_past_the_window_and_at_long_positions(backend, tmp_path, kind, changes):
+    reference = random_model(kind, **changes)
+    reference.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert_matches(specjax.load(tmp_path, backend=backend), reference)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("qwen2", QWEN), ("gemma2", GEMMA), ("gemma3_text", GEMMA_3)]
+)
+def test_an_older_config_that_leaves_much_to_defaults(tmp_path, kind, changes):
+    reference = random_model(kind, **changes)
+    reference.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | SIZES | changes))
+    assert_matches(specjax.load(tmp_path), reference, 100)
+
+
+def test_the_text_model_of_a_gemma_3_that_also_sees(transformers, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | GEMMA_3, vision_config=vision, mm_tokens_per_image=4
+    )
+    reference = randomize(transformers.Gemma3ForConditionalGeneration(config))
+    reference.save_pretrained(tmp_path)
+    assert_matches(specjax.load(tmp_path), reference, 100)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", QWEN), ("gemma3_text", GEMMA_3)])
+def test_a_draft_cut_from_it_loads_in_transformers(transformers, tmp_path, kind, changes):
+    random_model(kind, vocab_size=259, **changes).save_pretrained(target := tmp_path / "target")
+    train(write_tokenizer(target), target, out := tmp_path / "draft", steps=1, layers=2)
+    assert_matches(specjax.load(out), transformers.AutoModelForCausalLM.from_pretrained(out), 100)
