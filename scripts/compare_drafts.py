@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import specjax
@@ -49,10 +50,11 @@ def main(
     plain = total(runs["plain"]).tokens_per_second
     print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")
     print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
-    for name in drafts:
+    # The drafts take turns, so that the machine's drift does not tell on their ratio.
+    turns = [[time_passes(for_drafting(ways[name]), [1])[1] for name in drafts] for _ in range(9)]
+    for name, step in zip(drafts, 1e3 * np.median(turns, 0), strict=True):
         outs = specjax.generate_batch(model, chats(limit), draft=ways[name], seed=0, **options)
         alpha, speed = total(out.stats for out in outs).alpha, total(runs[name]).tokens_per_second
-        step = 1e3 * time_passes(for_drafting(ways[name]), [1])[1]
         print(
             f"| {name} | {alpha:.3f} | {step:.1f} | {speed:.1f} | {speed / plain:.2f} |", flush=True
         )

@@ -42,6 +42,17 @@ def test_compare_drafts(script, capsys):
 
 
 @pytest.mark.real
+def test_compare_verifiers(script, capsys):
+    script("compare_verifiers")("a/target", "a/135M", count=2)
+    assert "| coupled | " in capsys.readouterr().out
+
+
+def test_batch_scaling(script, capsys):
+    script("batch_scaling")("a/target", [8, 16])
+    assert capsys.readouterr().out.endswith("| 0 |\n")
+
+
+@pytest.mark.real
 def test_compare_losses(script, capsys):
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     script("compare_losses")(Path("prompts.txt"), seeds=1)

@@ -10,7 +10,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from specjax.cli.output import note
 from specjax.cli.pair import Pair
-from specjax.errors import OptionError
+from specjax.errors import NumericalError, OptionError
+from specjax.generation import PerPrompt
 from specjax.generation.job import Job, check_batch_size
 from specjax.generation.records import FORMAT_VERSION, Records, open_records
 from specjax.text.prompts import Example
@@ -26,23 +27,35 @@ def complete_file(
     if out.suffix == ".gz":
         raise OptionError(f"--out is written as plain JSON Lines, so it cannot be {out.name}.")
     prompts = [pair.wrap(example.prompt, raw) for example in examples]
+    if any(example.tools for example in examples):
+        options = options | {"template_args": _with_tools(options["template_args"], examples)}
     requests = pair.prepare(prompts, options, [example.source for example in examples])
+    pair, failures = pair.fetched(requests), dict[int, NumericalError]()
     with open_records(out, prompts, options | pair.describe()) as records:
         if before := len(records):
             note(f"{out} already has {before} of the {len(prompts)} completions.")
         tokens, start = 0, perf_counter()
         if before < len(prompts):
-            model, draft = pair.load(requests)
+            model, draft = pair.load()
             job = Job(model, requests, batch_size, options | {"draft": draft})
-            tokens = sum(_shown(_write(job, records), before, len(prompts)))
+            tokens = sum(_shown(_write(job, records, failures), before, len(prompts)))
         records.sort()
+    if failures:
+        raise NumericalError(
+            f"{examples[min(failures)].source}: {failures[min(failures)]} "
+            f"{out} has all but the {len(failures)} prompts that failed so."
+        )
     written = {"written": len(prompts) - before, "new_tokens": tokens}
     summary = {"version": FORMAT_VERSION, "out": str(out), "prompts": len(prompts)}
     return summary | written | {"seconds": perf_counter() - start}
 
 
-def _write(job: Job, records: Records) -> Iterator[int]:
-    for index, piece in job.run(skip=records):
+def _with_tools(shared: dict[str, Any] | None, examples: list[Example]) -> PerPrompt[Any]:
+    return PerPrompt([(shared or {}) | {"tools": e.tools} if e.tools else shared for e in examples])
+
+
+def _write(job: Job, records: Records, failures: dict[int, NumericalError]) -> Iterator[int]:
+    for index, piece in job.run(skip=records, failures=failures):
         if piece.completion:
             records.append(index, piece.completion)
             yield len(piece.completion.tokens)

@@ -41,7 +41,8 @@ def bench(
         task: [pair.wrap(e.prompt, raw) for e in group[:limit]] for task, group in groups.items()
     }
     sources = [example.source for group in groups.values() for example in group[:limit]]
-    model, small = pair.load(pair.prepare([*itertools.chain(*tasks.values())], options, sources))
+    pair = pair.fetched(pair.prepare([*itertools.chain(*tasks.values())], options, sources))
+    model, small = pair.load()
 
     console = Console(stderr=True)
     # The bar is drawn between prompts only, so that no thread competes with what is timed.

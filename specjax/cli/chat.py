@@ -17,10 +17,13 @@ def converse(pair: Pair, opening: str | None, options: Any, show_drafts: bool) -
     """Answers each line of standard input in turn. No turn reads the earlier ones again."""
     if not pair.chats:
         raise specjax.OptionError("--chat needs a target with a chat template, and this has none.")
-    model, draft = pair.load(pair.prepare([as_chat(opening or "Hello")], options))
+    model, draft = pair.fetched(pair.prepare([as_chat(opening or "Hello")], options)).load()
     messages: list[Any] = []
     cache, colours = specjax.PromptCache(), model.tokenizer if show_drafts else None
     for line in itertools.chain([opening] if opening else [], _lines()):
+        if line.strip() == "/clear":
+            messages = []
+            continue
         asked = [*messages, *as_chat(line)]
         try:
             pieces = specjax.stream(model, asked, draft=draft, cache=cache, **options)
@@ -31,7 +34,7 @@ def converse(pair: Pair, opening: str | None, options: Any, show_drafts: bool) -
         except specjax.PromptError as error:
             if not sys.stdin.isatty():
                 raise
-            note(f"Error: {error}")
+            note(f"Error: {error} Send /clear to start the conversation again.")
         else:
             messages = [*asked, {"role": "assistant", "content": out.text}]
             note(_summary(out))
@@ -39,7 +42,7 @@ def converse(pair: Pair, opening: str | None, options: Any, show_drafts: bool) -
 
 def _lines() -> Iterator[str]:
     if interactive := sys.stdin.isatty():
-        note("Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
+        note("Ctrl-C stops an answer, /clear starts again, and Ctrl-D ends.")
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` its editing keys)
     with contextlib.suppress(EOFError):

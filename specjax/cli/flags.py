@@ -1,5 +1,6 @@
 """The flags that the commands share."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -134,7 +135,7 @@ def _bias(text: str) -> tuple[int, float]:
 
 
 def _template_args(text: str | None) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except json.JSONDecodeError as error:
-        raise OptionError(f"--template-args takes a JSON object, not {text!r} ({error}).") from None
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "null"), dict | None):
+            return arguments
+    raise OptionError(f"--template-args takes a JSON object, not {text!r:.200}.")

@@ -104,7 +104,7 @@ def _report(job: dict[str, Any], as_json: bool) -> None:
 def _complete(
     pair: Pair, prompt: Any, options: Any, with_plain: bool, show_drafts: bool, as_json: bool
 ) -> None:
-    model, draft = pair.load(pair.prepare([prompt], options))
+    model, draft = pair.fetched(pair.prepare([prompt], options)).load()
     if as_json:
         out = specjax.generate(model, prompt, draft=draft, **options)
     else:

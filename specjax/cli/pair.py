@@ -62,10 +62,14 @@ class Pair:
         verify.verifier(options["verifier"])
         return prepare(self.target[0].description, prompts, options, sources)
 
-    def load(self, requests: Sequence[Request]) -> tuple[Pretrained, Choice]:
-        """Reads both models, if they fit with caches for the longest of the requests."""
+    def fetched(self, requests: Sequence[Request]) -> "Pair":
+        """Downloads both models, if they fit with caches for the longest of the requests."""
         tokens = max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
         require_room(*filter(None, (self.target, self.draft)), tokens=tokens)
+        draft = (self.draft[0].fetched(), self.draft[1]) if self.draft else None
+        return Pair((self.target[0].fetched(), self.target[1]), draft, self.lookup)
+
+    def load(self) -> tuple[Pretrained, Choice]:
         if self.draft is None:
             return read_model(*self.target), LOOKUP if self.lookup else None
         if self.draft[1].quantize:
@@ -74,11 +78,12 @@ class Pair:
         return read_model(*self.target), [draft, LOOKUP] if self.lookup else draft
 
     def describe(self) -> dict[str, Any]:
-        """What a stored result says of the models."""
+        """What a stored result says of the models, once they are fetched."""
         draft = _describe(*self.draft) if self.draft else None
         return {"target": _describe(*self.target), "draft": draft, "lookup": self.lookup}
 
 
 def _describe(checkpoint: Checkpoint, storage: Storage) -> dict[str, Any]:
     dtype = storage.dtype or checkpoint.dtype
-    return {"name": checkpoint.description.name, "dtype": dtype, "quantize": storage.quantize}
+    identity = {"name": checkpoint.description.name, "fingerprint": checkpoint.fingerprint()}
+    return identity | {"dtype": dtype, "quantize": storage.quantize}

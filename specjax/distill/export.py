@@ -16,9 +16,10 @@ from specjax.errors import StorageError
 from specjax.files import check_version, replacing, write_json, write_text
 from specjax.models.checkpoint import HEAD
 from specjax.models.families import read_fields
+from specjax.models.families.llama import typed_layer_fields
 from specjax.models.model import Description
 from specjax.models.shortlist import write_shortlist
-from specjax.text.loading import tokenizer_files
+from specjax.text.loading import copy_tokenizer
 
 FORMAT_VERSION = 1
 
@@ -39,14 +40,14 @@ def export(
     ids = {"eos_token_id": list(target.stop_tokens) or None}
     config.pop("torch_dtype", None)
     config |= family.layer_fields(draft.config) | {"vocab_size": draft.vocab_size}
+    if "layer_types" in fields.values:
+        config |= typed_layer_fields(draft.config)
     config |= {"dtype": dtype, "tie_word_embeddings": draft.config.tied, **ids}
     if (config.get("pad_token_id") or 0) >= draft.vocab_size:
         config["pad_token_id"] = None
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", ids)
-    for name, path in tokenizer_files(*target.folders).items():
-        with replacing(folder / name) as temporary:
-            shutil.copyfile(path, temporary)
+    copy_tokenizer(target.folders, folder)
     if student.shortlist is not None:
         write_shortlist(folder, np.asarray(student.shortlist))
 

@@ -1,7 +1,7 @@
 """The draft in training: float32 weights, made from a loaded model and made back into one."""
 
 import hashlib
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -55,9 +55,7 @@ def fingerprint(model: Pretrained) -> str:
     """Tells models apart wherever they are stored, by the config, the whole embedding, which is
     all that new tokens change, and a sample of the rows of each other matrix."""
     assert model.tokenizer is not None
-    # Defaults are left out, so that a release which adds a field still knows the stored runs.
-    values = ((field, getattr(model.config, field.name)) for field in fields(model.config))
-    config = {field.name: value for field, value in values if value != field.default}
+    config = model.config.essentials
     digest = hashlib.sha256(f"{config}{model.stop_tokens}{model.dtype}{model.quantize}".encode())
     digest.update(model.tokenizer.digest)
     for name, weight in sorted(model.tensors().items()):

@@ -24,6 +24,8 @@ def drafter(choice: object, target: object) -> Drafter | None:
         return ModelDrafter(for_drafting(choice))
     if isinstance(choice, ModelDrafter):
         check_pair(target, choice.model)
+    if isinstance(choice, Lookup):
+        choice.check()
     if choice is None or isinstance(choice, Drafter):
         return choice
     if isinstance(choice, str) and choice == LOOKUP:

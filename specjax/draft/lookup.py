@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.draft.protocol import Context, Drafter, Proposal, Span
+from specjax.errors import OptionError
+from specjax.sampling.values import is_whole
 
 _LONGEST = 32
 """Matches longer than this tie."""
@@ -22,6 +24,11 @@ class Lookup:
     """
 
     min_match: int = 2
+
+    def check(self) -> None:
+        size = self.min_match
+        if not isinstance(size, jax.Array) and not (is_whole(size) and 1 <= size <= _LONGEST):
+            raise OptionError(f"min_match must be from 1 to {_LONGEST}, not {size!r}.")
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -39,7 +46,7 @@ class Lookup:
         period = jnp.maximum(context.lengths - after, 1)
         slots = jnp.arange(context.num_draft, dtype=jnp.int32)[None]
         tokens = jnp.take_along_axis(context.tokens, after[:, None] + slots % period[:, None], 1)
-        counts = jnp.where((matched >= self.min_match) & (matched > 0), context.limits, 0)
+        counts = jnp.where(matched >= self.min_match, context.limits, 0)
         return Proposal(tokens, jax.nn.one_hot(tokens, context.vocab_size), counts), state
 
     def commit(self, state: tuple[()], span: Span) -> tuple[()]:

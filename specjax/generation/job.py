@@ -11,7 +11,7 @@ import numpy as np
 
 from specjax import draft, verify
 from specjax.decode.parts import check_pytrees
-from specjax.errors import OptionError
+from specjax.errors import NumericalError, OptionError
 from specjax.generation import cache
 from specjax.generation.completion import Piece
 from specjax.generation.request import Request
@@ -21,6 +21,8 @@ from specjax.models import Model
 from specjax.sampling import Options
 from specjax.sampling.options import stack
 from specjax.sampling.values import is_whole
+
+Failures = dict[int, NumericalError]
 
 ROUNDS = 16
 """Between returns to Python, which is when Ctrl-C is heard."""
@@ -43,8 +45,13 @@ class Job:
         self._verifier = verify.verifier(settings.get("verifier", "block"))
         check_pytrees(target=target, draft=self._drafter, verifier=self._verifier)
 
-    def run(self, rounds: int = ROUNDS, skip: Container[int] = ()) -> Generator[tuple[int, Piece]]:
-        """Yields each prompt's index and its new piece, at least every `rounds` rounds."""
+    def run(
+        self, rounds: int = ROUNDS, skip: Container[int] = (), failures: Failures | None = None
+    ) -> Generator[tuple[int, Piece]]:
+        """Yields each prompt's index and its new piece, at least every `rounds` rounds.
+
+        Given `failures`, a row that meets NaN is put there, and the others go on.
+        """
         waiting = deque(index for index in range(len(self._requests)) if index not in skip)
         if not waiting:
             return
@@ -55,13 +62,18 @@ class Job:
         shapes = _select(table, np.arange(self._size))
         slots = Slots(*models, self._verifier, shapes, capacity, earlier)
         try:
-            yield from self._decode(slots, table, waiting, rounds)
+            yield from self._decode(slots, table, waiting, rounds, failures)
         finally:
             if self._cache:
                 cache.keep(self._cache, models, slots.state)
 
     def _decode(
-        self, slots: Slots, table: Options, waiting: deque[int], rounds: int
+        self,
+        slots: Slots,
+        table: Options,
+        waiting: deque[int],
+        rounds: int,
+        failures: Failures | None,
     ) -> Iterator[tuple[int, Piece]]:
         rows: dict[int, Row] = {}
         while waiting or rows:
@@ -77,7 +89,14 @@ class Job:
             end = perf_counter()
             for slot, row in list(rows.items()):
                 row.clock.add(start, end)
-                if (piece := row.update(state, slot)).completion:
+                try:
+                    piece = row.update(state, slot)
+                except NumericalError as error:
+                    if failures is None:
+                        raise
+                    failures[rows.pop(slot).index] = error
+                    continue
+                if piece.completion:
                     del rows[slot]
                 yield row.index, piece
 

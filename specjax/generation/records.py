@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from specjax.errors import StorageError
 from specjax.files import check_version, locked, replacing, to_json, writing
 from specjax.generation.completion import Completion
+from specjax.generation.settings import row_settings
 from specjax.text.chat import Messages
 
 FORMAT_VERSION = 1
@@ -45,7 +47,8 @@ class Records:
     def append(self, index: int, out: Completion) -> None:
         """Returns once the record is on the disk."""
         result = asdict(out) | {"stats": out.stats.as_dict()}
-        record = self._question(index) | {"completion": result.pop("text")} | result | self._setup
+        record = self._question(index) | {"completion": result.pop("text")} | result
+        record |= row_settings(self._setup, index)
         line, gap = f"{to_json(record)}\n".encode(), b"\n" * self._unended
         with writing(self.path), self.path.open("ab") as file:
             file.truncate(self._size)
@@ -60,6 +63,7 @@ class Records:
         if list(self._spans) == (order := sorted(self._spans)):
             return
         with replacing(self.path) as new, new.open("wb") as file, self.path.open("rb") as old:
+            shutil.copymode(self.path, new)
             for start, size in map(self._spans.__getitem__, order):
                 old.seek(start)
                 file.write(old.read(size).rstrip(b"\r\n") + b"\n")
@@ -79,8 +83,9 @@ class Records:
             record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
-            if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
-                return  # a kill cut it off
+            opening = line.rstrip(b"\0")[: len(_OPENING)]
+            if not line.endswith(b"\n") and _OPENING.startswith(opening) and (opening or len(self)):
+                return  # a kill cut it off, or a power cut left zeros
         self._add(self._check(record, source) if line.strip() else None, line)
 
     def _check(self, record: Any, source: str) -> int:
@@ -93,13 +98,21 @@ class Records:
                 f"{source} has the index {index!r}, which is repeated or not among these "
                 f"{len(self._prompts)} prompts. Choose another --out."
             )
-        for name, value in json.loads(to_json(self._question(index) | self._setup)).items():
-            if name not in _MAY_CHANGE and record.get(name) != value:
+        expected = self._question(index) | row_settings(self._setup, index)
+        for name, value in json.loads(to_json(expected)).items():
+            if name not in _MAY_CHANGE and _unnamed(name, record.get(name)) != _unnamed(
+                name, value
+            ):
                 raise StorageError(
                     f"{source} is from another job: {name} was {record.get(name)!r:.200}, and is "
                     f"now {value!r:.200}. Give the same to resume it, or choose another --out."
                 )
         return index
+
+
+def _unnamed(name: str, value: Any) -> Any:
+    """A model may have moved."""
+    return value | {"name": None} if name == "target" and isinstance(value, dict) else value
 
 
 @contextlib.contextmanager

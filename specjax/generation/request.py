@@ -7,7 +7,14 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.errors import OptionError, PromptError
-from specjax.generation.settings import check_names, row_key, row_options, row_settings, row_stop
+from specjax.generation.settings import (
+    PerPrompt,
+    check_names,
+    row_key,
+    row_options,
+    row_settings,
+    row_stop,
+)
 from specjax.sampling import Options
 from specjax.text.chat import Messages
 
@@ -32,16 +39,18 @@ def prepare(
     `sources` say where each prompt is from, for errors.
     """
     check_names(settings, len(prompts))
+    varied = {name for name, value in settings.items() if isinstance(value, PerPrompt)}
+    shared = None if varied - {"seed", "stop", "template_args"} else row_options(settings, target)
     requests = []
     for index, prompt in enumerate(prompts):
         row = row_settings(settings, index)
         try:
             tokens = encode(target, prompt, row.get("template_args"))
-        except PromptError as error:
+            options, key = shared or row_options(row, target), row_key(settings, index)
+            requests.append(Request(tokens, options, key, row_stop(row, target)))
+        except (PromptError, OptionError) as error:
             source = sources[index] if sources else f"Prompt {index}" if prompts[1:] else None
-            raise PromptError(f"{source}: {error}" if source else str(error)) from None
-        key = row_key(settings, index)
-        requests.append(Request(tokens, row_options(row, target), key, row_stop(row, target)))
+            raise type(error)(f"{source}: {error}" if source else str(error)) from None
     return requests
 
 

@@ -75,7 +75,8 @@ class Row:
                 return text
         if status == Status.RUNNING:
             return text
-        return text + self._stops.flush() + self._stream.flush()
+        text += self._stops.push(self._stream.flush(), armed=len(self._tokens) > self._least)
+        return text + self._stops.flush()
 
     def _completion(self, state: State, slot: int) -> Completion:
         start = int(state.prompt_lengths[slot])

@@ -1,10 +1,12 @@
 """A checkpoint that has been found and checked, but whose weights are not yet in memory."""
 
+import contextlib
 import dataclasses
+import hashlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +50,13 @@ class Checkpoint:
         location, adapter = _locate(name, revision)
         folder = location.folder
         folders = (folder, adapter.location.folder) if adapter else (folder,)
-        fields, family = read_fields(folder, str(name))
-        config = family.config(fields)
-        stops = _stop_tokens(folders, fields)
-        description = Description(str(name), config, read_tokenizer(*folders), stops, folders)
+        with _blaming_the_base(adapter):
+            fields, family = read_fields(folder, location.name if adapter else str(name))
+            config = family.config(fields)
+        tokenizer, stops = read_tokenizer(*folders), _stop_tokens(folders, fields)
+        if adapter and tokenizer:  # PEFT saves no config, so a new end token is named only there
+            stops = tuple(dict.fromkeys(stops + tokenizer.end_tokens))
+        description = Description(str(name), config, tokenizer, stops, folders)
         dtype = fields.get("dtype", fields.get("torch_dtype"))
         dtype = dtype if dtype in DTYPES.values() else "float32"
         checkpoint = cls(location, family, description, dtype, adapter)._settle_vocabulary()
@@ -90,6 +95,21 @@ class Checkpoint:
         dtype = main_dtype(list(tensors.values()))
         return dataclasses.replace(checkpoint, tensors=tensors, dtype=dtype)
 
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart wherever they are, by their settings and part of each tensor."""
+        folder, tokenizer = self.location.folder, self.description.tokenizer
+        digest = hashlib.sha256(tokenizer.digest if tokenizer else b"")
+        digest.update(
+            f"{self.description.config.essentials}{self.description.stop_tokens}".encode()
+        )
+        tensors = list_tensors([folder / file for file in weight_files(folder)])
+        if self.adapter:
+            digest.update(repr(self.adapter.scales).encode())
+            tensors += [t for parts in self.adapter.modules.values() for t in parts.values()]
+        for tensor in sorted(tensors, key=lambda tensor: tensor.name):
+            digest.update(tensor.sample() if tensor.dtype in DTYPES else b"")
+        return digest.hexdigest()[:16]
+
     def read(self, source: Source) -> np.ndarray:
         """One of the decoder's tensors, in its stored dtype or wider."""
         assert self.tensors is not None
@@ -119,6 +139,7 @@ class Checkpoint:
     def _adapt(self, adapter: lora.Adapter, tensors: dict[str, Tensor]) -> None:
         """A tied head and embedding are adapted each on its own, as they were in training."""
         if self.description.config.tied and self._embedding in tensors:
+            adapter.fields.choice("ensure_weight_tying", False)
             tensors.setdefault(HEAD, tensors[self._embedding])
         flipped = {self._embedding, *self.sources.get("positions.weight", Source({})).parts}
         flipped |= {name for s in self.sources.values() if s.transposed for name in s.parts}
@@ -161,18 +182,27 @@ def _locate(name: str | Path, revision: str | None) -> tuple[Location, lora.Adap
     location, adapter = locate(name, revision), None
     if (location.folder / lora.CONFIG).exists():
         adapter = lora.Adapter.open(location, str(name))
-        if not has_weights(location.folder):
-            try:
+        # As in transformers. Weights beside an adapter on the hub tend to be the merged ones.
+        if location.repository or not has_weights(location.folder):
+            with _blaming_the_base(adapter):
                 location = locate(*adapter.base)
-            except SpecjaxError as error:
-                raise ModelError(
-                    f"{name} is an adapter, and its base cannot be opened: {error} "
-                    f"Its {lora.CONFIG} names the base, in base_model_name_or_path."
-                ) from error
             name = f"{adapter.base[0]}, the base of {name},"
     if not (location.folder / "config.json").exists():
         raise ModelError(f"{name} has no config.json, so it is not a Hugging Face checkpoint.")
     return location, adapter
+
+
+@contextlib.contextmanager
+def _blaming_the_base(adapter: lora.Adapter | None) -> Iterator[None]:
+    try:
+        yield
+    except SpecjaxError as error:
+        if adapter is None:
+            raise
+        raise ModelError(
+            f"{adapter.fields.origin} is an adapter, and its base cannot be opened: {error} To use "
+            f"another, change base_model_name_or_path in a copy of {adapter.location.folder}."
+        ) from error
 
 
 def _stop_tokens(folders: Sequence[Path], fields: Fields) -> tuple[int, ...]:

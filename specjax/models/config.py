@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 import numpy as np
@@ -71,6 +71,12 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     """A cap c turns x into c tanh(x / c)."""
+
+    @property
+    def essentials(self) -> dict[str, object]:
+        """For fingerprints. Without the defaults, so that a release may add a field."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None

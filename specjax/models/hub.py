@@ -30,6 +30,10 @@ class Location:
     folder: Path
     repository: str | None = None
 
+    @property
+    def name(self) -> str:
+        return self.repository or str(self.folder)
+
     def fetch(self, files: Sequence[str]) -> None:
         """Downloads those that are missing, from the commit that the small files came from."""
         missing = [name for name in files if not (self.folder / name).exists()]

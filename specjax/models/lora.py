@@ -18,14 +18,14 @@ from specjax.models.tensors import DTYPES, Stored, Tensor, list_tensors
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _NAME = re.compile(
-    r"base_model\.model\.(?P<module>.+?)\.(?:base_layer\.)?(?P<role>weight|bias"
+    r"base_model\.model\.(?P<module>.+?)\.(?:base_layer\.|(?P<copy>modules_to_save|original_module)\.)?"
+    r"(?P<role>weight|bias"
     r"|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?)"
 )
 # These change what the model computes without leaving a tensor that would give them away.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
-    "ensure_weight_tying",
     "kasa_config",
     "layer_replication",
     "monteclora_config",
@@ -65,11 +65,16 @@ class Adapter:
             fields.refuse(option, "specjax cannot merge that. Use PEFT's merge_and_unload")
         location.fetch([_WEIGHTS])
         modules: dict[str, Parts] = defaultdict(dict)
-        for tensor in list_tensors([location.folder / _WEIGHTS]):
+        for tensor in sorted(
+            list_tensors([location.folder / _WEIGHTS]), key=lambda t: "original_module" in t.name
+        ):
             if not (match := _NAME.fullmatch(tensor.name)) or tensor.dtype not in DTYPES:
                 raise ModelError(f"specjax cannot merge the tensor {tensor.name} of {name}.")
             role = match["role"].removesuffix(".weight").replace("_embedding", "")
-            modules[match["module"]][role] = tensor
+            # The trained copy of a module may be saved beside its frozen original.
+            parts = modules[match["module"]]
+            if match["copy"] == "modules_to_save" or role not in parts:
+                parts[role] = tensor
         if not modules:
             raise ModelError(f"The adapter {name} holds no tensors. Save it again.")
         return cls(location, fields, dict(modules))
@@ -84,6 +89,10 @@ class Adapter:
             self.fields.refuse("revision", "it must be a branch, a tag or a commit")
         return name, revision
 
+    @property
+    def scales(self) -> list[float]:
+        return [self._rank_and_scale(module)[1] for module in sorted(self.modules)]
+
     def merge(self, module: str, kind: str, base: Tensor | None, transposed: bool) -> Tensor | None:
         """A module's "weight" or "bias". `transposed` weights are [inputs, outputs]."""
         parts = self.modules[module]
@@ -97,6 +106,8 @@ class Adapter:
 
     def _weight(self, module: str, base: Tensor, transposed: bool) -> Merged:
         parts, (rank, scale) = self.modules[module], self._rank_and_scale(module)
+        if len(base.shape) != 2:
+            raise self._misfit(module, "that is not a matrix")
         shape = base.shape[::-1] if transposed else base.shape
         expected: Shapes = {"lora_A": (rank, shape[-1]), "lora_B": (shape[0], rank)}
         if dora := self.fields.flag("use_dora", False) or "lora_magnitude_vector" in parts:

@@ -42,6 +42,14 @@ class Stored(NamedTuple):
         with _open(self.path) as file:
             return file.get_tensor(self.name)
 
+    def sample(self) -> bytes:
+        """A vector, or three rows of a matrix."""
+        if len(self.shape) < 2 or not math.prod(self.shape):
+            return self.read().tobytes()
+        with _open(self.path) as file:
+            view, last = file.get_slice(self.name), self.shape[0] - 1
+            return b"".join(view[row : row + 1].tobytes() for row in (0, last // 2, last))
+
 
 def weight_files(folder: Path) -> list[str]:
     """The names of a checkpoint's files of weights, whether or not they are there."""

@@ -30,7 +30,7 @@ def real(name: str, value: Any, wanted: str = "", allowed: Callable[[Any], Any] 
         return jnp.asarray(value, jnp.float32)
     array = _array(value)
     finite = array.dtype.kind in "fiu" and np.all(np.abs(array) <= _FLOAT_MAX)
-    if not finite or not np.all(allowed(array)):
+    if not finite or not np.all(allowed(array) & allowed(array.astype(np.float32))):
         raise OptionError(f"{name} must be a finite number{wanted}, not {value!r}.")
     return array.astype(np.float32)
 
@@ -58,6 +58,8 @@ def bias(value: Any) -> Bias:
         return value
     if not isinstance(value := {} if value is None else value, Mapping):
         raise OptionError(f"logit_bias must be a dict from token ids to numbers, not {value!r}.")
+    # JSON's keys are strings.
+    value = {int(t) if isinstance(t, str) and t.isdecimal() else t: x for t, x in value.items()}
     for token, amount in value.items():
         if not (is_whole(token) and 0 <= token <= _INT_MAX):
             raise OptionError(f"The keys of logit_bias must be token ids, not {token!r}.")

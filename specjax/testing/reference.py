@@ -42,8 +42,8 @@ def filtered(
         return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)
     probs = np.exp((logits - logits.max()) / temperature)
     order = np.argsort(-logits)
-    probs[order[top_k or len(probs) :]] = 0
+    probs[logits < logits[order[:top_k] if top_k else order].min()] = 0
     before = np.cumsum(probs[order]) - probs[order]
-    probs[order[before >= top_p * probs.sum()]] = 0
+    probs[logits < logits[order[before < top_p * probs.sum()]].min()] = 0
     probs[probs < min_p * probs.max()] = 0
     return probs / probs.sum()

@@ -15,6 +15,8 @@ from specjax.errors import ModelError, OptionError, PromptError
 
 Messages = Sequence[Mapping[str, Any]]
 
+_TOOL_ROLES = "tool", "ipython"  # whose content may be any JSON
+
 
 def as_chat(prompt: str | Messages) -> Messages:
     """Text as a user's message."""
@@ -43,7 +45,8 @@ def check_messages(messages: Messages) -> None:
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f"Message {number} needs a 'role' and a 'content': {message!r:.80}")
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+        kinds = str | list | Mapping if message["role"] in _TOOL_ROLES else str | list
+        if not isinstance(message.get("content"), kinds) and not message.get("tool_calls"):
             raise PromptError(f"Message {number} needs text as its 'content': {message!r:.80}")
     if not any(message.get("content") for message in messages):
         raise PromptError("The prompt is empty. Give at least one message with some content.")
@@ -67,6 +70,8 @@ def _flat(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(parts := message.get("content"), list):
         return message
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        if message["role"] in _TOOL_ROLES:
+            return message
         raise PromptError(f"A message's content can only have text parts, not {parts!r:.80}.")
     return {**message, "content": "".join(part["text"] for part in parts)}
 

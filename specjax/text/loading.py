@@ -1,11 +1,12 @@
 """A tokenizer from a checkpoint's files."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from specjax.errors import ModelError
-from specjax.files import read_json, read_text
+from specjax.files import read_json, read_text, replacing, write_text
 from specjax.text.tokenizer import Tokenizer
 
 _DEFINITION = "tokenizer.json"
@@ -17,28 +18,35 @@ _TEMPLATES = {
 FILES = _DEFINITION, *_SETTINGS, *_TEMPLATES.values()
 
 
-def tokenizer_files(*folders: Path) -> dict[str, Path]:
-    """Where each file is. A fine-tune's folder comes after its base's, and overrides it."""
-    files: dict[str, Path] = {}
-    for folder in folders:
-        found = {name: folder / name for name in FILES if (folder / name).exists()}
-        if files and _settings(found).get("chat_template"):
-            files = {name: path for name, path in files.items() if name not in _TEMPLATES.values()}
-        files |= found
-    return files
-
-
 def read_tokenizer(*folders: Path) -> Tokenizer | None:
-    """The tokenizer in a checkpoint's folders, if it has one."""
-    files = tokenizer_files(*folders)
+    """The tokenizer in a checkpoint's folders, if it has one. Later folders override earlier."""
+    files = _files(folders)
     if (path := files.get(_DEFINITION)) is None:
         return None
     settings = _settings(files)
-    arguments = read_text(path), _templates(files, settings), _special_tokens(settings)
+    arguments = read_text(path), _latest_templates(folders), _special_tokens(settings)
     try:
-        return Tokenizer(*arguments)
+        return Tokenizer(*arguments, settings.get("added_tokens_decoder"))
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ModelError(f"{path} is damaged ({error}). Download or copy it again.") from error
+
+
+def copy_tokenizer(folders: Sequence[Path], destination: Path) -> None:
+    """Puts in one folder what `read_tokenizer` finds in several."""
+    for name, path in _files(folders).items():
+        with replacing(destination / name) as temporary:
+            shutil.copyfile(path, temporary)
+    for key, template in _latest_templates(folders).items():
+        write_text(destination / _TEMPLATES[key], template)
+
+
+def _files(folders: Sequence[Path]) -> dict[str, Path]:
+    paths = (folder / name for folder in folders for name in (_DEFINITION, *_SETTINGS))
+    return {path.name: path for path in paths if path.exists()}
+
+
+def _latest_templates(folders: Sequence[Path]) -> dict[str, str]:
+    return next(filter(None, map(_templates, reversed(folders))), {})
 
 
 def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
@@ -46,16 +54,16 @@ def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
     return {key: value for document in documents for key, value in document.items()}
 
 
-def _templates(files: Mapping[str, Path], settings: dict[str, Any]) -> dict[str, str]:
-    if found := {key: read_text(files[name]) for key, name in _TEMPLATES.items() if name in files}:
+def _templates(folder: Path) -> dict[str, str]:
+    paths = {key: folder / name for key, name in _TEMPLATES.items()}
+    if found := {key: read_text(path) for key, path in paths.items() if path.exists()}:
         return found
-    given = settings.get("chat_template")
+    given = _settings(_files([folder])).get("chat_template")
     if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
         given = {str(entry.get("name")): entry.get("template") for entry in given}
     named: dict[str, Any] = given if isinstance(given, dict) else {"default": given}
     templates = {key: named[key] for key in _TEMPLATES if named.get(key) is not None}
     if not all(isinstance(template, str) for template in templates.values()):
-        folder = files[_DEFINITION].parent
         raise ModelError(f"The chat_template in {folder} is not text. Mend tokenizer_config.json.")
     return templates
 

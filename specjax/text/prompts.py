@@ -38,6 +38,7 @@ class Example(NamedTuple):
     """The file and line, for messages about it."""
     response: str | None = None
     """The answer that came with the prompt."""
+    tools: Any = None
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
@@ -126,6 +127,10 @@ def _json_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tupl
                     f"{path}, line {line}: the record that starts here is not valid JSON "
                     f"({error.msg.removesuffix(' at')}, line {fault})."
                 ) from None
+            except (ValueError, RecursionError):
+                raise PromptError(
+                    f"{path}, line {line}: the record is nested too deep, or a number is too long."
+                ) from None
             yield line, record
             opened, line, at = True, line + text.count("\n", at, end), end
     if in_array:
@@ -163,7 +168,7 @@ def _example(record: Any, field: str | None, source: str) -> Example:
         answers.insert(0, prompt.pop().get("content"))
         check_messages(prompt)
     texts = (text for text in answers if isinstance(text, str) and text.strip() and text != prompt)
-    return Example(prompt, _task(fields), source, next(texts, None))
+    return Example(prompt, _task(fields), source, next(texts, None), fields.get("tools"))
 
 
 def _prompt(record: Any, field: str | None) -> str | list[dict[str, Any]]:

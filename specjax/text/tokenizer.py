@@ -16,11 +16,22 @@ class Tokenizer:
     """Text to ids and back. Two that were read from the same contents are equal."""
 
     def __init__(
-        self, definition: str, templates: Mapping[str, str], special: Mapping[str, str]
+        self,
+        definition: str,
+        templates: Mapping[str, str],
+        special: Mapping[str, str],
+        added: Mapping[str, Any] | None = None,
     ) -> None:
-        self._tokenizer = _build(definition)
+        """`added` are tokens by id, which the definition may lack."""
+        whole = json.loads(definition) | {"truncation": None, "padding": None}
+        extra = _missing(whole.setdefault("added_tokens", []), added or {})
+        whole["added_tokens"] += extra
+        self._tokenizer = _build(whole)
+        for token in extra:
+            if self._vocabulary.get(token["id"]) != token["content"]:
+                raise ValueError(f"it has no id {token['id']} for {token['content']!r}")
         self._templates, self._special = dict(templates), dict(special)
-        self.digest = hashlib.sha256(f"{definition}{templates}{special}".encode()).digest()
+        self.digest = hashlib.sha256(f"{definition}{templates}{special}{extra}".encode()).digest()
         self.chat_template = templates.get("default")
 
     def __eq__(self, other: object) -> bool:
@@ -43,6 +54,11 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of ids, special tokens included."""
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """The id of its own `eos_token`, if it names one."""
+        return tuple(i for i, t in self._vocabulary.items() if t == self._special.get("eos_token"))
 
     def conflict_with(self, other: "Tokenizer") -> tuple[int, str, str] | None:
         """The first id that is another token there. Added tokens may have been renamed."""
@@ -78,6 +94,7 @@ class TextStream:
         self._tokenizer = tokenizer
         self._anchor = tokenizer._encode("a", add_special_tokens=False)
         self._held: list[int] = []
+        self._given = 0  # characters of the held tokens that have gone out
         self._restart()
 
     def _restart(self) -> None:
@@ -94,22 +111,35 @@ class TextStream:
         except Exception:  # `tokenizers` raises nothing narrower.
             # With byte fallback, a stray byte spoils the valid bytes before it, which have gone.
             return self.flush()
-        if text is not None:
-            self._held.clear()
-        return text or ""
+        if text is None:  # a token may hold whole characters before its broken one
+            text = self._held_text().rstrip("\N{REPLACEMENT CHARACTER}")[self._given :]
+            self._given += len(text)
+            return text
+        return self._release(text)
 
     def flush(self) -> str:
         """What was held back, now that nothing will complete it."""
-        held, self._held = self._held, []
         self._restart()
+        return self._release(self._held_text())
+
+    def _held_text(self) -> str:
         before = self._tokenizer.decode(self._anchor)
-        return self._tokenizer.decode(self._anchor + held).removeprefix(before)
+        return self._tokenizer.decode(self._anchor + self._held).removeprefix(before)
+
+    def _release(self, text: str) -> str:
+        given, self._given, self._held = self._given, 0, []
+        return text[given:]
 
 
-def _build(definition: str) -> Any:
+def _missing(defined: list[Any], added: Mapping[str, Any]) -> list[dict[str, Any]]:
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    ids = sorted(set(map(int, added)) - {token["id"] for token in defined})
+    return [flags | added[str(i)] | {"id": i} for i in ids]
+
+
+def _build(definition: dict[str, Any]) -> Any:
     """`tokenizers` 1.0 compiles before it encodes, but transformers needs an older one."""
-    whole = json.loads(definition) | {"truncation": None, "padding": None}
-    built: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+    built: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
     return built.compile() if hasattr(built, "compile") else built
 
 

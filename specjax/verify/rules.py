@@ -47,4 +47,5 @@ def verifier(choice: object) -> Verifier:
     for name, rule in _NAMED.items():
         if choice is getattr(rule, "judge", rule) or (isinstance(choice, str) and choice == name):
             return rule
-    raise OptionError(f"verifier must be {', '.join(_NAMED)} or a Verifier, not {choice!r}.")
+    hint = " specjax.verify.Rule makes one of a function." if callable(choice) else ""
+    raise OptionError(f"verifier must be {', '.join(_NAMED)} or a Verifier, not {choice!r}.{hint}")

@@ -7,6 +7,7 @@ import pytest
 
 import specjax
 from specjax.files import locked
+from tests.support import checkpoints
 
 SAMPLED = "--temperature", 1, "--seed", 5, "--batch-size", 3, "--stop", "e"
 
@@ -31,9 +32,8 @@ def test_a_record_is_enough_to_make_it_again(job, tiny, tmp_path):
     assert "1 of 7" in job("--logit-bias", "9=-inf").err
     records = read(tmp_path / "out.jsonl")
     names = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
-    names += " stop stop_tokens seed max_new_tokens min_new_tokens verifier num_draft"
+    names += " stop stop_tokens seed max_new_tokens min_new_tokens verifier num_draft logit_bias"
     options = {name: records[0][name] for name in names.split()}
-    options["logit_bias"] = {int(token): x for token, x in records[0]["logit_bias"].items()}
     prompts = [record["messages"] for record in records]
     draft = tiny("near", quantize=records[0]["draft"]["quantize"])
     outs = specjax.generate_batch(tiny("llama"), prompts, draft=draft, batch_size=3, **options)
@@ -66,10 +66,27 @@ def test_it_resumes_after_a_kill(run, folders, tmp_path):
     assert read(out) == read(tmp_path / "whole.jsonl")
 
 
-def test_no_other_file_is_touched(job, tmp_path):
+def test_a_prompt_that_gives_nan_does_not_hold_up_the_rest(job, tmp_path):
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][ord("1")] = float("nan")
+
+    checkpoints.edit_tensors(target := checkpoints.write_llama(tmp_path / "target"), spoil)
+    error = job("--target", target, "--logit-bias", f"{ord('1')}=-inf", status=1).err
+    assert "prompts.txt, line 3: The target's logits were NaN" in error
+    assert [record["index"] for record in read(tmp_path / "out.jsonl")] == [0, 1, 4, 5, 6]
+
+
+def test_an_entrys_tools_reach_the_template(job, tmp_path):
+    (tmp_path / "prompts.txt").write_text('{"prompt": "A"}\n{"prompt": "B", "tools": [{"a": 1}]}')
+    assert "line 2: The model's chat template would ignore 'tools'" in job(status=1).err
+
+
+def test_no_other_file_is_touched(job, folders, tmp_path):
     job()
     before = (out := tmp_path / "out.jsonl").read_text()
     assert "top_k was None, and is now 3" in job("--top-k", 3, status=1).err
+    assert "target was" in job("--target", folders["far"], status=1).err
+    assert "Wrote 0" in job("--target", checkpoints.write_llama(tmp_path / "moved")).out
     assert "not a record" in job(out="prompts.txt", status=1).err
     with locked(tmp_path / ".out.jsonl.lock", ""):
         assert "Another job" in job(status=1).err

@@ -1,5 +1,6 @@
 import json
 
+import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -29,10 +30,24 @@ def test_an_adapter_is_its_base_plus_its_update(folders, tmp_path):
 
     checkpoints.edit_tensors(merged := checkpoints.write_llama(tmp_path / "merged"), merge)
     (write_adapter(tmp_path, folders["llama"]) / "chat_template.jinja").write_text("Own")
+    added = {"eos_token": "<end>", "added_tokens_decoder": {"258": {"content": "<end>"}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(added))
     model = specjax.load(tmp_path)
+    assert (model.stop_tokens, model.tokenizer.encode("<end>")) == ((256, 258), [258])
     expected = logits_of(specjax.load(merged), TOKENS)
     np.testing.assert_allclose(logits_of(model, TOKENS), expected, atol=1e-5)
     assert model.tokenizer.encode([{"role": "user", "content": "Hi"}]) == list(b"Own")
+
+
+def test_merged_weights_beside_an_adapter_on_the_hub_are_not_its_base(
+    folders, tmp_path, monkeypatch
+):
+    write_adapter(checkpoints.write_llama(tmp_path, noise=1), folders["llama"])
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path)
+    model = specjax.load("some/adapter")
+    assert model.description.folders == (folders["llama"], tmp_path)
+    assert model.tokenizer.chat_template == checkpoints.TEMPLATE
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ TEMPLATE = """\
     {% if message.role == 'system' and not loop.first %}{% continue %}{% endif %}
     {% set seen.users = seen.users + (message.role == 'user') %}
     <s>{{ message['role'].upper() }} {{ seen.users }}
-    {% generation %}{{ (message.content or '').split('</think>')[-1] | trim }}{% endgeneration %}
+    {% set text = (message.content or '') | string %}
+    {% generation %}{{ text.split('</think>')[-1] | trim }}{% endgeneration %}
     {% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}
 {% endfor %}
 {%- if add_generation_prompt and enable_thinking is defined and enable_thinking is false %}
@@ -31,6 +32,7 @@ MESSAGES = [
     {"role": "user", "content": " Rain in 北京? "},
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
     {"role": "tool", "content": "<think>hm</think>No."},
+    {"role": "tool", "content": {"mm": 0}},
     {"role": "system", "content": "Skipped."},
 ]
 

@@ -36,6 +36,14 @@ def test_streamed_text_is_the_decoded_text(tmp_path, data):
     assert "".join(map(stream.push, data)) + stream.flush() == data.decode(errors="replace")
 
 
+def test_whole_characters_do_not_wait_for_a_broken_one_in_the_same_token(tmp_path):
+    definition = json.loads((write_tokenizer(tmp_path) / "tokenizer.json").read_text())
+    definition["model"]["vocab"][".\xe4"] = 256
+    stream = TextStream(Tokenizer(json.dumps(definition | {"added_tokens": []}), {}, {}))
+    texts = [*map(stream.push, [256, 0xBD, 0xA0, 256]), stream.flush()]
+    assert texts == [".", "", "你", ".", "\N{REPLACEMENT CHARACTER}"]
+
+
 def test_only_other_meanings_of_an_id_conflict(tmp_path):
     plain = read_tokenizer(write_tokenizer(tmp_path / "a"))
     more = read_tokenizer(write_tokenizer(tmp_path / "b", added=["</s>", "<start>", "<tool>"]))

@@ -85,7 +85,7 @@ GEMMA_2 = llama.FAMILY._replace(
 )
 GEMMA_3 = GEMMA_2._replace(config=read_gemma3)
 WITH_VISION = GEMMA_3._replace(
-    prefix=r"(model\.)?language_model\.(model\.)?",
+    prefix=r"(model\.)?(language_model\.)?(model\.)?",
     unused=rf"{GEMMA_3.unused}|(model\.)?(vision_tower|multi_modal_projector)\..*",
 )
 
