@@ -112,11 +112,14 @@ class Checkpoint:
 
     def read(self, source: Source) -> np.ndarray:
         """One of the decoder's tensors, in its stored dtype or wider."""
+        return np.concatenate(self.blocks(source))
+
+    def blocks(self, source: Source) -> list[np.ndarray]:
+        """The same as blocks of rows, which may be views of the files."""
         assert self.tensors is not None
         parts = [self.tensors[name].read() for name in source.parts]
         parts = [part.T for part in parts] if source.transposed else parts
-        whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return whole.astype(np.float32) + source.offset if source.offset else whole
+        return [x.astype(np.float32) + source.offset for x in parts] if source.offset else parts
 
     @property
     def _embedding(self) -> str:

@@ -60,7 +60,9 @@ class Layer(nnx.Module):
     """Attention and then a feed-forward network, each behind a norm."""
 
     def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        self.config, self.index, name = config, index, f"layers.{index}"
+        self.config, name = config, f"layers.{index}"
+        # Layers differ in structure only by their window, and those alike are traced only once.
+        self.first_alike = config.windows.index(config.window(index)) if config.windows else 0
 
         def optional_norm(present: bool, part: str) -> Norm | None:
             return Norm(weights, f"{name}.{part}") if present else None
@@ -76,6 +78,7 @@ class Layer(nnx.Module):
         self.down = Linear(weights, f"{name}.down")
         self.mlp_post_norm = optional_norm(config.post_norms, "mlp_post_norm")
 
+    @jax.jit
     def __call__(
         self,
         x: Float[Array, "batch tokens width"],
@@ -99,8 +102,8 @@ class Layer(nnx.Module):
         config = self.config
         return ops.Heads(
             scale=config.attention_scale or config.head_size**-0.5,
-            frequencies=config.frequencies(self.index),
-            window=config.window(self.index),
+            frequencies=config.frequencies(self.first_alike),
+            window=config.window(self.first_alike),
             cap=config.attention_cap,
             q_norm=self._norm(self.q_norm),
             k_norm=self._norm(self.k_norm),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,7 +16,7 @@ from specjax.models.model import Pretrained, Shortlist
 from specjax.models.shortlist import read_shortlist
 from specjax.models.tensors import DTYPES
 from specjax.ops.native import choose_backend
-from specjax.ops.weights import held_as
+from specjax.ops.weights import Arena, held_as
 
 
 def load(
@@ -81,23 +82,23 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
     require_room((checkpoint, storage))
     kept = read_shortlist(checkpoint.description)
     checkpoint = checkpoint.fetched()
-    dtype = storage.dtype or checkpoint.dtype
+    dtype, arena = storage.dtype or checkpoint.dtype, Arena()
 
-    def convert(name: str, tensor: np.ndarray) -> ops.Weight:
-        if tensor.ndim == 1:
-            return jnp.asarray(tensor.astype(np.float32))
+    def convert(name: str, *blocks: np.ndarray) -> ops.Weight:
+        if blocks[0].ndim == 1:
+            return jax.device_put(np.concatenate(blocks).astype(np.float32))
         int8 = storage.quantize == "int8" and name != "positions.weight"
-        return ops.prepare(tensor.astype(dtype, copy=False), storage.backend, int8=int8)
+        rows = [block.astype(dtype, copy=False) for block in blocks]
+        return ops.prepare(rows, storage.backend, int8=int8, arena=arena)
 
-    weights = {
-        name: convert(name, checkpoint.read(source)) for name, source in checkpoint.sources.items()
-    }
+    sources = checkpoint.sources
+    weights = {name: convert(name, *checkpoint.blocks(sources[name])) for name in sources}
     model = Pretrained.build(
         checkpoint.description, weights, storage.backend, dtype, storage.quantize
     )
     if kept is None:
         return model
-    head = checkpoint.read(checkpoint.sources[model.config.head_name])
+    head = checkpoint.read(sources[model.config.head_name])
     return replace(model, shortlist=Shortlist(jnp.asarray(kept), convert("head", head[kept])))
 
 

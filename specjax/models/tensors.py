@@ -1,12 +1,14 @@
 """The tensors of a checkpoint's safetensors files."""
 
 import collections
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -36,9 +38,14 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
+    offset: int
 
     def read(self) -> np.ndarray:
-        # The file is mapped for this tensor alone, or all of it would end up resident.
+        """A view of the file, to copy. Only this tensor is mapped, or all would stay resident."""
+        if self.dtype in DTYPES and self.shape:
+            dtype = jnp.dtype(DTYPES[self.dtype])
+            with suppress(OSError, ValueError):  # then the library reads it, or says what is wrong
+                return np.asarray(np.memmap(self.path, dtype, "r", self.offset, self.shape))
         with _open(self.path) as file:
             return file.get_tensor(self.name)
 
@@ -71,10 +78,20 @@ def list_tensors(paths: Sequence[Path]) -> list[Stored]:
     tensors = []
     for path in paths:
         with _open(path) as file:
+            offsets = _offsets(path)
             for name in file.keys():  # noqa: SIM118
                 view = file.get_slice(name)
-                tensors.append(Stored(path, name, tuple(view.get_shape()), view.get_dtype()))
+                shape = tuple(view.get_shape())
+                tensors.append(Stored(path, name, shape, view.get_dtype(), offsets[name]))
     return tensors
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts, in a file that the library has checked. It only gives copies."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def main_dtype(tensors: Sequence[Tensor]) -> str:

@@ -39,10 +39,34 @@ class Packed:
 Weight = Array | Quantized | Packed
 
 
-def prepare(matrix: np.ndarray, backend: str, *, int8: bool = False) -> Weight:
-    """Puts a matrix on the device, in the format that a backend multiplies by."""
+class Arena:
+    """Hands out pieces of large arrays. NumPy asks the system for huge pages only for those, and
+    small pages slow every pass over the weights."""
+
+    def __init__(self, block_bytes: int = 2**28) -> None:
+        self._block_bytes, self._rest = block_bytes, np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size + _ALIGNMENT > len(self._rest):
+            self._rest = np.empty(max(size + _ALIGNMENT, self._block_bytes), np.uint8)
+        start = -self._rest.ctypes.data % _ALIGNMENT
+        piece, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        return piece.view(dtype).reshape(shape)
+
+
+def prepare(
+    rows: np.ndarray | list[np.ndarray],
+    backend: str,
+    *,
+    int8: bool = False,
+    arena: Arena | None = None,
+) -> Weight:
+    """Copies a matrix, or blocks of its rows with one dtype, into a backend's format."""
+    blocks = rows if isinstance(rows, list) else [rows]
     if backend != "jax":
-        return _pack(np.ascontiguousarray(matrix), backend, int8)
+        return _pack(blocks, backend, int8, arena or Arena(0))
+    matrix = np.concatenate(blocks)
     if int8:
         return _quantize(matrix)
     return jnp.asarray(matrix.astype(held_as(matrix.dtype, backend), copy=False))
@@ -63,16 +87,18 @@ def _quantize(matrix: Array) -> Quantized:
     return Quantized(values.astype(jnp.int8), scales[:, 0])
 
 
-def _pack(matrix: np.ndarray, isa: str, int8: bool) -> Packed:
-    outputs, inputs = matrix.shape
+def _pack(blocks: list[np.ndarray], isa: str, int8: bool, arena: Arena) -> Packed:
+    blocks = [np.require(block, requirements=["C", "A"]) for block in blocks]
+    rows = np.concatenate([b.ctypes.data + b.strides[0] * np.arange(len(b)) for b in blocks])
+    outputs, inputs, dtype = len(rows), blocks[0].shape[1], blocks[0].dtype
     width = native.panel_width(isa)
     depth = math.ceil(inputs / _INT8_GROUP) * _INT8_GROUP if int8 else inputs
-    panels = _aligned((math.ceil(outputs / width), depth, width), np.int8 if int8 else matrix.dtype)
+    panels = arena.empty((math.ceil(outputs / width), depth, width), np.int8 if int8 else dtype)
     scales = np.empty(outputs, np.float32) if int8 else None
     native.library().specjax_pack(
         isa.encode(),
-        ctypes.c_void_p(matrix.ctypes.data),
-        int(native.format_code(matrix.dtype)),
+        ctypes.c_void_p(rows.ctypes.data),
+        int(native.format_code(dtype)),
         int(native.format_code(panels.dtype)),
         ctypes.c_void_p(panels.ctypes.data),
         ctypes.c_void_p(None if scales is None else scales.ctypes.data),
@@ -81,10 +107,3 @@ def _pack(matrix: np.ndarray, isa: str, int8: bool) -> Packed:
     )
     on_device, its_scales = jax.device_put((panels, scales), may_alias=True)
     return Packed(on_device, its_scales, (outputs, inputs), isa)
-
-
-def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

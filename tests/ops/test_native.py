@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -46,3 +49,29 @@ def test_a_bad_thread_count(monkeypatch):
     monkeypatch.setenv("SPECJAX_THREADS", "many")
     with pytest.raises(specjax.OptionError, match="SPECJAX_THREADS"):
         machine.usable_cores()
+
+
+@pytest.mark.parametrize(("limit", "cores"), [("150000 100000", 2), ("max 100000", 3)])
+def test_threads_keep_to_the_quota_and_the_affinity(monkeypatch, tmp_path, limit, cores):
+    (tmp_path / "cpu.max").write_text(limit)
+    monkeypatch.delenv("SPECJAX_THREADS", raising=False)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 5, 9}, raising=False)
+    assert machine.usable_cores() == cores
+
+
+_LOGITS = """
+import sys, numpy, specjax
+model, at = specjax.load(sys.argv[1]), numpy.arange(70, dtype="int32")[None]
+sys.stdout.buffer.write(numpy.asarray(model(at, at, model.init_cache(1, 70))[0]).tobytes())
+"""
+
+
+@on_cpu
+def test_the_number_of_threads_changes_no_bit(folders):
+    def logits(threads):
+        command = sys.executable, "-c", _LOGITS, folders["llama"]
+        return subprocess.check_output(command, env=os.environ | {"SPECJAX_THREADS": threads})
+
+    assert logits("1") == logits("13") != b""

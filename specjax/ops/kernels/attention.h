@@ -41,24 +41,34 @@ class Head {
         keys_(static_cast<T*>(job.keys) + index * round_up(job.capacity, kWidth) * size_),
         values_(static_cast<T*>(job.values) + index * round_up(size_, kWidth) * job.capacity) {}
 
-  void run() const {
+  void append_all() const {
     for (int64_t token = start_; token < start_ + job_.tokens; ++token)
       if (is_live(job_, token)) append(token);
+  }
 
+  // Takes every `parts`-th tile of the live queries.
+  void attend_part(int64_t part, int64_t parts) const {
     const int64_t group = job_.heads / job_.kv_heads;
     Query queries[kTileRows];
     int count = 0;
+    int64_t tile = 0;
+    const auto flush = [&] {
+      if (tile++ % parts == part) attend(queries, count);
+      count = 0;
+    };
     for (int64_t token = start_; token < start_ + job_.tokens; ++token) {
       for (int64_t head = head_ * group; head < (head_ + 1) * group; ++head) {
         float* out = job_.out + (token * job_.heads + head) * size_;
-        __builtin_memset(out, 0, size_ * sizeof(float));
         const int64_t end = int64_t(job_.positions[token]) + 1;
-        if (is_live(job_, token))
+        if (is_live(job_, token)) {
           queries[count++] = {token, head, max<int64_t>(0, end - job_.window), end, out};
-        if (count == kTileRows) attend(queries, count), count = 0;
+        } else if (part == 0) {
+          __builtin_memset(out, 0, size_ * sizeof(float));
+        }
+        if (count == kTileRows) flush();
       }
     }
-    if (count > 0) attend(queries, count);
+    if (count > 0) flush();
   }
 
  private:
@@ -171,9 +181,18 @@ class Head {
 
 inline void attention(const Attention& job) {
   const float* table = rotations(job);
+  const int64_t heads = job.batch * job.kv_heads;
+  const int64_t tiles = ceil_div(job.tokens * (job.heads / job.kv_heads), kTileRows);
+  // Where heads are too few to keep the threads busy, several threads share each one's queries.
+  const int64_t parts = min(tiles, ceil_div(2 * thread_count(), heads));
   with_float_format(job.format, [&](auto t) {
-    parallel_for(job.batch * job.kv_heads,
-                 [&](int64_t i) { Head<decltype(t)>(job, table, i).run(); });
+    using One = Head<decltype(t)>;
+    if (parts > 1) parallel_for(heads, [&](int64_t i) { One(job, table, i).append_all(); });
+    parallel_for(heads * parts, [&](int64_t i) {
+      const One head(job, table, i / parts);
+      if (parts == 1) head.append_all();
+      head.attend_part(i % parts, parts);
+    });
   });
 }
 

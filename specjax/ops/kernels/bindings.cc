@@ -103,8 +103,9 @@ SPECJAX_EXPORT int specjax_panel_width(const char* isa) {
   return kernels ? kernels->width : 0;
 }
 
-SPECJAX_EXPORT void specjax_pack(const char* isa, const void* rows, Format format, Format packed,
-                                 void* panels, float* scales, int64_t outputs, int64_t inputs) {
+SPECJAX_EXPORT void specjax_pack(const char* isa, const void* const* rows, Format format,
+                                 Format packed, void* panels, float* scales, int64_t outputs,
+                                 int64_t inputs) {
   find_kernels(isa)->pack(rows, format, {packed, panels, scales, outputs, inputs});
 }
 

@@ -54,7 +54,7 @@ struct Kernels {
   int width;
   void (*linear)(const Linear&);
   void (*attention)(const Attention&);
-  void (*pack)(const void* rows, Format format, const Matrix& into);
+  void (*pack)(const void* const* rows, Format format, const Matrix& into);
   void (*take_rows)(const Matrix&, const int32_t* ids, int64_t count, float* out);
 };
 

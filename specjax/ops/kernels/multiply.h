@@ -12,7 +12,7 @@ namespace specjax::SPECJAX_ISA {
 constexpr int kBlock = 256;
 
 // How far ahead of its use a stream of weights is fetched.
-constexpr int kPrefetchBytes = 1536;
+constexpr int kPrefetchBytes = 1536, kScatterBytes = 16384;
 
 // One block of one row of inputs, in the form that weights of type T are multiplied by.
 template <class T>
@@ -47,10 +47,26 @@ struct Product {
   }
 };
 
-template <class T>
+template <int Locality, class T>
 SPECJAX_INLINE void prefetch(const T* weights, int count) {
   SPECJAX_UNROLL for (int byte = 0; byte < count * int(sizeof(T)); byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(weights) + byte, 0, 3);
+      __builtin_prefetch(reinterpret_cast<const char*>(weights) + byte, 0, Locality);
+}
+
+// Asks for later weights of a panel, while `Step` inputs from k on are in use. A core needs several
+// streams to get its share of the bandwidth, so a tile of few panels makes them: it takes turns at
+// the pages of a later block, which go to L2.
+template <int Rows, int Step, class T>
+SPECJAX_INLINE void fetch(const Product<T>& job, const T* panel, uint64_t k) {
+  if constexpr (Rows >= kScatterRows) {
+    constexpr uint64_t streams = sizeof(T) == 1 ? 2 : 4;
+    const uint64_t turn = k / Step,
+                   at = turn % streams * (job.depth / streams) + turn / streams * Step;
+    const int64_t ahead = max<int64_t>(job.ahead, kScatterBytes / sizeof(T));
+    prefetch<2>(panel + ahead + at * kWidth, Step * kWidth);
+  } else {
+    prefetch<3>(panel + job.ahead + k * kWidth, Step * kWidth);
+  }
 }
 
 template <int Rows, int Panels, class T>
@@ -61,10 +77,10 @@ void tile(const Product<T> job) {
 
   for (int64_t k = 0; k < job.depth; ++k) {
     SPECJAX_UNROLL for (int p = 0; p < Panels; ++p) {
-      const T* weights = job.weights + p * job.panel_stride + k * kWidth;
-      prefetch(weights + job.ahead, kWidth);
+      const T* panel = job.weights + p * job.panel_stride;
+      fetch<Rows, 1>(job, panel, k);
       Floats w[2];
-      T::widen(weights, w);
+      T::widen(panel + k * kWidth, w);
       SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats x = splat(job.x[r].values[k]);
         sums[r][2 * p] = fma(w[0], x, sums[r][2 * p]);
@@ -87,8 +103,8 @@ void tile(const Product<Int8> job) {
 
     _Pragma("GCC unroll 1") for (int64_t k = group * kGroup; k < (group + 1) * kGroup; k += 4) {
       SPECJAX_UNROLL for (int p = 0; p < Panels; ++p) {
-        const Int8* weights = job.weights + p * job.panel_stride + k * kWidth;
-        prefetch(weights + job.ahead, 4 * kWidth);
+        const Int8 *panel = job.weights + p * job.panel_stride, *weights = panel + k * kWidth;
+        fetch<Rows, 4>(job, panel, k);
         const Ints w[2] = {load<Ints>(weights), load<Ints>(weights + 4 * kLanes)};
         SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
           const Ints x = splat(load<int32_t>(job.x[r].values + k));

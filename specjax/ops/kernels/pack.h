@@ -6,39 +6,65 @@
 
 namespace specjax::SPECJAX_ISA {
 
-template <class T>
-void copy_panel(const T* rows, int64_t count, int64_t inputs, T* panel) {
-  // A cache line of each row at a time: rows a power of two apart compete for the same sets.
-  constexpr int64_t step = 64 / sizeof(T);
-  for (int64_t start = 0; start < inputs; start += step)
-    for (int row = 0; row < kWidth; ++row)
-      for (int64_t k = start; k < min(start + step, inputs); ++k)
-        panel[T::at(k, row)] = row < count ? rows[row * inputs + k] : T{};
-}
+template <int Bytes>
+struct Unsigned {
+  using Type = uint32_t;
+};
+template <>
+struct Unsigned<2> {
+  using Type = uint16_t;
+};
 
+// A square of kWidth rows at a time. Dealing its halves together log2(kWidth) times transposes it,
+// and is a loop that every compiler turns into vector shuffles.
 template <class T>
-void quantize_panel(const T* rows, int64_t count, int64_t inputs, Int8* panel, float* scales) {
-  const int64_t depth = round_up(inputs, kGroup);
-  auto* wide = static_cast<float*>(scratch(Use::kRow, depth * sizeof(float)));
-  auto* narrow = static_cast<int8_t*>(scratch(Use::kTask, depth));
-  __builtin_memset(wide, 0, depth * sizeof(float));
-  if (count < kWidth) __builtin_memset(panel, 0, depth * kWidth);
-  for (int row = 0; row < count; ++row) {
-    for (int64_t k = 0; k < inputs; ++k) wide[k] = rows[row * inputs + k].to_float();
-    int32_t total;
-    scales[row] = quantize(wide, depth, narrow, &total);
-    for (int64_t k = 0; k < depth; k += 4)
-      store(panel + Int8::at(k, row), load<int32_t>(narrow + k));
+void copy_panel(const T* const* rows, int64_t count, int64_t inputs, T* panel) {
+  constexpr int half = kWidth * kWidth / 2;
+  alignas(64) typename Unsigned<sizeof(T)>::Type squares[2][2 * half];
+  for (int64_t start = 0; start < inputs; start += kWidth) {
+    const int64_t size = min<int64_t>(kWidth, inputs - start);
+    if (count < kWidth || size < kWidth) __builtin_memset(squares, 0, sizeof squares[0]);
+    for (int row = 0; row < count; ++row) {
+      auto* line = squares[0] + T::at(0, row) * kWidth;
+      __builtin_prefetch(rows[row] + start + 4 * kWidth);
+      size == kWidth ? __builtin_memcpy(line, rows[row] + start, kWidth * sizeof(T))
+                     : __builtin_memcpy(line, rows[row] + start, size * sizeof(T));
+    }
+    int from = 0;
+    SPECJAX_UNROLL for (int dealt = 1; dealt < kWidth; dealt *= 2, from ^= 1) {
+      for (int i = 0; i < half; ++i) {
+        squares[from ^ 1][2 * i] = squares[from][i];
+        squares[from ^ 1][2 * i + 1] = squares[from][half + i];
+      }
+    }
+    __builtin_memcpy(panel + start * kWidth, squares[from], size * kWidth * sizeof(T));
   }
 }
 
-// `into` has the rows' own format, or int8.
-inline void pack(const void* rows, Format format, const Matrix& into) {
+template <class T>
+void quantize_panel(const T* const* rows, int64_t count, int64_t inputs, Int8* panel,
+                    float* scales) {
+  const int64_t depth = round_up(inputs, kGroup);
+  auto* wide = static_cast<float*>(scratch(Use::kRow, depth * sizeof(float)));
+  auto* narrow = static_cast<int8_t*>(scratch(Use::kTask, kWidth * depth));
+  __builtin_memset(wide, 0, depth * sizeof(float));
+  const Float32* fours[kWidth];  // Four int8 move together, as the bits of one float would.
+  for (int row = 0; row < count; ++row) {
+    for (int64_t k = 0; k < inputs; ++k) wide[k] = rows[row][k].to_float();
+    int32_t total;
+    scales[row] = quantize(wide, depth, narrow + row * depth, &total);
+    fours[row] = reinterpret_cast<const Float32*>(narrow + row * depth);
+  }
+  copy_panel(fours, count, depth / 4, reinterpret_cast<Float32*>(panel));
+}
+
+// Takes the address of each row. `into` has the rows' own format, or int8.
+inline void pack(const void* const* rows, Format format, const Matrix& into) {
   with_float_format(format, [&](auto t) {
     using T = decltype(t);
     parallel_for(ceil_div(into.outputs, kWidth), [&](int64_t panel) {
       const int64_t start = panel * kWidth, count = min<int64_t>(kWidth, into.outputs - start);
-      const T* from = static_cast<const T*>(rows) + start * into.inputs;
+      const auto* from = reinterpret_cast<const T* const*>(rows) + start;
       const int64_t offset = start * depth_of(into);
       if (into.format == Format::kInt8) {
         quantize_panel(from, count, into.inputs, static_cast<Int8*>(into.panels) + offset,
