@@ -23,7 +23,7 @@ from specjax.generation import (
     generate_batch,
     stream,
 )
-from specjax.measure import bench
+from specjax.measure import bench, plan
 from specjax.models import Model, load
 from specjax.ops import PADDING
 from specjax.sampling import Options
@@ -54,6 +54,7 @@ __all__ = [
     "generate_batch",
     "init",
     "load",
+    "plan",
     "step",
     "stream",
     "testing",

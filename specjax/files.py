@@ -15,6 +15,11 @@ from specjax.errors import ModelError, StorageError
 _LOWEST = -3.4028234e38
 
 
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specjax")
+
+
 def read_text(path: Path) -> str:
     """A UTF-8 file, with or without a byte-order mark."""
     try:

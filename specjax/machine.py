@@ -52,10 +52,18 @@ def device_name() -> str:
     device = jax.local_devices()[0]
     if device.platform != "cpu":
         return device.device_kind
+    return f"{_cpu_info('model name') or platform.machine()}, {usable_cores()} cores"
+
+
+def processor() -> str:
+    """Tells apart processors that one name may stand for in a virtual machine."""
+    return " ".join([platform.machine(), *map(_cpu_info, ("model name", "flags", "Features"))])
+
+
+def _cpu_info(key: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {usable_cores()} cores"
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
 
 
 def _numbers(*names: str) -> list[int]:

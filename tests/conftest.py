@@ -1,16 +1,22 @@
 import functools
+import gc
 import os
+from pathlib import Path
 
 import huggingface_hub.constants
 import jax
 import pytest
 
 import specjax
+from specjax.generation import calibration
 from specjax.ops import native
 from tests.support import checkpoints
+from tests.support.costs import costs
 
 # Tiny models spend their time compiling, not running. This is read when the backend starts.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# XLA aborts at a flag that it does not know, so the second is only for versions known to have it.
+QUICKER = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + QUICKER)
 
 
 def instruction_sets():
@@ -81,7 +87,26 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def given_costs():
+    """So "auto" drafts as it would with a cheap draft, and no test depends on the clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibration, "measure", lambda *parts: costs(0.01, 0.01, k=parts[-1]))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """A program takes hundreds of memory mappings, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="session")
 def compile_once(tmp_path_factory):
     """Copies of a tiny model differ to `jax.jit`, but are the same program to XLA."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

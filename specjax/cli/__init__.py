@@ -12,11 +12,14 @@ import specjax
 from specjax.cli.bench import bench
 from specjax.cli.distill import distill
 from specjax.cli.generate import generate
-from specjax.cli.output import note
+from specjax.cli.output import logging_as_notes, note
+from specjax.cli.plan import plan
+from specjax.cli.programs import keep_compiled
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(bench)
+app.command()(plan)
 app.command()(distill)
 
 
@@ -37,12 +40,14 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """The `specjax` command."""
+    keep_compiled()
     with _plain_errors():
         app(arguments, prog_name="specjax")
 
 
 def run(script: Callable[..., None]) -> None:
     """Runs a script's function as a command, whose flags are its arguments."""
+    keep_compiled()
     with _plain_errors():
         typer.run(script)
 
@@ -52,7 +57,7 @@ def _plain_errors() -> Iterator[None]:
     """An error of the user's is one message and status 1, with no traceback."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), logging_as_notes():
         warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
         try:
             yield

@@ -1,18 +1,16 @@
 """`specjax bench`."""
 
 import itertools
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Column, Table
+from rich.table import Table
 
 from specjax import measure
 from specjax.cli import flags
-from specjax.cli.output import print_json, share, verdict
+from specjax.cli.output import new_table, print_json, share, verdict
 from specjax.cli.pair import Pair
 from specjax.errors import OptionError
 from specjax.measure.tasks import by_task, default_examples
@@ -23,9 +21,7 @@ from specjax.text.prompts import read_prompts
 def bench(
     models: flags.Models,
     decoding: flags.Decoding,
-    prompts: Annotated[
-        Path | None, typer.Option(help="A file of prompts, such as Spec-Bench's question.jsonl.")
-    ] = None,
+    prompts: flags.Prompts = None,
     field: flags.Field = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The most prompts of each task.")] = None,
     raw: flags.Raw = False,
@@ -58,21 +54,14 @@ def bench(
     if as_json:
         print_json(report.as_dict() | pair.describe() | {"options": options})
     else:
-        print(f"Target {model}\nDraft  {small}, {decoding.num_draft} tokens a round")
+        print(f"Target {model}\nDraft  {small}, k = {decoding.num_draft}")
         print(f"Device {report.device}; back end {report.backend}")
         Console(markup=False, emoji=False).print(_speeds(report), _passes(report))
 
 
-def _table(first: str, *others: str) -> Table:
-    columns = (Column(name, justify="right") for name in others)
-    return Table(
-        Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-    )
-
-
 def _speeds(report: measure.Report) -> Table:
     names = "plain\ntokens/s", "with draft\ntokens/s", "speed-up", "alpha", "tokens\na round"
-    table = _table("task", *names, "identical")
+    table = new_table("task", *names, "identical")
     for task, part in [*report.tasks.items(), ("overall", report.overall)]:
         table.add_row(
             task,
@@ -87,7 +76,7 @@ def _speeds(report: measure.Report) -> Table:
 
 
 def _passes(report: measure.Report) -> Table:
-    table = _table("N tokens", "verify at once", "generate (N x one pass)")
+    table = new_table("N tokens", "verify at once", "generate (N x one pass)")
     for n, seconds in report.pass_seconds.items():
         table.add_row(
             str(n), f"{seconds * 1e3:.1f} ms", f"{n * report.pass_seconds[1] * 1e3:.1f} ms"

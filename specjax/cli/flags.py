@@ -7,18 +7,22 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from specjax.errors import OptionError
-from specjax.sampling import DEFAULT_NUM_DRAFT
+from specjax.generation.settings import AUTO
 
 _model = functools.partial(Option, rich_help_panel="Models")
 _decoding = functools.partial(Option, rich_help_panel="Decoding")
 
 Target = Annotated[str, _model(help="The model whose output you want: a hub id or a folder.")]
 Field = Annotated[str | None, Option(help="The field that holds each prompt.")]
+Prompts = Annotated[
+    Path | None, Option(help="A file of prompts, such as Spec-Bench's question.jsonl.")
+]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
@@ -48,7 +52,9 @@ class Models:
 class Decoding:
     """The options of `generate`."""
 
-    num_draft: Annotated[int, _decoding(help="Tokens drafted in each round.")] = DEFAULT_NUM_DRAFT
+    num_draft: Annotated[
+        str, _decoding(metavar="K", help="Tokens drafted in each round, or auto: as many as pay.")
+    ] = AUTO
     verifier: Annotated[str, _decoding(help="block, rejection or coupled. All are exact.")] = (
         "block"
     )
@@ -92,6 +98,7 @@ class Decoding:
     def options(self) -> Any:
         """As `generate` takes them."""
         return dataclasses.asdict(self) | {
+            "num_draft": int(self.num_draft) if self.num_draft.isdecimal() else self.num_draft,
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
             "stop": self.stop or None,
             "stop_tokens": self.stop_tokens or None,
@@ -100,14 +107,20 @@ class Decoding:
 
 
 def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Makes a flag of each field of a command's dataclass arguments, with some other defaults."""
+    """Makes a flag of each field of a command's dataclass arguments, with some other defaults.
+
+    An argument of the command's own takes the place of a field of the same name.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
         kinds = {
             name: p.annotation for name, p in own.items() if p.annotation in (Models, Decoding)
         }
-        groups = {name: inspect.signature(kind).parameters for name, kind in kinds.items()}
+        groups = {
+            name: {f: p for f, p in inspect.signature(kind).parameters.items() if f not in own}
+            for name, kind in kinds.items()
+        }
 
         def run(**given: Any) -> None:
             for name, kind in kinds.items():

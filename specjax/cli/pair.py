@@ -70,12 +70,16 @@ class Pair:
         return Pair((self.target[0].fetched(), self.target[1]), draft, self.lookup)
 
     def load(self) -> tuple[Pretrained, Choice]:
+        draft = self.load_draft()  # a fault in it costs less first
+        return read_model(*self.target), draft
+
+    def load_draft(self) -> Choice:
         if self.draft is None:
-            return read_model(*self.target), LOOKUP if self.lookup else None
+            return LOOKUP if self.lookup else None
         if self.draft[1].quantize:
             note("Loading the draft as int8, which is faster. Decoding stays exact.")
-        draft = read_model(*self.draft)  # a fault in it costs less first
-        return read_model(*self.target), [draft, LOOKUP] if self.lookup else draft
+        draft = read_model(*self.draft)
+        return [draft, LOOKUP] if self.lookup else draft
 
     def describe(self) -> dict[str, Any]:
         """What a stored result says of the models, once they are fetched."""

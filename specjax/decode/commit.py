@@ -74,7 +74,7 @@ def _count(options: Options, evidence: Evidence, accepted: Array, committed: Arr
         evidence.num_drafted, _leading(~_is_stop(evidence.draft_tokens, options)) + 1
     )
     judged = jnp.minimum(drafted, committed)
-    overlaps = jnp.minimum(evidence.draft_probs, evidence.target_probs[:, :-1]).sum(-1)
+    overlaps = evidence.overlaps
     slots = jnp.arange(overlaps.shape[1])[None]
     return Counts(
         rounds=(committed > 0).astype(jnp.int32),

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Key
 
+from specjax.decode import pace
+from specjax.decode.paced import paced_step
 from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
 from specjax.decode.state import State
@@ -29,7 +31,10 @@ def advance(
         return (carry[0] < rounds) & (carry[1].done.sum() == finished)
 
     def one_round(carry: tuple[Array, State]) -> tuple[Array, State]:
-        return carry[0] + 1, step(target, drafter, verifier, options, carry[1])[0]
+        count, state = carry
+        if state.pace is None:
+            return count + 1, step(target, drafter, verifier, options, state)[0]
+        return count + 1, paced_step(target, drafter, verifier, options, state)
 
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state))[1]
 
@@ -50,6 +55,8 @@ def refill(
     nothing of the slot's last row remains.
     """
     row = empty_state(key[None], target, drafter, len(tokens), state.top_tokens.shape[-1])
+    if state.pace is not None:
+        row = row._replace(pace=pace.start(jax.tree.map(lambda x: x[:1], state.pace.costs)))
     if alone := len(state.lengths) == 1:
         cache, draft = jax.tree.map(
             lambda old, new: jnp.where(known > 0, old, new),

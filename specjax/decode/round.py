@@ -9,6 +9,7 @@ from specjax.decode.commit import commit, room
 from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Info, State
 from specjax.draft.choice import Choice
+from specjax.draft.protocol import Worth, always
 from specjax.errors import OptionError
 from specjax.models import Model
 from specjax.ops import PADDING
@@ -32,10 +33,21 @@ def step(
     if drafter is not None and state.draft is None:
         raise OptionError("This state was made without a drafter. Give init the same one as step.")
     options = check_options(options).for_rows(len(state.lengths))
-    keys = Keys(state.keys, state.lengths)
+    proposal, state = propose(target, drafter, verifier, options, state)
+    state, info, _ = settle(target, drafter, verifier, options, proposal, state)
+    return state, info
 
-    with jax.named_scope("draft"):
-        proposal, draft_state = _propose(target, drafter, verifier, options, keys, state)
+
+def settle(
+    target: Model,
+    drafter: draft.Drafter | None,
+    verifier: verify.Verifier,
+    options: Options,
+    proposal: draft.Proposal,
+    state: State,
+) -> tuple[State, Info, verify.Evidence]:
+    """The rest of a round, once its drafts are made."""
+    keys, proposal = Keys(state.keys, state.lengths), _usable(proposal)
     with jax.named_scope("score"):
         tokens, positions = _block(state, proposal)
         raw, hidden, cache = run_target(target, drafter, tokens, positions, state.cache)
@@ -47,25 +59,29 @@ def step(
         evidence = verify.Evidence(proposal.tokens, proposal.counts, proposal.probs, probs, logits)
         verdict = jax.vmap(lambda *row: verifier(*row))(keys, evidence)
     with jax.named_scope("commit"):
-        state, info = commit(state, options, evidence, verdict, raw, sound)
+        state, info = commit(state._replace(cache=cache), options, evidence, verdict, raw, sound)
         if drafter is not None:
             kept = jnp.where(positions < state.lengths[:, None] - 1, positions, PADDING)
-            draft_state = drafter.commit(draft_state, draft.Span(tokens, kept, hidden))
-    return state._replace(cache=cache, draft=draft_state), info
+            span = draft.Span(tokens, kept, hidden)
+            state = state._replace(draft=drafter.commit(state.draft, span))
+    return state, info, evidence
 
 
-def _propose(
+@jax.named_scope("draft")
+def propose(
     target: Model,
     drafter: draft.Drafter | None,
     verifier: verify.Verifier,
     options: Options,
-    keys: Keys,
     state: State,
-) -> tuple[draft.Proposal, object]:
+    worth: Worth = always,
+) -> tuple[draft.Proposal, State]:
+    """Asks the drafter for as many drafts as each row has room for."""
     batch, vocab, k = len(state.lengths), target.vocab_size, options.num_draft
     if drafter is None or k == 0:
         tokens, counts = jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32)
-        return draft.Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts), state.draft
+        return draft.Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts), state
+    keys = Keys(state.keys, state.lengths)
 
     def sample(logits: Array, drafts: Array, slot: Array) -> tuple[Array, Array]:
         missing = max(0, vocab - logits.shape[-1])
@@ -75,20 +91,22 @@ def _propose(
         return jax.vmap(verifier.draw, (0, None, 0))(keys, slot, probs), probs
 
     limits = jnp.clip(room(state, options) - 1, 0, k)
-    context = draft.Context(state.tokens, state.lengths, limits, k, vocab, sample)
+    context = draft.Context(state.tokens, state.lengths, limits, k, vocab, sample, worth)
     proposal, draft_state = drafter.propose(state.draft, context)
-    if (shapes := tuple(x.shape for x in proposal)) != ((batch, k), (batch, k, vocab), (batch,)):
+    shapes = proposal.tokens.shape, proposal.probs.shape, proposal.counts.shape
+    if shapes != ((batch, k), (batch, k, vocab), (batch,)):
         raise ValueError(f"{batch} rows of {k} drafts over {vocab} tokens cannot be {shapes}.")
-    return _usable(proposal, limits), draft_state
+    counts = jnp.clip(proposal.counts, 0, limits)
+    return proposal._replace(counts=counts), state._replace(draft=draft_state)
 
 
-def _usable(proposal: draft.Proposal, limits: Int[Array, " batch"]) -> draft.Proposal:
-    """Ends each draft at its limit, or at a token that has no probability, such as after a NaN."""
-    tokens, probs, counts = proposal
+def _usable(proposal: draft.Proposal) -> draft.Proposal:
+    """Ends each draft at its count, or at a token that has no probability, such as after a NaN."""
+    tokens, probs, counts = proposal.tokens, proposal.probs, proposal.counts
     slots = jnp.arange(tokens.shape[1])[None]
     chosen = jnp.take_along_axis(probs, tokens[..., None], -1, mode="fill", fill_value=0)[..., 0]
     sound = (tokens >= 0) & (chosen > 0) & jnp.isfinite(probs.sum(-1))
-    live = jnp.cumprod(sound & (slots < jnp.minimum(counts, limits)[:, None]), -1).astype(bool)
+    live = jnp.cumprod(sound & (slots < counts[:, None]), -1).astype(bool)
     return draft.Proposal(
         jnp.where(live, tokens, 0).astype(jnp.int32),
         jnp.where(live[..., None], probs, 0).astype(jnp.float32),

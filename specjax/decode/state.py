@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from specjax.decode.pace import Pace
 from specjax.sampling import History
 
 
@@ -53,6 +54,8 @@ class State(NamedTuple):
     counts: Counts
     cache: Any
     draft: Any
+    pace: Pace | None = None
+    """Only where the number of drafts is automatic."""
 
     @property
     def done(self) -> Bool[Array, " batch"]:

@@ -9,7 +9,7 @@ from specjax.distill import export, student
 from specjax.distill.budget import Budget
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.data import prompts as prompting
-from specjax.distill.data.corpus import Corpus, default_cache
+from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.responses import complete
 from specjax.distill.display import Display
 from specjax.distill.folder import Folder, open_folder
@@ -20,6 +20,7 @@ from specjax.distill.settings import Settings, check_number
 from specjax.distill.start import cut, starting_point
 from specjax.distill.supply import write_data
 from specjax.errors import OptionError, StorageError
+from specjax.files import cache_folder
 from specjax.generation.completion import total
 from specjax.models import Pretrained, load
 
@@ -72,7 +73,7 @@ def train(
         folder.claim(digests)
         if (result := _finished(folder, budget)) is None:
             _reopen(folder)
-            store = Path(cache or default_cache()).expanduser()
+            store = Path(cache or cache_folder() / "distill").expanduser()
             corpus = Corpus(teacher, digests["target"], given, chosen, store, cache_limit * 1e9)
             result = _run(folder, corpus, pupil, budget, display)
             names = {"target": teacher.name, "draft": pupil.name, "prompts": _title(prompts)}

@@ -47,7 +47,10 @@ class Lookup:
         slots = jnp.arange(context.num_draft, dtype=jnp.int32)[None]
         tokens = jnp.take_along_axis(context.tokens, after[:, None] + slots % period[:, None], 1)
         counts = jnp.where(matched >= self.min_match, context.limits, 0)
-        return Proposal(tokens, jax.nn.one_hot(tokens, context.vocab_size), counts), state
+        # Each draft that is kept makes the match longer, and a longer match more often goes on.
+        confidence = 0.95 * (matched[:, None] + slots) / (matched[:, None] + slots + 2)
+        probs, free = jax.nn.one_hot(tokens, context.vocab_size), jnp.ones(len(tokens), bool)
+        return Proposal(tokens, probs, counts, confidence, free), state
 
     def commit(self, state: tuple[()], span: Span) -> tuple[()]:
         return state
@@ -86,6 +89,7 @@ class WithLookup:
         found = copied.counts > 0
         rest = context._replace(limits=jnp.where(found, 0, context.limits))
         drafted, state = self.other.propose(state, rest)
+        drafted = Proposal(drafted.tokens, drafted.probs, drafted.counts, *drafted.hints)
         return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(found, a, b), copied, drafted), state
 
     def commit(self, state: Any, span: Span) -> Any:

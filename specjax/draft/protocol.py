@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+TYPICAL = 0.7
+"""The acceptance that is assumed of drafts about which nothing is known."""
+
+Worth = Callable[[Array, Array, Array], Array]
+
+
+def always(confidence: Array, slot: Array, able: Array) -> Array:
+    return able
 
 
 class Span(NamedTuple):
@@ -28,6 +38,9 @@ class Context(NamedTuple):
     """From logits [batch, any vocab], the drafts [batch, num_draft] and a slot, to tokens [batch]
     and their distribution [batch, vocab_size], under each row's options and noise. Only the drafts
     before the slot are read."""
+    worth: Worth = always
+    """From the confidence [batch, num_draft] of the drafts before a slot, the slot, and the rows
+    that could go on, to those that should. Under "auto" it lets a drafter save a step."""
 
 
 class Proposal(NamedTuple):
@@ -37,6 +50,18 @@ class Proposal(NamedTuple):
     probs: Float[Array, "batch k vocab"]
     """The distribution that each token was really drawn from: one-hot if it was not random."""
     counts: Int[Array, " batch"]
+    confidence: Float[Array, "batch k"] | None = None
+    """For "auto": a guess at each draft's chance of being kept, made before it was drawn."""
+    free: Bool[Array, " batch"] | None = None
+    """For "auto": the rows whose drafts took no steps of a model."""
+
+    @property
+    def hints(self) -> tuple[Float[Array, "batch k"], Bool[Array, " batch"]]:
+        """`confidence` and `free`, with defaults for a drafter that gives none."""
+        confidence = jnp.nan_to_num(TYPICAL if self.confidence is None else self.confidence)
+        free = False if self.free is None else self.free
+        confidence = jnp.broadcast_to(confidence.clip(0, 1), self.tokens.shape)
+        return confidence.astype(jnp.float32), jnp.broadcast_to(free, self.counts.shape)
 
 
 @runtime_checkable

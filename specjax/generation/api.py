@@ -21,7 +21,7 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
         prompt: Raw text, a list of chat messages, or a list of token ids.
         draft: A smaller model with the same tokenizer, "lookup", both in a list, or a `Drafter`.
             None decodes plainly.
-        num_draft: Tokens drafted in each round; 4 by default.
+        num_draft: Tokens drafted in each round. By default "auto": as many as pay, down to none.
         verifier: "block" (the default), "rejection", "coupled", or a `Verifier`.
         max_new_tokens: 256 by default.
         min_new_tokens: Nothing ends the text within this many tokens.

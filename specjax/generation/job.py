@@ -13,9 +13,11 @@ from specjax import draft, verify
 from specjax.decode.parts import check_pytrees
 from specjax.errors import NumericalError, OptionError
 from specjax.generation import cache
+from specjax.generation.calibration import most_drafts
 from specjax.generation.completion import Piece
 from specjax.generation.request import Request
 from specjax.generation.row import Clock, Row
+from specjax.generation.settings import is_automatic
 from specjax.generation.slots import Slots, capacity_for
 from specjax.models import Model
 from specjax.sampling import Options
@@ -42,6 +44,7 @@ class Job:
         self._requests, self._size = requests, min(int(batch_size), len(requests))
         self._target, self._cache = target, settings.get("cache")
         self._drafter = draft.drafter(settings.get("draft"), target)
+        self._automatic = is_automatic(settings) and self._drafter is not None
         self._verifier = verify.verifier(settings.get("verifier", "block"))
         check_pytrees(target=target, draft=self._drafter, verifier=self._verifier)
 
@@ -56,11 +59,13 @@ class Job:
         if not waiting:
             return
         table = stack([request.options for request in self._requests])
+        if self._automatic:
+            table = replace(table, num_draft=most_drafts(self._size))
         models = self._target, self._drafter
         earlier = cache.take(self._cache, models) if self._cache else None
         capacity = capacity_for(self._target, self._requests)
         shapes = _select(table, np.arange(self._size))
-        slots = Slots(*models, self._verifier, shapes, capacity, earlier)
+        slots = Slots(*models, self._verifier, shapes, capacity, earlier, self._automatic)
         try:
             yield from self._decode(slots, table, waiting, rounds, failures)
         finally:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from specjax.sampling.values import is_whole
 from specjax.verify import Verifier
 
 T = TypeVar("T")
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Settings(TypedDict, total=False):
     """docs/generation.md describes each."""
 
     draft: Choice
-    num_draft: int
+    num_draft: int | Literal["auto"]
     verifier: Verifier | str
     max_new_tokens: int | PerPrompt[int]
     min_new_tokens: int | PerPrompt[int]
@@ -76,6 +78,10 @@ def check_names(settings: Mapping[str, Any], prompts: int) -> None:
         raise OptionError("A cache follows one conversation. Give it to generate or stream.")
 
 
+def is_automatic(settings: Mapping[str, Any]) -> bool:
+    return isinstance(choice := settings.get("num_draft", AUTO), str) and choice == AUTO
+
+
 def row_settings(settings: Mapping[str, Any], index: int) -> dict[str, Any]:
     """The values of one prompt."""
     return {name: _value(value, index) for name, value in settings.items()}
@@ -88,6 +94,8 @@ def row_options(row: Mapping[str, Any], target: Any) -> Options:
             raise OptionError(f"{name} takes one number. Use specjax.PerPrompt for one a prompt.")
     names = *NUMBERS, "logit_bias", "num_draft", "top_logprobs"
     given = {name: row[name] for name in names if name in row}
+    if is_automatic(row):
+        given.pop("num_draft", None)
     options = Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()
     check_bias(options, target.vocab_size)
     _check_possible(options, target.vocab_size)

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from specjax.decode import State
+from specjax.decode import State, pace
 from specjax.decode.loop import advance, refill
 from specjax.decode.prefill import empty_state
 from specjax.draft import Drafter
+from specjax.generation.calibration import calibration
 from specjax.generation.request import Request
 from specjax.machine import require_memory
 from specjax.models import Model, Pretrained
@@ -29,6 +32,11 @@ def _empty(target: Model, drafter: Drafter | None, batch: int, capacity: int, to
     return empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity, top)
 
 
+@jax.jit(static_argnums=1)
+def _pace(costs: pace.Costs, batch: int) -> pace.Pace:
+    return pace.start(jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), costs))
+
+
 @jax.jit(donate_argnums=2, keep_unused=True)
 def _refill(target: Model, drafter: Any, state: State, slot: Any, key: Any, *prompt: Any) -> State:
     return refill(target, drafter, state, slot, _key(key), *prompt)
@@ -44,7 +52,7 @@ def capacity_for(target: Model, requests: Sequence[Request]) -> int:
 
 
 class Slots:
-    """A fixed number of rows. Compiling happens here, so that no later timing includes it."""
+    """A fixed number of rows. It compiles and calibrates, so that no later timing includes that."""
 
     def __init__(
         self,
@@ -53,7 +61,8 @@ class Slots:
         verifier: Verifier,
         options: Options,
         capacity: int,
-        earlier: State | None = None,
+        earlier: State | None,
+        automatic: bool,
     ) -> None:
         """`options` has a row for each slot, and gives the shapes of those to come. `earlier` is
         a state of the same models, whose caches are taken over."""
@@ -66,12 +75,15 @@ class Slots:
         sizes = batch, capacity, options.top_logprobs
         shapes = _empty.eval_shape(target, drafter, *sizes)
         _require_room(shapes, batch, capacity)
+        if automatic and drafter is not None:
+            shapes = shapes._replace(pace=_pace(calibration(target, drafter, batch), batch))
         blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32), 0)
-        self._refill = _refill.lower(target, drafter, shapes, *blank).compile()
-        self._advance = _advance.lower(
-            target, drafter, verifier, options, shapes, np.int32(0)
-        ).compile()
-        state = _empty(target, drafter, *sizes)
+        rounds = _advance.lower(target, drafter, verifier, options, shapes, np.int32(0))
+        with ThreadPoolExecutor(1) as aside:  # XLA compiles mostly on one core
+            advance = aside.submit(rounds.compile)
+            self._refill = _refill.lower(target, drafter, shapes, *blank).compile()
+            state = _empty(target, drafter, *sizes)._replace(pace=shapes.pace)
+            self._advance = advance.result()
         self.state = jax.block_until_ready(state if earlier is None else _carry(earlier, state))
         self.compile_seconds = time.perf_counter() - start
 
@@ -84,7 +96,7 @@ class Slots:
         """Decodes until a row finishes or the rounds are up. Returns the rows, on the host."""
         arguments = *self._models, self._verifier, options, self.state, np.int32(rounds)
         self.state = self._advance(*arguments)
-        rows = self.state._replace(keys=None, cache=None, draft=None)
+        rows = self.state._replace(keys=None, cache=None, draft=None, pace=None)
         return jax.tree.map(np.array, rows)  # a view would keep the state from being donated
 
     def _row(self, slot: int, key: np.ndarray, tokens: np.ndarray, known: int) -> tuple[Any, ...]:

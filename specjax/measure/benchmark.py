@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from specjax.errors import OptionError, PromptError
-from specjax.generation import Completion, PerPrompt, generate
+from specjax.generation import Completion, generate
 from specjax.generation.api import checked_job
 from specjax.generation.request import Prompt
 from specjax.generation.settings import Settings
 from specjax.machine import device_name
-from specjax.measure.comparison import Comparison, compare, should_match
+from specjax.measure.comparison import Comparison, check_alike, compare, should_match
 from specjax.measure.passes import time_passes
 from specjax.models import Model
-from specjax.sampling import DEFAULT_NUM_DRAFT
 
 FORMAT_VERSION = 1
 
@@ -71,11 +70,11 @@ def bench(
         if progress:
             progress()
     every = [pair for group in pairs.values() for pair in group]
-    alike, k = should_match(options), options.get("num_draft", DEFAULT_NUM_DRAFT)
+    alike, k = should_match(options), options.get("num_draft")
     return Report(
         overall=compare(every, alike),
         tasks={task: compare(group, alike) for task, group in pairs.items()},
-        pass_seconds=time_passes(target, (1, 2, 4, 8, k + 1)),
+        pass_seconds=time_passes(target, (1, 2, 4, 8, k + 1 if isinstance(k, int) else 1)),
         compile_seconds=sum(out.stats.compile_seconds for pair in (warm, *every) for out in pair),
         device=device_name(),
         backend=getattr(target, "backend", "jax"),
@@ -93,10 +92,7 @@ def _checked(
     """Each task and prompt. A fault in the last prompt shows now, not after all the others."""
     if options.get("draft") is None:
         raise OptionError("bench needs a draft to compare with plain decoding.")
-    if any(isinstance(value, PerPrompt) for value in options.values()):
-        raise OptionError("bench gives every prompt the same options, so none can be PerPrompt.")
-    if options.get("cache") is not None:
-        raise OptionError("bench reads every prompt afresh, so it takes no cache.")
+    check_alike("bench", options)
     if not tasks or not all(isinstance(group, list | tuple) and group for group in tasks.values()):
         raise PromptError("bench takes a list of prompts, or a list for each task, and none empty.")
     flat = [(task, prompt) for task, group in tasks.items() for prompt in group]

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.generation import Completion, Stats
+from specjax.errors import OptionError
+from specjax.generation import Completion, PerPrompt, Stats
 from specjax.generation.completion import total
 from specjax.verify import verifier
 from specjax.verify.coupled import Coupled
@@ -38,6 +39,14 @@ class Comparison:
             "plain_time_to_first_token": self.plain.time_to_first_token / self.prompts,
             "time_to_first_token": self.speculative.time_to_first_token / self.prompts,
         }
+
+
+def check_alike(name: str, options: Mapping[str, Any]) -> None:
+    """Refuses options under which two runs of a prompt could not be compared."""
+    if any(isinstance(value, PerPrompt) for value in options.values()):
+        raise OptionError(f"{name} gives every prompt the same options, so none can be PerPrompt.")
+    if options.get("cache") is not None:
+        raise OptionError(f"{name} reads every prompt afresh, so it takes no cache.")
 
 
 def should_match(options: Mapping[str, Any]) -> bool:

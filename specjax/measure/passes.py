@@ -11,7 +11,6 @@ import numpy as np
 from specjax.generation.slots import MIN_CAPACITY
 from specjax.models import Model
 
-_CONTEXT = 128
 _REPEATS = 7
 
 
@@ -20,14 +19,14 @@ def _score(model: Model, tokens: Any, positions: Any, cache: Any) -> Any:
     return model(tokens, positions, cache)
 
 
-def time_passes(model: Model, widths: Iterable[int]) -> dict[int, float]:
-    """Median seconds to score each number of tokens at once, after a context of 128."""
+def time_passes(model: Model, widths: Iterable[int], context: int = 128) -> dict[int, float]:
+    """Median seconds to score each number of tokens at once, after a context."""
     capacity = min(MIN_CAPACITY, model.context_length)
     cache = model.init_cache(1, capacity)
     times: dict[int, list[float]] = {n: [] for n in sorted(set(widths)) if n <= capacity}
     for _ in range(1 + _REPEATS):  # the first compiles; widths take turns, so that drift hits all
         for n, samples in times.items():
-            positions = min(_CONTEXT, capacity - n) + np.arange(n, dtype=np.int32)[None]
+            positions = min(context, capacity - n) + np.arange(n, dtype=np.int32)[None]
             start = perf_counter()
             scored = _score(model, positions % model.vocab_size, positions, cache)
             _, cache = jax.block_until_ready(scored)

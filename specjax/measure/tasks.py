@@ -1,5 +1,6 @@
 """The prompts of a benchmark, by task."""
 
+import itertools
 from collections.abc import Iterable
 
 from specjax.text.prompts import Example
@@ -32,6 +33,12 @@ def default_examples() -> list[Example]:
         for task, prompts in _DEFAULT.items()
         for prompt in prompts
     ]
+
+
+def spread(examples: Iterable[Example]) -> list[Example]:
+    """One of each task in turn, so that the first few stand for all."""
+    turns = itertools.zip_longest(*by_task(examples).values())
+    return [example for turn in turns for example in turn if example is not None]
 
 
 def by_task(examples: Iterable[Example]) -> dict[str, list[Example]]:

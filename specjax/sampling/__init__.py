@@ -3,10 +3,9 @@
 from specjax.sampling.adjust import History, adjust
 from specjax.sampling.distribution import distribution, draw
 from specjax.sampling.keys import Keys, Purpose
-from specjax.sampling.options import DEFAULT_NUM_DRAFT, Options
+from specjax.sampling.options import Options
 
 __all__ = [
-    "DEFAULT_NUM_DRAFT",
     "History",
     "Keys",
     "Options",

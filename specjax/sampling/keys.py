@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, Key
 
 
@@ -23,7 +24,6 @@ class Keys(NamedTuple):
     length: Int[Array, "*batch"]
 
     def key(self, purpose: int, slot: ArrayLike = 0) -> Key[Array, ""]:
-        key = self.row
-        for part in self.length, int(purpose), slot:
-            key = jax.random.fold_in(key, part)
-        return key
+        # As a loop, since the cipher is a large part of what a round has to compile.
+        parts = jnp.stack([jnp.int32(part) for part in (self.length, int(purpose), slot)])
+        return jax.lax.fori_loop(0, 3, lambda i, key: jax.random.fold_in(key, parts[i]), self.row)

@@ -12,7 +12,6 @@ from specjax.errors import OptionError
 from specjax.sampling import values
 from specjax.sampling.values import count, is_whole, real
 
-DEFAULT_NUM_DRAFT = 4
 MAX_NUM_DRAFT = 64
 
 NUMBERS = (
@@ -55,7 +54,7 @@ class Options:
     """No end token comes among this many."""
     stop_tokens: Any = ()
     """Ids that end a row. Negative ids pad the rows of a [batch, n] array."""
-    num_draft: int = field(default=DEFAULT_NUM_DRAFT, metadata={"static": True})
+    num_draft: int = field(default=4, metadata={"static": True})
     """Tokens drafted in each round. It is a shape, so each value compiles once."""
     top_logprobs: int = field(default=0, metadata={"static": True})
     """How many of the target's likeliest tokens to record at each position. Also a shape."""
@@ -65,7 +64,7 @@ class Options:
         if not is_whole(self.num_draft) or not 0 <= self.num_draft <= MAX_NUM_DRAFT:
             raise OptionError(
                 f"num_draft must be a whole number from 0 to {MAX_NUM_DRAFT}, "
-                f"not {self.num_draft!r}."
+                f'or for generate "auto", not {self.num_draft!r}.'
             )
         if not is_whole(self.top_logprobs) or self.top_logprobs < 0:
             raise OptionError(

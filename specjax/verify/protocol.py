@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.sampling import Keys
@@ -17,6 +18,11 @@ class Evidence(NamedTuple):
     target_probs: Float[Array, "k+1 vocab"]
     target_logits: Float[Array, "k+1 vocab"]
     """After the bias, penalties and minimum length, but before temperature and filters."""
+
+    @property
+    def overlaps(self) -> Float[Array, " k"]:
+        """Each draft's sum of min(p, q)."""
+        return jnp.minimum(self.draft_probs, self.target_probs[..., :-1, :]).sum(-1)
 
 
 class Verdict(NamedTuple):

@@ -9,7 +9,7 @@ import specjax
 from specjax.files import locked
 from tests.support import checkpoints
 
-SAMPLED = "--temperature", 1, "--seed", 5, "--batch-size", 3, "--stop", "e"
+SAMPLED = "--temperature", 1, "--seed", 5, "--batch-size", 3, "--stop", "e", "--num-draft", 4
 
 
 def read(path):

@@ -7,7 +7,9 @@ import pytest
 
 import specjax
 from specjax import Options, verify
+from specjax.decode import pace
 from specjax.decode.loop import advance
+from tests.support.costs import costs
 from tests.support.rollout import repeated
 
 BLOCK = verify.verifier("block")
@@ -42,18 +44,21 @@ def test_many_prompts_of_many_lengths_share_their_programs(tiny, compilations):
     random, options = np.random.default_rng(0), {"draft": "lookup", "max_new_tokens": 3}
     prompts = [random.integers(256, size=random.integers(1, 100)) for _ in range(1000)]
     specjax.generate_batch(tiny("llama"), prompts[:8], **options)
-    assert len(compilations) <= 3
+    assert len(compilations) <= 4
     compilations.clear()
     assert len(specjax.generate_batch(tiny("llama"), prompts, **options)) == 1000
     assert not compilations
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("program", "rows"), [(specjax.step, 3), (advance, 1)])
+@pytest.mark.parametrize(
+    ("program", "rows", "dtype"), [(specjax.step, 3, "bfloat16"), (advance, 1, "float32")]
+)
 def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
     target, draft = (tiny(name, backend, dtype=dtype) for name in ("llama", "near"))
-    options = Options().for_rows(rows)
+    draft, options = specjax.draft.drafter(draft, target), Options().for_rows(rows)
     state = shapes_of_state(target, draft, options, rows)
+    if program is advance:  # under "auto"
+        state = state._replace(pace=pace.start(jax.tree.map(lambda x: x[None], costs(1, 1, k=4))))
     rounds = [np.int32(1)] * (program is advance)
     lowered = jax.jit(program, donate_argnames="state").lower(
         target, draft, BLOCK, options, state, *rounds

@@ -22,7 +22,10 @@ def fit(name, drafter):
     return laws.p_value(tokens[:, len(PROMPT) :], law)
 
 
-@pytest.mark.parametrize("name", ["rejection", "block", "coupled"])
+SLOW = [pytest.param(name, marks=pytest.mark.real) for name in ("rejection", "coupled")]
+
+
+@pytest.mark.parametrize("name", ["block", *SLOW])
 def test_the_joint_law_is_the_targets(name):
     testing.check_verifier(name)
 

@@ -55,7 +55,8 @@ class Watcher(Guess):
     ("offsets", "rounds"), [([1, 2, 3, 4], 2), ([1, 9, 3, 4], 5), ([99, -50, 3, 4], 10)]
 )
 def test_a_drafter_of_the_users(offsets, rounds):
-    out = specjax.generate(counter(), [0], draft=Guess(jnp.array(offsets)), max_new_tokens=10)
+    guess = Guess(jnp.array(offsets))
+    out = specjax.generate(counter(), [0], draft=guess, num_draft=4, max_new_tokens=10)
     assert out.tokens == list(range(1, 11))
     assert out.stats.rounds == rounds
 
@@ -82,7 +83,7 @@ def test_a_draft_that_gives_nan_is_never_accepted():
 def test_a_vocabulary_padded_or_short_of_added_tokens(tiny, tmp_path, vocab):
     folder = checkpoints.write_llama(tmp_path, vocab=vocab)
     checkpoints.write_tokenizer(folder, added=["</s>", "<s>", "<extra>"][: vocab - 256])
-    prompt, options = [257, 258, 3], {"max_new_tokens": 30}
+    prompt, options = [257, 258, 3], {"max_new_tokens": 30, "num_draft": 4}
     out = specjax.generate(tiny("llama"), prompt, draft=specjax.load(folder), **options)
     assert out.tokens == specjax.generate(tiny("llama"), prompt, **options).tokens
     assert out.stats.accepted > 0

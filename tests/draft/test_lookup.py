@@ -33,14 +33,18 @@ def test_it_copies_from_the_latest_longest_match():
 
 def test_a_long_match_takes_over_from_the_model():
     useless, prompt = counter(stride=7), [*range(32), 0]
-    pieces = specjax.stream(counter(), prompt, draft=[useless, "lookup"], max_new_tokens=13)
+    pieces = specjax.stream(
+        counter(), prompt, draft=[useless, "lookup"], num_draft=4, max_new_tokens=13
+    )
     assert [(piece.drafted, piece.accepted) for piece in pieces] == [(4, 0)] * 3 + [(4, 4)] * 2
 
 
 def test_the_model_takes_over_again_when_the_match_ends():
     model = counter()
     prompt = [*range(20), 9, 9, *range(4)]
-    pieces = list(specjax.stream(model, prompt, draft=["lookup", model], max_new_tokens=27))
+    pieces = list(
+        specjax.stream(model, prompt, draft=["lookup", model], num_draft=4, max_new_tokens=27)
+    )
     assert [piece.accepted for piece in pieces] == [4, 4, 4, 1, 4, 4]
 
 

@@ -7,7 +7,7 @@ from specjax.testing.table import random_table
 from tests.support.table import counter
 
 TARGET, DRAFT = random_table(0), random_table(1)
-SAMPLED = {"draft": DRAFT, "temperature": 1.0, "max_new_tokens": 30}
+SAMPLED = {"draft": DRAFT, "num_draft": 4, "temperature": 1.0, "max_new_tokens": 30}
 
 
 def test_ragged_rows_are_what_they_are_alone(tiny, backend):
@@ -32,10 +32,14 @@ def test_greedy_sampled_and_finished_rows_together():
         "seed": [1, 2, 3, 4, 2**70],
     }
     each = {name: PerPrompt(values) for name, values in rows.items()}
-    batch = specjax.generate_batch(TARGET, [[1, 2]] * 5, draft=DRAFT, batch_size=3, **each)
+    batch = specjax.generate_batch(
+        TARGET, [[1, 2]] * 5, draft=DRAFT, num_draft=4, batch_size=3, **each
+    )
     for i, out in enumerate(batch):
         own = {name: values[i] for name, values in rows.items()}
-        assert out.tokens == specjax.generate(TARGET, [1, 2], draft=DRAFT, **own).tokens
+        assert (
+            out.tokens == specjax.generate(TARGET, [1, 2], draft=DRAFT, num_draft=4, **own).tokens
+        )
 
 
 def test_a_seed_gives_one_text_alone_streamed_or_in_any_batch():

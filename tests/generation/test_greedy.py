@@ -39,7 +39,8 @@ def test_prompts_of_any_number_of_chunks(tiny, backend, length):
 
 def test_the_target_as_its_own_draft_keeps_all_when_sampling(tiny):
     model = tiny("llama")
-    out = specjax.generate(model, PROMPT, draft=model, temperature=1, top_p=0.9, seed=0, **OPTIONS)
+    options = {"num_draft": 4, "temperature": 1, "top_p": 0.9, "seed": 0}
+    out = specjax.generate(model, PROMPT, draft=model, **options, **OPTIONS)
     assert (out.stats.acceptance_rate, out.stats.tokens_per_round) == (1, 5)
 
 

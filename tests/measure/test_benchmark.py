@@ -9,7 +9,9 @@ TARGET = counter()
 
 
 def test_tasks_add_up_to_the_whole():
-    report = specjax.bench(TARGET, {"a": [[0], [1]], "b": [[2]]}, draft=TARGET, max_new_tokens=10)
+    report = specjax.bench(
+        TARGET, {"a": [[0], [1]], "b": [[2]]}, draft=TARGET, num_draft=4, max_new_tokens=10
+    )
     parts = report.tasks.values()
     assert [part.prompts for part in parts] == [2, 1]
     plain, fast = (
@@ -35,7 +37,7 @@ def test_both_ways_warm_up_and_then_take_turns(monkeypatch):
 
 def test_a_verifier_that_changes_the_text_is_caught():
     credulous = verify.Rule(lambda key, tokens, q, p: (len(tokens), p[-1].argmax()))
-    report = specjax.bench(TARGET, [[0]], draft=counter(stride=2), verifier=credulous)
+    report = specjax.bench(TARGET, [[0]], draft=counter(stride=2), verifier=credulous, num_draft=4)
     assert report.overall.identical is False
 
 

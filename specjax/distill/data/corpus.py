@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -13,11 +12,6 @@ from specjax.distill.data import prompts, responses
 from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard, read_shard, write_shard
 from specjax.distill.settings import Settings
 from specjax.models import Pretrained
-
-
-def default_cache() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "specjax", "distill")
 
 
 class Corpus:

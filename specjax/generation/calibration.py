@@ -1,0 +1,74 @@
+"""What a draft step and a verify pass cost on this machine: measured once, and then stored.
+
+Decoding reads these and never the clock, so a seed gives the same text each time.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.decode.pace import Costs
+from specjax.draft import Drafter
+from specjax.errors import SpecjaxError, StorageError
+from specjax.files import cache_folder, check_version, read_json, write_json
+from specjax.generation.timing import measure
+from specjax.machine import device_name, processor
+from specjax.models import Model
+
+FORMAT_VERSION = 1
+
+_unsaved: dict[str, Costs] = {}
+
+
+def most_drafts(batch: int) -> int:
+    """The width of an automatic round. A CPU has less and less to spare as the batch grows."""
+    if jax.default_backend() != "cpu" or batch <= 2:
+        return 7
+    return 3 if batch <= 8 else 1
+
+
+def calibration(target: Model, drafter: Drafter, batch: int) -> Costs:
+    """The stored costs of models of these shapes, measured now if there are none."""
+    key = _key(target, drafter, batch)
+    path = cache_folder() / "calibration" / f"{key}.json"
+    with contextlib.suppress(
+        SpecjaxError, OSError, RecursionError
+    ):  # what cannot be used is measured again
+        return _unsaved.get(key) or _parse(read_json(path), path, most_drafts(batch))
+    logging.getLogger("specjax").info("Timing these models on this machine, which is done once.")
+    costs = measure(target, drafter, batch, most_drafts(batch))
+    try:
+        write_json(
+            path, {"version": FORMAT_VERSION, **jax.tree.map(np.ndarray.tolist, costs._asdict())}
+        )
+    except StorageError:
+        warnings.warn(f"Cannot write {path}, so another process may draft otherwise.", stacklevel=2)
+        _unsaved[key] = costs
+    return costs
+
+
+def _key(target: Model, drafter: Drafter, batch: int) -> str:
+    """The same for models of the same kinds and shapes, whatever their weights."""
+    leaves = jax.tree.leaves_with_path((target, drafter))
+    shapes = [(str(path), np.shape(x), str(getattr(x, "dtype", ""))) for path, x in leaves]
+    kinds = [type(part).__qualname__ for part in (target, drafter)]
+    machine = device_name(), processor(), jax.__version__, getattr(target, "backend", None)
+    facts = json.dumps([FORMAT_VERSION, machine, batch, kinds, shapes])
+    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+
+def _parse(document: dict[str, Any], path: Path, k: int) -> Costs:
+    check_version(path, document.get("version"), FORMAT_VERSION)
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        arrays: Any = [np.array(document[name], np.float32) for name in Costs._fields]
+        sound = all(np.isfinite(x).all() and (x > 0).all() for x in arrays)
+        if sound and [x.shape for x in arrays] == [(2,), (2,), (k + 1, 2)]:
+            return Costs(*arrays)
+    raise StorageError(f"{path} is damaged.")

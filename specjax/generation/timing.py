@@ -1,0 +1,87 @@
+"""What the two halves of a round cost on this machine."""
+
+import functools
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import verify
+from specjax.decode import State, Status
+from specjax.decode.pace import Costs
+from specjax.decode.paced import widths
+from specjax.decode.prefill import empty_state
+from specjax.decode.round import propose, settle
+from specjax.draft import Drafter, Proposal
+from specjax.models import Model
+from specjax.sampling import Options
+
+_CONTEXTS = 64, 500
+_TURNS = 3
+
+
+def measure(target: Model, drafter: Drafter, batch: int, k: int) -> Costs:
+    """For greedy rounds of up to k drafts."""
+    capacity = min(_CONTEXTS[1] + k + 1, target.context_length)
+    contexts = np.clip(_CONTEXTS, 1, max(1, capacity - k - 1))
+    state = _start(target, drafter, batch, capacity)
+
+    def seconds(context: int, half: Callable[[State], State]) -> float:
+        nonlocal state
+        rows: Any = [np.full(batch, x, np.int32) for x in (context, Status.RUNNING)]
+        start = perf_counter()
+        state = jax.block_until_ready(half(state._replace(lengths=rows[0], status=rows[1])))
+        return perf_counter() - start
+
+    def drafting(state: State) -> State:
+        return _draft(target, drafter, k, state)[1]
+
+    def checking(drafts: int) -> Callable[[State], State]:
+        width = min(width for width in widths(k) if width >= drafts)
+        return functools.partial(_check, target, width, np.int32(drafts))
+
+    # The first turn compiles, and lets a drafter read the context. Widths take turns, so that a
+    # slow spell singles none out.
+    steps = [min(seconds(c, drafting) for _ in range(1 + _TURNS)) / k for c in contexts]
+    turns = [
+        [[seconds(c, checking(drafts)) for c in contexts] for drafts in range(k + 1)]
+        for _ in range(_TURNS)
+    ]
+    arrays: Any = contexts.astype(np.float32), _rising(np.array(steps)), _rising(np.min(turns, 0))
+    return Costs(*arrays)
+
+
+def _rising(seconds: np.ndarray) -> np.ndarray:
+    """Noise only adds time, so nothing costs more than a wider pass or a longer context did."""
+    for axis in range(seconds.ndim):
+        seconds = np.flip(np.minimum.accumulate(np.flip(seconds, axis), axis), axis)
+    return seconds.astype(np.float32)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _start(target: Model, drafter: Drafter, batch: int, capacity: int) -> State:
+    """With text that does not repeat, so that a lookup leaves the work to its model."""
+    state = empty_state(jax.random.split(jax.random.key(0), batch), target, drafter, capacity, 0)
+    text = jnp.arange(capacity, dtype=jnp.int32) % target.vocab_size
+    return state._replace(tokens=jnp.tile(text, (batch, 1)))
+
+
+def _options(state: State, k: int) -> Options:
+    return Options(num_draft=k, max_new_tokens=state.tokens.shape[1]).for_rows(len(state.lengths))
+
+
+@jax.jit(static_argnames="k", donate_argnames="state")
+def _draft(target: Model, drafter: Drafter, k: int, state: State) -> tuple[Proposal, State]:
+    return propose(target, drafter, verify.verifier("block"), _options(state, k), state)
+
+
+@jax.jit(static_argnames="width", donate_argnames="state")
+def _check(target: Model, width: int, drafts: Any, state: State) -> State:
+    tokens = state.tokens[:, :1] + jnp.zeros((1, width), jnp.int32)
+    counts = jnp.full(len(tokens), drafts)
+    proposal = Proposal(tokens, jax.nn.one_hot(tokens, target.vocab_size), counts)
+    block, options = verify.verifier("block"), _options(state, width)
+    return settle(target, None, block, options, proposal, state)[0]._replace(tokens=state.tokens)

@@ -1,0 +1,119 @@
+"""A short trial of some drafters, to choose among them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any, Unpack
+
+import numpy as np
+
+from specjax import theory
+from specjax.decode.pace import Costs
+from specjax.draft import Drafter, ModelDrafter, drafter
+from specjax.errors import OptionError, PromptError
+from specjax.generation import PromptCache, Stats, generate
+from specjax.generation.api import checked_job
+from specjax.generation.calibration import calibration
+from specjax.generation.completion import total
+from specjax.generation.request import Prompt
+from specjax.generation.settings import AUTO, Settings
+from specjax.machine import device_name
+from specjax.measure.advice import Candidate, Plan
+from specjax.measure.comparison import check_alike
+from specjax.models import Model
+from specjax.sampling.options import MAX_NUM_DRAFT
+from specjax.sampling.values import is_whole
+
+NUM_DRAFTS = 1, 2, 4
+NEW_TOKENS = 24
+SECONDS = 45.0
+
+
+def plan(
+    target: Model,
+    drafts: Mapping[str, Any],
+    prompts: Sequence[Prompt],
+    *,
+    num_drafts: Sequence[int] = NUM_DRAFTS,
+    seconds: float = SECONDS,
+    progress: Callable[[str], object] | None = None,
+    **options: Unpack[Settings],
+) -> Plan:
+    """Completes prompts plainly, and with each drafter at each of `num_drafts` and at "auto".
+
+    `drafts` maps names to values of `generate`'s `draft`. It starts no prompt after `seconds` of
+    decoding. The options are those of `generate`, with a budget of 24 tokens by default.
+    `progress` is given a line about each step.
+    """
+    given: Any = {"max_new_tokens": NEW_TOKENS, **options}
+    check_trial(num_drafts, seconds)
+    _check(target, drafts, prompts, given)
+    say, ks = progress or (lambda line: None), sorted(set(map(int, num_drafts)))
+    drafters: dict[str, Any] = {name: drafter(choice, target) for name, choice in drafts.items()}
+    costs = {name: calibration(target, part, 1) for name, part in drafters.items()}
+
+    plain: list[Stats] = []
+    runs: dict[str, dict[Any, list[Stats]]] = {name: defaultdict(list) for name in drafts}
+    spent = 0.0
+    while spent < seconds and len(plain) < len(prompts):
+        say(f"Decoding prompt {len(plain) + 1} in each way.")
+        prompt, start = prompts[len(plain)], perf_counter()
+        plain.append(generate(target, prompt, **given).stats)
+        spent -= plain[-1].compile_seconds
+        for name, part in drafters.items():
+            shared = given | {"draft": part, "cache": PromptCache()}  # the prompt is read once
+            for k in (*ks, AUTO):
+                runs[name][k].append(generate(target, prompt, **shared | {"num_draft": k}).stats)
+                spent -= runs[name][k][-1].compile_seconds
+        spent += perf_counter() - start
+
+    base = total(plain)
+    candidates = {n: _candidate(drafters[n], costs[n], runs[n], base) for n in drafts}
+    return Plan(candidates=candidates, prompts=len(plain), plain=base, device=device_name())
+
+
+def _candidate(
+    part: Drafter, costs: Costs, runs: Mapping[Any, Sequence[Stats]], plain: Stats
+) -> Candidate:
+    """Acceptance is taken at fixed k, since "auto" checks only the likelier drafts."""
+    totals = {k: total(stats) for k, stats in runs.items()}
+    fixed, least = total(s for k, s in totals.items() if k != AUTO), next(iter(totals))
+    share = totals[least].drafted / (least * totals[least].rounds)
+    context = plain.prompt_tokens / len(runs[AUTO])
+    step, *passes = (np.interp(context, costs.contexts, x) for x in (costs.draft, *costs.verify))
+
+    def predicted(k: int) -> float:
+        """Only a share of the rounds have drafts: lookup needs a match."""
+        tokens = 1 + share * (theory.expected_tokens(min(fixed.alpha or 0, 1), k) - 1)
+        return float(tokens / (1 + share * ((k * step + passes[k]) / passes[0] - 1)))
+
+    return Candidate(
+        alpha=fixed.alpha,
+        cost=float(step / passes[0]),
+        predicted={k: predicted(k) for k in range(1, len(passes))},
+        measured={k: s.tokens_per_second / plain.tokens_per_second for k, s in totals.items()},
+        trainable=isinstance(getattr(part, "other", part), ModelDrafter),
+    )
+
+
+def check_trial(num_drafts: Sequence[int], seconds: float) -> None:
+    listed = isinstance(num_drafts, list | tuple | range) and len(num_drafts) > 0
+    if not listed or not all(is_whole(k) and 1 <= k <= MAX_NUM_DRAFT for k in num_drafts):
+        raise OptionError(
+            f"The numbers of drafts to try must be from 1 to {MAX_NUM_DRAFT}, not {num_drafts!r}."
+        )
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise OptionError(f"seconds must be above 0, not {seconds!r}.")
+
+
+def _check(
+    target: Model, drafts: Mapping[str, Any], prompts: Sequence[Prompt], options: dict[str, Any]
+) -> None:
+    if not isinstance(drafts, Mapping) or not drafts or any(d is None for d in drafts.values()):
+        raise OptionError(f"plan takes a dict from names to drafts, not {drafts!r:.80}.")
+    if taken := options.keys() & {"draft", "num_draft"}:
+        raise OptionError(f"plan tries several values of {min(taken)}. Give {min(taken)}s.")
+    check_alike("plan", options)
+    if not isinstance(prompts, list | tuple) or not prompts:
+        raise PromptError(f"plan takes a list of prompts, not {prompts!r:.80}.")
+    checked_job(target, prompts, 1, options)

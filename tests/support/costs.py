@@ -1,0 +1,9 @@
+import numpy as np
+
+from specjax.decode.pace import Costs
+
+
+def costs(step, extra, k=7):
+    """In plain passes: `step` for the drafter, and `extra` for each draft that is checked."""
+    verify = np.tile(1 + np.cumsum([0, *np.broadcast_to(extra, k)])[:, None], 2)
+    return Costs(*map(np.float32, ([64, 500], [step, step], verify)))
