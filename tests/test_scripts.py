@@ -47,6 +47,12 @@ def test_compare_verifiers(script, capsys):
     assert "| coupled | " in capsys.readouterr().out
 
 
+@pytest.mark.real
+def test_worst_case(script, capsys):
+    script("worst_case")("a/target", "a/135M", batch=[2], turns=1, max_new_tokens=8)
+    assert "\n| 2 | " in capsys.readouterr().out
+
+
 def test_batch_scaling(script, capsys):
     script("batch_scaling")("a/target", [8, 16])
     assert capsys.readouterr().out.endswith("| 0 |\n")

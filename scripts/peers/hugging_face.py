@@ -1,0 +1,66 @@
+"""transformers. Like the others, it is timed without the prompt."""
+
+import functools
+import sys
+from time import perf_counter
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from peers.race import Decode, Prompt
+
+_START = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+chat = [{"role": "user", "content": sys.argv[2]}]
+inputs = AutoTokenizer.from_pretrained(sys.argv[1]).apply_chat_template(
+    chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+)
+AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(**inputs, max_new_tokens=1)
+"""
+
+
+def settings(target: str, draft: str) -> dict[str, Decode]:
+    return {
+        f"{way}, {dtype}": functools.partial(_decode, target, draft, dtype, way)
+        for dtype in ("bfloat16", "float32")
+        for way in ("plain", "assistant", "lookup")
+    }
+
+
+def first_token(target: str, prompt: str) -> list[str]:
+    """A command that ends after one token."""
+    return [sys.executable, "-c", _START, target, prompt]
+
+
+@functools.lru_cache(maxsize=1)
+def _load(target: str, draft: str, dtype: str) -> list:
+    models = [AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (target, draft)]
+    for model in models:
+        model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2)
+    return models
+
+
+class _Clock:
+    """A streamer. It is given the prompt, and then each round's tokens."""
+
+    def __init__(self) -> None:
+        self.rounds: list[tuple[int, float]] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.rounds.append((tokens.numel(), perf_counter()))
+
+    def end(self) -> None:
+        pass
+
+
+def _decode(
+    target: str, draft: str, dtype: str, way: str, prompt: Prompt, budget: int
+) -> tuple[int, float]:
+    (model, small), clock = _load(target, draft, dtype), _Clock()
+    ways = {"assistant": {"assistant_model": small}, "lookup": {"prompt_lookup_num_tokens": 4}}
+    ids = torch.tensor([prompt.ids])
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, **ways.get(way, {})}
+    model.generate(ids, max_new_tokens=budget, streamer=clock, **options)
+    first, *rest = clock.rounds[1:]  # the first round reads the prompt
+    return sum(count for count, _ in rest), clock.rounds[-1][1] - first[1]

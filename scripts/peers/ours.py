@@ -1,0 +1,62 @@
+"""specjax's entries, and the figures that only it has."""
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+import specjax
+from peers.race import Decode, Prompt
+
+
+def entry(target: specjax.Model, draft: object, temperature: float = 0.0) -> Decode:
+    return functools.partial(_decode, target, draft=draft, temperature=temperature, seed=0)
+
+
+def _decode(target: specjax.Model, prompt: Prompt, budget: int, **options) -> tuple[int, float]:
+    stats = specjax.generate(target, prompt.ids, max_new_tokens=budget, **options).stats
+    return stats.new_tokens, stats.decode_seconds
+
+
+def prompt_rate(model: specjax.Model, size: int) -> float:
+    """Tokens a second, up to the first new token."""
+    ids = np.random.default_rng(0).integers(model.vocab_size, size=size)
+    return size / specjax.generate(model, ids, max_new_tokens=1).stats.time_to_first_token
+
+
+def step_rate(model: specjax.Model, size: int) -> float:
+    """Tokens a second of plain decoding from an empty context, as llama-bench times it."""
+    out = specjax.generate(model, [1], max_new_tokens=size, stop_tokens=[])
+    return out.stats.tokens_per_second
+
+
+def weight_bytes(model: specjax.Model) -> int:
+    """What one pass reads. Of an embedding that is not also the head, that is only a row."""
+    unread = () if model.config.tied else model.weights["embedding"]
+    read, skipped = (sum(x.nbytes for x in jax.tree.leaves(w)) for w in (model.weights, unread))
+    return read - skipped
+
+
+def perplexity(model: specjax.Model, prompts: Sequence[Prompt]) -> float:
+    """Of the prompts' own tokens."""
+    losses = []
+    for prompt in prompts:
+        ids = np.array([prompt.ids])
+        positions = np.arange(ids.size, dtype=np.int32)[None]
+        losses.extend(_losses(model, ids, positions).tolist())
+    return math.exp(np.mean(losses))
+
+
+@jax.jit
+def _losses(model: specjax.Model, ids: jax.Array, positions: jax.Array) -> jax.Array:
+    logits, _ = model(ids, positions, model.init_cache(*ids.shape))
+    return -jax.nn.log_softmax(logits[0])[positions[0, :-1], ids[0, 1:]]
+
+
+def first_token(target: str, prompt: str, *flags: str) -> list[str]:
+    """A command that ends after one token."""
+    command = "-m", "specjax", "generate", "--target", target, "--max-new-tokens", "1"
+    return [sys.executable, *command, *flags, prompt]
