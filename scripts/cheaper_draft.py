@@ -9,7 +9,7 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/cheaper"),
-    minutes: float = 50,
+    minutes: float = 30,
 ) -> None:
     """Without --prompts, the target writes its own."""
     result = specjax.distill.train(
