@@ -45,7 +45,13 @@ def main(
     from peers import hugging_face
 
     asked, llama = _prompts(target, prompts, limit), LlamaCpp(binaries, gguf_draft)
-    settings = [device_name(), target, draft, *map(str, (binaries, gguf_16, gguf_8, gguf_draft))]
+    settings = [
+        specjax.__version__,
+        device_name(),
+        target,
+        draft,
+        *map(str, (binaries, gguf_16, gguf_8, gguf_draft)),
+    ]
     texts = [prompt.text for prompt in asked]
     book = Notebook(out / "times.json", {"run": settings, "prompts": texts, "new": max_new_tokens})
     starts = {

@@ -23,7 +23,7 @@ def main(
     max_new_tokens: int = 96,
     temperature: float = 0.0,
 ) -> None:
-    """The draft is int8, with lookup. The useless one is the same with its layers reversed."""
+    """The draft is int8, with lookup. The useless one has its layers reversed, and no lookup."""
     model, small = specjax.load(target), specjax.load(draft, quantize="int8")
     layers = small.weights["layers"]
     backwards = dict(zip(layers, reversed(layers.values()), strict=True))

@@ -17,7 +17,10 @@ _LOWEST = -3.4028234e38
 
 def cache_folder() -> Path:
     """For what can be made again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specjax")
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specjax")
+    except RuntimeError:
+        raise StorageError("There is no home folder to cache in. Set XDG_CACHE_HOME.") from None
 
 
 def read_text(path: Path) -> str:

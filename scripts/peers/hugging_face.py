@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from peers.race import Decode, Prompt
+from specjax.machine import usable_cores
 
 _START = """
 import sys
@@ -35,6 +36,7 @@ def first_token(target: str, prompt: str) -> list[str]:
 
 @functools.lru_cache(maxsize=1)
 def _load(target: str, draft: str, dtype: str) -> list:
+    torch.set_num_threads(usable_cores())
     models = [AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (target, draft)]
     for model in models:
         model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2)

@@ -12,8 +12,8 @@ import specjax
 from peers.race import Decode, Prompt
 
 
-def entry(target: specjax.Model, draft: object, temperature: float = 0.0) -> Decode:
-    return functools.partial(_decode, target, draft=draft, temperature=temperature, seed=0)
+def entry(target: specjax.Model, draft: object) -> Decode:
+    return functools.partial(_decode, target, draft=draft)
 
 
 def _decode(target: specjax.Model, prompt: Prompt, budget: int, **options) -> tuple[int, float]:

@@ -54,12 +54,13 @@ def start(costs: Costs) -> Pace:
 def worth_drafting(
     pace: Pace,
     lengths: Int[Array, " batch"],
+    running: Bool[Array, " batch"],
     confidence: Float[Array, "batch k"],
     slot: Int[Array, ""],
     able: Bool[Array, " batch"],
 ) -> Bool[Array, " batch"]:
-    """The rows to take another step for. All rows share its cost, so it is all or none of those
-    that would gain."""
+    """The rows to take another step for. The running rows share its cost, so it is all or none of
+    those that would gain."""
     draft, verify = _costs_at(pace.costs, lengths)
     chances = _chances(pace, confidence, jnp.zeros(len(lengths), bool))
     reached = jnp.where(jnp.arange(chances.shape[1])[None] < slot, chances, 1).prod(-1)
@@ -67,7 +68,7 @@ def worth_drafting(
     worth = jnp.broadcast_to((reached * typical * _price(pace))[:, None], chances.shape)
     gains = _gains(worth, typical, draft, verify).take(slot, axis=1, mode="clip")
     wanted = able & (gains > 0)
-    return wanted & (jnp.where(wanted, gains, 0).mean() > draft.mean())
+    return wanted & (gains.sum(where=wanted) > draft.sum(where=running))
 
 
 def worth_checking(pace: Pace, lengths: Array, proposal: Proposal) -> Int[Array, " batch"]:
@@ -136,8 +137,13 @@ def _bin(confidence: Array) -> Array:
 
 @jax.vmap
 def _costs_at(costs: Costs, length: Array) -> tuple[Array, Array]:
-    """Attention makes a cost linear in the context."""
+    """Attention makes a cost linear in the context. Past the long one all widths grow alike, since
+    their own slopes would magnify the noise in the timings."""
     short, long = costs.contexts
     share = jnp.maximum(length - short, 0) / jnp.maximum(long - short, 1)
-    draft, verify = (x[..., 0] + share * (x[..., 1] - x[..., 0]) for x in costs[1:])
-    return draft, verify
+
+    def at(seconds: Array) -> Array:
+        slope = seconds[..., 1] - seconds[..., 0]
+        return seconds[..., 0] + share.clip(max=1) * slope + (share - 1).clip(0) * slope.mean()
+
+    return at(costs.draft), at(costs.verify)

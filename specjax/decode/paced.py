@@ -28,7 +28,8 @@ def paced_step(
     learnt, lengths = state.pace, state.lengths
     assert learnt is not None
     parts = target, drafter, verifier, options.for_rows(len(lengths))
-    made, state = propose(*parts, state, functools.partial(pace.worth_drafting, learnt, lengths))
+    worth = functools.partial(pace.worth_drafting, learnt, lengths, ~state.done)
+    made, state = propose(*parts, state, worth)
     counts = pace.worth_checking(learnt, lengths, made)
 
     def check(width: int, turn: Array, state: State) -> State:

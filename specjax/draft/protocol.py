@@ -66,7 +66,11 @@ class Proposal(NamedTuple):
 
 @runtime_checkable
 class Drafter(Protocol):
-    """A pytree that proposes tokens. Each array of its state leads with the batch axis."""
+    """A pytree that proposes tokens. Each array of its state leads with the batch axis.
+
+    Under "auto", `commit` may be shown fewer drafts than were proposed, in a narrower span, and
+    `propose` is timed once on a state that has read no prompt.
+    """
 
     @property
     def layers(self) -> tuple[int, ...]:

@@ -29,29 +29,35 @@ def measure(target: Model, drafter: Drafter, batch: int, k: int) -> Costs:
     contexts = np.clip(_CONTEXTS, 1, max(1, capacity - k - 1))
     state = _start(target, drafter, batch, capacity)
 
-    def seconds(context: int, half: Callable[[State], State]) -> float:
+    def timed(context: int, half: Callable[[State], tuple[Any, State]]) -> tuple[float, int]:
         nonlocal state
         rows: Any = [np.full(batch, x, np.int32) for x in (context, Status.RUNNING)]
         start = perf_counter()
-        state = jax.block_until_ready(half(state._replace(lengths=rows[0], status=rows[1])))
-        return perf_counter() - start
+        made, state = jax.block_until_ready(half(state._replace(lengths=rows[0], status=rows[1])))
+        return perf_counter() - start, 0 if made is None else _steps(made)
 
-    def drafting(state: State) -> State:
-        return _draft(target, drafter, k, state)[1]
-
-    def checking(drafts: int) -> Callable[[State], State]:
+    def checking(drafts: int) -> Callable[[State], tuple[None, State]]:
         width = min(width for width in widths(k) if width >= drafts)
-        return functools.partial(_check, target, width, np.int32(drafts))
+        return lambda state: (None, _check(target, drafter, width, np.int32(drafts), state))
 
     # The first turn compiles, and lets a drafter read the context. Widths take turns, so that a
     # slow spell singles none out.
-    steps = [min(seconds(c, drafting) for _ in range(1 + _TURNS)) / k for c in contexts]
+    drafting = functools.partial(_draft, target, drafter, k)
+    drafts = [min(timed(c, drafting) for _ in range(1 + _TURNS)) for c in contexts]
     turns = [
-        [[seconds(c, checking(drafts)) for c in contexts] for drafts in range(k + 1)]
+        [[timed(c, checking(count))[0] for c in contexts] for count in range(k + 1)]
         for _ in range(_TURNS)
     ]
-    arrays: Any = contexts.astype(np.float32), _rising(np.array(steps)), _rising(np.min(turns, 0))
+    # A model takes no step past the end of its context, and lookup takes none at all.
+    steps = [seconds / taken for seconds, taken in drafts if taken] or [drafts[0][0] / k]
+    step = _rising(np.array([steps[0], steps[-1]]))
+    arrays: Any = contexts.astype(np.float32), step, _rising(np.min(turns, 0))
     return Costs(*arrays)
+
+
+def _steps(made: Proposal) -> int:
+    free = False if made.free is None else np.asarray(made.free)
+    return int(np.where(free, 0, made.counts).max())
 
 
 def _rising(seconds: np.ndarray) -> np.ndarray:
@@ -63,9 +69,9 @@ def _rising(seconds: np.ndarray) -> np.ndarray:
 
 @jax.jit(static_argnums=(2, 3))
 def _start(target: Model, drafter: Drafter, batch: int, capacity: int) -> State:
-    """With text that does not repeat, so that a lookup leaves the work to its model."""
+    """With random text, so that a lookup leaves the work to its model."""
     state = empty_state(jax.random.split(jax.random.key(0), batch), target, drafter, capacity, 0)
-    text = jnp.arange(capacity, dtype=jnp.int32) % target.vocab_size
+    text = np.random.default_rng(0).integers(target.vocab_size, size=capacity, dtype=np.int32)
     return state._replace(tokens=jnp.tile(text, (batch, 1)))
 
 
@@ -79,9 +85,9 @@ def _draft(target: Model, drafter: Drafter, k: int, state: State) -> tuple[Propo
 
 
 @jax.jit(static_argnames="width", donate_argnames="state")
-def _check(target: Model, width: int, drafts: Any, state: State) -> State:
+def _check(target: Model, drafter: Drafter, width: int, drafts: Any, state: State) -> State:
     tokens = state.tokens[:, :1] + jnp.zeros((1, width), jnp.int32)
     counts = jnp.full(len(tokens), drafts)
     proposal = Proposal(tokens, jax.nn.one_hot(tokens, target.vocab_size), counts)
     block, options = verify.verifier("block"), _options(state, width)
-    return settle(target, None, block, options, proposal, state)[0]._replace(tokens=state.tokens)
+    return settle(target, drafter, block, options, proposal, state)[0]._replace(tokens=state.tokens)

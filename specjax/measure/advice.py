@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from specjax import theory
 from specjax.files import replacing
 from specjax.generation import Stats
 from specjax.generation.settings import AUTO
@@ -13,7 +12,7 @@ FORMAT_VERSION = 1
 
 _WORTHWHILE = 1.1
 """A smaller gain is within the noise of so short a trial."""
-_DISTILLED = 0.6
+DISTILLED = 0.6
 """About the acceptance that the recipes reach."""
 
 
@@ -26,19 +25,13 @@ class Candidate:
     """A draft step's time over that of a round of plain decoding."""
     predicted: dict[int, float]
     measured: dict[int | str, float]
-    trainable: bool
+    potential: float | None
+    """The best predicted speed-up if distillation raised alpha. None if it is not likely to."""
 
     @property
     def speedup(self) -> float:
         """What to expect: the best of several noisy figures would flatter it."""
         return self.measured[AUTO]
-
-    @property
-    def potential(self) -> float:
-        """The speed-up that distillation could bring within reach."""
-        if not self.trainable or (self.alpha or 0) >= _DISTILLED:
-            return 0.0
-        return theory.speedup(_DISTILLED, theory.best_num_draft(_DISTILLED, self.cost), self.cost)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +49,9 @@ class Plan:
     ) -> tuple[Literal["speculate", "distil first", "do not speculate"], str | None]:
         """What to do, and with which drafter."""
         best = max(self.candidates, key=lambda name: self.candidates[name].speedup)
-        pupil = max(self.candidates, key=lambda name: self.candidates[name].potential)
+        pupil = max(self.candidates, key=lambda name: self.candidates[name].potential or 0)
         speedup = self.candidates[best].speedup
-        if self.candidates[pupil].potential > _WORTHWHILE**2 * max(speedup, 1):
+        if (self.candidates[pupil].potential or 0) > _WORTHWHILE**2 * max(speedup, 1):
             return "distil first", pupil
         return ("speculate", best) if speedup > _WORTHWHILE else ("do not speculate", None)
 
@@ -75,7 +68,7 @@ class Plan:
             return f"Speculate with {name}, and leave num_draft at auto: {chosen.speedup:.2f}x."
         return (
             f"Distil first: {name} is cheap enough, but its acceptance is {chosen.alpha or 0:.2f}. "
-            f"At {_DISTILLED} it could give up to {chosen.potential:.1f}x. See `specjax distill`."
+            f"At {DISTILLED} it could give {chosen.potential:.1f}x. See `specjax distill`."
         )
 
     def as_dict(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from specjax.generation.completion import total
 from specjax.generation.request import Prompt
 from specjax.generation.settings import AUTO, Settings
 from specjax.machine import device_name
-from specjax.measure.advice import Candidate, Plan
+from specjax.measure.advice import DISTILLED, Candidate, Plan
 from specjax.measure.comparison import check_alike
 from specjax.models import Model
 from specjax.sampling.options import MAX_NUM_DRAFT
@@ -82,17 +82,19 @@ def _candidate(
     context = plain.prompt_tokens / len(runs[AUTO])
     step, *passes = (np.interp(context, costs.contexts, x) for x in (costs.draft, *costs.verify))
 
-    def predicted(k: int) -> float:
+    def predicted(alpha: float, k: int) -> float:
         """Only a share of the rounds have drafts: lookup needs a match."""
-        tokens = 1 + share * (theory.expected_tokens(min(fixed.alpha or 0, 1), k) - 1)
+        tokens = 1 + share * (theory.expected_tokens(alpha, k) - 1)
         return float(tokens / (1 + share * ((k * step + passes[k]) / passes[0] - 1)))
 
+    alpha, ks = min(fixed.alpha or 0, 1), range(1, len(passes))
+    trainable = isinstance(getattr(part, "other", part), ModelDrafter) and alpha < DISTILLED
     return Candidate(
         alpha=fixed.alpha,
         cost=float(step / passes[0]),
-        predicted={k: predicted(k) for k in range(1, len(passes))},
+        predicted={k: predicted(alpha, k) for k in ks},
         measured={k: s.tokens_per_second / plain.tokens_per_second for k, s in totals.items()},
-        trainable=isinstance(getattr(part, "other", part), ModelDrafter),
+        potential=max(predicted(DISTILLED, k) for k in ks) if trainable else None,
     )
 
 

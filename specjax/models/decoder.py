@@ -1,6 +1,5 @@
 """The decoder-only transformer that every family runs on."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,7 +77,6 @@ class Layer(nnx.Module):
         self.down = Linear(weights, f"{name}.down")
         self.mlp_post_norm = optional_norm(config.post_norms, "mlp_post_norm")
 
-    @jax.jit
     def __call__(
         self,
         x: Float[Array, "batch tokens width"],
@@ -110,6 +108,9 @@ class Layer(nnx.Module):
         )
 
 
+_run_layer = jax.jit(Layer.__call__)
+
+
 class Decoder(nnx.Module):
     """Token ids to logits."""
 
@@ -135,10 +136,9 @@ class Decoder(nnx.Module):
         live = positions < ops.PADDING
         x = self.embedding.take(tokens) * self.config.embedding_scale
         stream = [x if self.positions is None else x + self.positions.take(positions)]
-        updated = []
+        call, updated = jax.checkpoint(_run_layer) if remat else _run_layer, []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            call: Any = jax.checkpoint(functools.partial(layer)) if remat else layer
-            x, layer_cache = call(stream[-1], positions, live, layer_cache)
+            x, layer_cache = call(layer, stream[-1], positions, live, layer_cache)
             stream.append(x)
             updated.append(layer_cache)
         return stream, tuple(updated)

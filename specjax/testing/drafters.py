@@ -85,9 +85,12 @@ def _check_proposals(target: Model, drafter: _Recorder, verifier: verify.Verifie
                 state, _ = _round(target, drafter, verifier, plain, state)
         fresh = _start(target, drafter, state.tokens, state.lengths)
         _, expected = _round(target, drafter, verifier, _OPTIONS, fresh)
+        reseeded = state._replace(keys=jax.random.split(jax.random.key(1), _ROWS))
+        _, other = _round(target, drafter, verifier, _OPTIONS, reseeded)
         state, proposal = _round(target, drafter, verifier, _OPTIONS, state)
-        proposal, expected = jax.device_get((proposal, expected))
+        proposal, expected, other = jax.device_get((proposal, expected, other))
         _check_fresh(proposal, expected)
+        _check_blind(proposal, other)
         ranks += _ranks(proposal, random)
     expect(ranks, "The drafter proposed nothing.")
     fit = p_value((np.array(ranks) * _BINS).astype(int), {(i,): 1 / _BINS for i in range(_BINS)})
@@ -105,6 +108,21 @@ def _check_fresh(found: Proposal, expected: Proposal) -> None:
         np.array_equal(drafting, expected.counts > 0) and np.allclose(first, wanted, atol=1e-3),
         "After some rounds the drafter proposes other tokens than it does when given the same text "
         "as a prompt. Its state misses committed tokens, or keeps rejected ones.",
+    )
+
+
+def _check_blind(one: Proposal, other: Proposal) -> None:
+    """Under other noise, a slot that follows the same drafts must be as wanted as it was."""
+    differs = np.asarray(one.tokens != other.tokens)
+    alike = np.cumsum(differs, -1) - differs == 0
+    ours, theirs = (
+        np.where(np.arange(NUM_DRAFT) < np.asarray(x.counts)[:, None], x.hints[0], -1)
+        for x in (one, other)
+    )
+    expect(
+        np.allclose(ours[alike], theirs[alike], atol=1e-3),
+        "Whether a slot is drafted, or its confidence, depends on the token drawn there or later. "
+        "That biases the output: decide on a slot before drawing it.",
     )
 
 

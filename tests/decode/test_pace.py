@@ -1,7 +1,5 @@
 """`num_draft="auto"`, on costs that are given and not timed."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +13,7 @@ from specjax.generation import calibration
 from specjax.testing.table import Table, random_table
 from tests.support import laws
 from tests.support.costs import costs
+from tests.support.drafters import PeeksAtItsDraw
 from tests.support.rollout import repeated
 from tests.support.table import counter
 
@@ -66,6 +65,13 @@ def test_it_crosses_a_step_in_cost_that_later_drafts_repay(pieces):
     assert found[-1].completion.stats.tokens_per_round > 6
 
 
+def test_idle_slots_do_not_count_against_the_last_row():
+    learnt = pace.start(jax.tree.map(lambda x: jnp.stack([x] * 8), costs(0.1, 0.05)))
+    last = jnp.arange(8) == 0
+    wanted = pace.worth_drafting(learnt, jnp.full(8, 64), last, jnp.zeros((8, 7)), 0, last)
+    assert (wanted == last).all()
+
+
 TARGET = Table(1.5 * random_table(0, vocab=3).logits)
 DRAFT = Table(TARGET.logits + random_table(1, vocab=3).logits)
 PROMPT, ROWS = [0, 1, 2, 2, 1, 0, 1], 40_000
@@ -93,15 +99,6 @@ def fit(drafter):
 @pytest.mark.parametrize("drafter", [DRAFT, [DRAFT, draft.Lookup(2)]])
 def test_it_stays_exact(drafter):
     assert fit(drafter) > laws.LEVEL
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class PeeksAtItsDraw(draft.ModelDrafter):
-    def propose(self, state, context):
-        drafts, state = super().propose(state, context)
-        own = jnp.take_along_axis(drafts.probs, drafts.tokens[..., None], -1)[..., 0]
-        return drafts._replace(confidence=own), state
 
 
 def test_deciding_by_the_drawn_token_would_not_be():

@@ -10,6 +10,7 @@ import specjax
 from specjax import testing
 from specjax.draft import Lookup, ModelDrafter
 from specjax.testing.table import Table, random_table
+from tests.support.drafters import PeeksAtItsDraw
 
 TARGET, DRAFT = (random_table(seed, vocab=6, context_length=128) for seed in (0, 1))
 DRAFTERS = {"model": DRAFT, "lookup": "lookup", "both": [DRAFT, "lookup"]}
@@ -58,7 +59,11 @@ class NeverCatchesUp(ModelDrafter):
 
 @pytest.mark.parametrize(
     ("wrong", "message"),
-    [(ArgmaxWithSoftmax, "not drawn from"), (NeverCatchesUp, "misses committed tokens")],
+    [
+        (ArgmaxWithSoftmax, "not drawn from"),
+        (NeverCatchesUp, "misses committed tokens"),
+        (PeeksAtItsDraw, "before drawing"),
+    ],
 )
 def test_a_faulty_drafter_fails(wrong, message):
     with pytest.raises(AssertionError, match=message):

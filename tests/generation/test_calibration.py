@@ -6,6 +6,7 @@ import pytest
 import specjax
 from specjax.draft import drafter
 from specjax.generation import calibration, timing
+from specjax.testing.table import random_table
 
 
 @pytest.fixture
@@ -20,6 +21,12 @@ def test_measured_costs_are_positive_and_never_fall(tiny):
     assert costs.verify.shape == (2, 2)
     assert all((x > 0).all() and (np.diff(x) >= 0).all() for x in costs)
     assert (costs.verify[1] >= costs.verify[0]).all()
+
+
+def test_a_draft_with_a_short_context_does_not_seem_free():
+    target = random_table(0, context_length=1024)
+    costs = timing.measure(target, drafter(random_table(1, context_length=100), target), 1, 1)
+    assert costs.draft[0] == costs.draft[1]
 
 
 def test_stored_costs_make_a_seed_repeat(tiny, home, monkeypatch):

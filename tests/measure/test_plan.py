@@ -19,17 +19,17 @@ def test_it_predicts_from_costs_and_acceptance(tiny):
     assert near.predicted[4] == pytest.approx(theory.speedup(near.alpha, 4, 0.02), rel=0.1)
 
 
-def candidate(alpha, cost, speedup, trainable=True):
+def candidate(alpha, cost, speedup, potential=None):
     measured = {"auto": speedup}
-    return Candidate(alpha=alpha, cost=cost, predicted={}, measured=measured, trainable=trainable)
+    return Candidate(alpha=alpha, cost=cost, predicted={}, measured=measured, potential=potential)
 
 
 @pytest.mark.parametrize(
     ("a", "b", "verdict"),
     [
-        (candidate(0.7, 0.05, 2.0), candidate(0.3, 0.05, 1.2), ("speculate", "a")),
-        (candidate(0.8, 0.9, 1.0), candidate(0.2, 0.05, 1.05), ("distil first", "b")),
-        (candidate(0.2, 0.7, 0.99), candidate(None, 0, 1.0, False), ("do not speculate", None)),
+        (candidate(0.7, 0.05, 2.0), candidate(0.3, 0.05, 1.2, 1.8), ("speculate", "a")),
+        (candidate(0.8, 0.9, 1.0), candidate(0.2, 0.05, 1.05, 1.8), ("distil first", "b")),
+        (candidate(0.2, 0.7, 0.99, 0.9), candidate(None, 0, 1.0), ("do not speculate", None)),
     ],
 )
 def test_advice(a, b, verdict):

@@ -184,7 +184,7 @@ inline void attention(const Attention& job) {
   const int64_t heads = job.batch * job.kv_heads;
   const int64_t tiles = ceil_div(job.tokens * (job.heads / job.kv_heads), kTileRows);
   // Where heads are too few to keep the threads busy, several threads share each one's queries.
-  const int64_t parts = min(tiles, ceil_div(2 * thread_count(), heads));
+  const int64_t parts = min(tiles, ceil_div(2 * thread_count(), max<int64_t>(heads, 1)));
   with_float_format(job.format, [&](auto t) {
     using One = Head<decltype(t)>;
     if (parts > 1) parallel_for(heads, [&](int64_t i) { One(job, table, i).append_all(); });

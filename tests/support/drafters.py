@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from specjax import draft
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PeeksAtItsDraw(draft.ModelDrafter):
+    def propose(self, state, context):
+        drafts, state = super().propose(state, context)
+        own = jnp.take_along_axis(drafts.probs, drafts.tokens[..., None], -1)[..., 0]
+        return drafts._replace(confidence=own), state
