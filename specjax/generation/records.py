@@ -84,7 +84,8 @@ class Records:
         except (ValueError, RecursionError):
             record = None
             opening = line.rstrip(b"\0")[: len(_OPENING)]
-            if not line.endswith(b"\n") and _OPENING.startswith(opening) and (opening or len(self)):
+            unended = b"\n" not in line and b"\r" not in line
+            if unended and _OPENING.startswith(opening) and (opening or len(self)):
                 return  # a kill cut it off, or a power cut left zeros
         self._add(self._check(record, source) if line.strip() else None, line)
 

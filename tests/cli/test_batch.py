@@ -93,5 +93,7 @@ def test_no_other_file_is_touched(job, folders, tmp_path):
     (tmp_path / "prompts.txt").write_text("Another\n" * 7)
     assert "messages was" in job(status=1).err
     assert out.read_text() == before
+    out.write_bytes(before.replace("\n", "\r").encode())
+    assert "not a record" in job(status=1).err
     out.write_text(before.replace('"version": 1', '"version": 2'))
     assert "format version 2" in job(status=1).err
