@@ -33,6 +33,16 @@ def test_products_of_awkward_shapes(any_backend, dtype, shape):
     np.testing.assert_allclose(found, x @ exact.T + bias + residual, atol=tolerance)
 
 
+def test_an_outlier_does_not_round_its_neighbours_to_nothing(isa):
+    """At a step of 1/127 of the outlier, the other inputs would all be 0."""
+    x, matrix = np.ones((1, 64), np.float32) * np.sign(normal(1, 64)), normal(200, 64)
+    x[0, 5], matrix[:, 5] = 260, 0
+    weight, exact = prepared(matrix, isa, "int8")
+    rounded = np.asarray(ops.unpack(weight))
+    error = ops.linear(x, weight, live=every(x)) - x @ rounded.T
+    assert np.std(error) < 0.2 * np.std(x @ exact.T)
+
+
 @pytest.mark.parametrize("kind", ["rms", "layer", "swiglu", "gelu"])
 def test_what_comes_before_the_product_matches_plain_jax(isa, kind):
     matrix, x = normal(20, 75), 4 * normal(3, 150 if kind == "swiglu" else 75)

@@ -47,10 +47,11 @@ void quantize_panel(const T* const* rows, int64_t count, int64_t inputs, Int8* p
   const int64_t depth = round_up(inputs, kGroup);
   auto* wide = static_cast<float*>(scratch(Use::kRow, depth * sizeof(float)));
   auto* narrow = static_cast<int8_t*>(scratch(Use::kTask, kWidth * depth));
-  __builtin_memset(wide, 0, depth * sizeof(float));
   const Float32* fours[kWidth];  // Four int8 move together, as the bits of one float would.
   for (int row = 0; row < count; ++row) {
     for (int64_t k = 0; k < inputs; ++k) wide[k] = rows[row][k].to_float();
+    for (int64_t k = inputs; k < depth; ++k) wide[k] = 0;
+    for (int64_t k = 0; k < depth; k += kGroup) spread(wide + k, wide + k);
     int32_t total;
     scales[row] = quantize(wide, depth, narrow + row * depth, &total);
     fours[row] = reinterpret_cast<const Float32*>(narrow + row * depth);
@@ -84,9 +85,14 @@ inline void take_rows(const Matrix& matrix, const int32_t* ids, int64_t count, f
       const int64_t id = max<int64_t>(0, min<int64_t>(ids[i], matrix.outputs - 1));
       const T* panel =
           static_cast<const T*>(matrix.panels) + id / kWidth * kWidth * depth_of(matrix);
-      const float scale = matrix.scales ? matrix.scales[id] : 1.0f;
-      for (int64_t k = 0; k < matrix.inputs; ++k)
-        out[k] = panel[T::at(k, id % kWidth)].to_float() * scale;
+      for (int64_t start = 0; start < matrix.inputs; start += kGroup) {
+        float group[kGroup];
+        for (int64_t k = 0; k < min<int64_t>(kGroup, depth_of(matrix) - start); ++k)
+          group[k] = panel[T::at(start + k, id % kWidth)].to_float();
+        if (matrix.scales) spread(group, group);
+        for (int64_t k = 0; k < min<int64_t>(kGroup, matrix.inputs - start); ++k)
+          out[start + k] = matrix.scales ? group[k] * matrix.scales[id] : group[k];
+      }
     }
   });
 }
