@@ -31,6 +31,8 @@ def stand_ins(monkeypatch, folders, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.chdir(tmp_path)
     Path("question.jsonl").write_text('{"category": "qa", "turns": ["Why?"]}')
+    Path("scripts").mkdir()
+    Path("scripts/editing.jsonl").write_text('{"prompt": "Mend this."}')
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
