@@ -46,9 +46,14 @@ class Pace(NamedTuple):
 def start(costs: Costs) -> Pace:
     """For costs with a row each. A token is first taken to cost two thirds of a plain pass."""
     batch = len(costs.draft)
-    tables = (jnp.zeros((batch, 2, _BINS), jnp.float32) for _ in range(2))
-    steps, tokens = jnp.zeros(batch, jnp.float32), jnp.full(batch, 6, jnp.float32)
-    return Pace(costs, next(tables), next(tables), steps, 4 * costs.verify[:, 0, 0], tokens)
+    return Pace(
+        costs,
+        promised=jnp.zeros((batch, 2, _BINS), jnp.float32),
+        kept=jnp.zeros((batch, 2, _BINS), jnp.float32),
+        steps=jnp.zeros(batch, jnp.float32),
+        seconds=4 * costs.verify[:, 0, 0],
+        tokens=jnp.full(batch, 6, jnp.float32),
+    )
 
 
 def worth_drafting(
@@ -125,7 +130,8 @@ def _price(pace: Pace) -> Array:
 
 def _chances(pace: Pace, confidence: Array, free: Array) -> Array:
     """Confidence, corrected by how drafts of that level have fared, or failing that all drafts."""
-    promised, kept = (jnp.where(free[:, None], x[:, 1], x[:, 0]) for x in pace[1:3])
+    tables = pace.promised, pace.kept
+    promised, kept = (jnp.where(free[:, None], x[:, 1], x[:, 0]) for x in tables)
     overall = (kept.sum(-1, keepdims=True) + 2) / (promised.sum(-1, keepdims=True) + 2)
     ratios = jnp.take_along_axis((kept + 3 * overall) / (promised + 3), _bin(confidence), 1)
     return jnp.minimum(confidence * ratios, 1)

@@ -36,14 +36,13 @@ def most_drafts(batch: int) -> int:
 
 def calibration(target: Model, drafter: Drafter, batch: int) -> Costs:
     """The stored costs of models of these shapes, measured now if there are none."""
-    key = _key(target, drafter, batch)
+    key, k = _key(target, drafter, batch), most_drafts(batch)
     path = cache_folder() / "calibration" / f"{key}.json"
-    with contextlib.suppress(
-        SpecjaxError, OSError, RecursionError
-    ):  # what cannot be used is measured again
-        return _unsaved.get(key) or _parse(read_json(path), path, most_drafts(batch))
+    # What cannot be used is measured again.
+    with contextlib.suppress(SpecjaxError, OSError, RecursionError):
+        return _unsaved.get(key) or _parse(read_json(path), path, k)
     logging.getLogger("specjax").info("Timing these models on this machine, which is done once.")
-    costs = measure(target, drafter, batch, most_drafts(batch))
+    costs = measure(target, drafter, batch, k)
     try:
         write_json(
             path, {"version": FORMAT_VERSION, **jax.tree.map(np.ndarray.tolist, costs._asdict())}
