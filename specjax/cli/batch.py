@@ -5,18 +5,14 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
-from specjax.cli.output import note
+from specjax.cli.output import counted, note
 from specjax.cli.pair import Pair
 from specjax.errors import NumericalError, OptionError
 from specjax.generation import PerPrompt
 from specjax.generation.job import Job, check_batch_size
-from specjax.generation.records import FORMAT_VERSION, Records, open_records
+from specjax.generation.records import FORMAT_VERSION, SPEED_ONLY, Records, as_record, open_records
+from specjax.generation.settings import is_lossy
 from specjax.text.prompts import Example
-
-_LOG_SECONDS = 10
 
 
 def complete_file(
@@ -31,14 +27,15 @@ def complete_file(
         options = options | {"template_args": _with_tools(options["template_args"], examples)}
     requests = pair.prepare(prompts, options, [example.source for example in examples])
     pair, failures = pair.fetched(requests), dict[int, NumericalError]()
-    with open_records(out, prompts, options | pair.describe()) as records:
+    free = () if is_lossy(options) else SPEED_ONLY
+    with open_records(out, prompts, options | pair.describe(), free) as records:
         if before := len(records):
             note(f"{out} already has {before} of the {len(prompts)} completions.")
         tokens, start = 0, perf_counter()
         if before < len(prompts):
             model, draft = pair.load()
             job = Job(model, requests, batch_size, options | {"draft": draft})
-            tokens = sum(_shown(_write(job, records, failures), before, len(prompts)))
+            tokens = sum(counted(_write(job, records, failures), before, len(prompts), "prompts"))
         records.sort()
     if failures:
         raise NumericalError(
@@ -47,6 +44,7 @@ def complete_file(
         )
     written = {"written": len(prompts) - before, "new_tokens": tokens}
     summary = {"version": FORMAT_VERSION, "out": str(out), "prompts": len(prompts)}
+    summary["lossy"] = is_lossy(options)
     return summary | written | {"seconds": perf_counter() - start}
 
 
@@ -57,19 +55,5 @@ def _with_tools(shared: dict[str, Any] | None, examples: list[Example]) -> PerPr
 def _write(job: Job, records: Records, failures: dict[int, NumericalError]) -> Iterator[int]:
     for index, piece in job.run(skip=records, failures=failures):
         if piece.completion:
-            records.append(index, piece.completion)
+            records.append(index, as_record(piece.completion))
             yield len(piece.completion.tokens)
-
-
-def _shown(items: Iterator[int], done: int, total: int) -> Iterator[int]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    console, logged = Console(stderr=True), float("-inf")
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Generating", completed=done, total=total)
-        for count, item in enumerate(items, done + 1):
-            bar.advance(task)
-            if not console.is_terminal and perf_counter() > logged + _LOG_SECONDS:
-                note(f"{count} of {total} prompts done.")
-                logged = perf_counter()
-            yield item

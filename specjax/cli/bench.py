@@ -10,7 +10,7 @@ from rich.table import Table
 
 from specjax import measure
 from specjax.cli import flags
-from specjax.cli.output import new_table, print_json, share, verdict
+from specjax.cli.output import loss, new_table, print_json, share, verdict
 from specjax.cli.pair import Pair
 from specjax.errors import OptionError
 from specjax.measure.tasks import by_task, default_examples
@@ -54,9 +54,11 @@ def bench(
     if as_json:
         print_json(report.as_dict() | pair.describe() | {"options": options})
     else:
-        print(f"Target {model}\nDraft  {small}, k = {decoding.num_draft}")
+        print(f"Target {model}\nDraft  {small}, k = {options['num_draft']}")
         print(f"Device {report.device}; back end {report.backend}")
         Console(markup=False, emoji=False).print(_speeds(report), _passes(report))
+        if report.overall.speculative.lossy:
+            print(f"Lossy: {loss(report.overall.speculative)}.")
 
 
 def _speeds(report: measure.Report) -> Table:

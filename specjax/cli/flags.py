@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from specjax.errors import OptionError
-from specjax.generation.settings import AUTO
+from specjax.generation.settings import default_num_draft
 
 _model = functools.partial(Option, rich_help_panel="Models")
 _decoding = functools.partial(Option, rich_help_panel="Decoding")
@@ -53,11 +53,19 @@ class Decoding:
     """The options of `generate`."""
 
     num_draft: Annotated[
-        str, _decoding(metavar="K", help="Tokens drafted in each round, or auto: as many as pay.")
-    ] = AUTO
-    verifier: Annotated[str, _decoding(help="block, rejection or coupled. All are exact.")] = (
-        "block"
-    )
+        str | None,
+        _decoding(
+            metavar="K",
+            help="Tokens drafted in each round, or auto: as many as pay.",
+            show_default="auto, or 4 if lossy",
+        ),
+    ] = None
+    verifier: Annotated[
+        str,
+        _decoding(
+            help="Exact: block, rejection, coupled. Lossy: top-k:K, lenience:L, gap:D, typical:E."
+        ),
+    ] = "block"
     max_new_tokens: Annotated[int, _decoding(help="The most tokens to generate.")] = 256
     min_new_tokens: Annotated[int, _decoding(help="Do not stop within this many tokens.")] = 0
     temperature: Annotated[float, _decoding(help="0 is greedy.")] = 0.0
@@ -97,8 +105,10 @@ class Decoding:
 
     def options(self) -> Any:
         """As `generate` takes them."""
-        return dataclasses.asdict(self) | {
-            "num_draft": int(self.num_draft) if self.num_draft.isdecimal() else self.num_draft,
+        given = dataclasses.asdict(self)
+        k = str(default_num_draft(given)) if self.num_draft is None else self.num_draft
+        return given | {
+            "num_draft": int(k) if k.isdecimal() else k,
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
             "stop": self.stop or None,
             "stop_tokens": self.stop_tokens or None,

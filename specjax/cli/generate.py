@@ -10,7 +10,7 @@ import specjax
 from specjax.cli import flags
 from specjax.cli.batch import complete_file
 from specjax.cli.chat import converse
-from specjax.cli.output import note, print_json, share, verdict
+from specjax.cli.output import loss, note, print_json, share, verdict
 from specjax.cli.pair import Pair
 from specjax.cli.printing import LEGEND, print_stream
 from specjax.measure.comparison import Comparison, compare, should_match
@@ -130,6 +130,8 @@ def _summary(out: specjax.Completion, comparison: Comparison | None) -> dict[str
         lines["acceptance"] = share(stats.alpha)
         lines["drafts kept"] = f"{stats.accepted} of {stats.drafted}"
         lines["tokens per round"] = f"{stats.tokens_per_round:.2f}"
+    if stats.lossy:
+        lines["lossy"] = loss(stats)
     lines["first token"] = (
         f"{stats.time_to_first_token:.2f} s, after {stats.compile_seconds:.1f} s compiling"
     )
@@ -137,7 +139,9 @@ def _summary(out: specjax.Completion, comparison: Comparison | None) -> dict[str
     if comparison:
         lines["plain decoding"] = f"{comparison.plain.tokens_per_second:.1f} tokens/s"
         lines["speed-up"] = f"{comparison.speedup:.2f}x"
-        sampled = "not expected: sampled texts share their distribution, not their tokens"
+        sampled = "not expected: sampled texts " + (
+            "differ by chance too" if stats.lossy else "share their distribution, not their tokens"
+        )
         lines["texts match"] = (
             sampled if comparison.identical is None else verdict(comparison.identical)
         )

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specjax import verify
 from specjax.cli import flags
 from specjax.cli.output import note
 from specjax.draft.choice import LOOKUP, Choice, check_pair
 from specjax.errors import ModelError, OptionError
 from specjax.generation.request import Request, prepare
+from specjax.generation.settings import is_lossy
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
@@ -59,8 +59,12 @@ class Pair:
         options: Mapping[str, Any],
         sources: Sequence[str] | None = None,
     ) -> list[Request]:
-        verify.verifier(options["verifier"])
-        return prepare(self.target[0].description, prompts, options, sources)
+        requests = prepare(self.target[0].description, prompts, options, sources)
+        if is_lossy(options):
+            if self.draft is None and not self.lookup:
+                raise OptionError(f"--verifier {options['verifier']} needs a --draft to judge.")
+            note(f"The verifier {options['verifier']} is lossy: the output is not the target's.")
+        return requests
 
     def fetched(self, requests: Sequence[Request]) -> "Pair":
         """Downloads both models, if they fit with caches for the longest of the requests."""
@@ -77,7 +81,7 @@ class Pair:
         if self.draft is None:
             return LOOKUP if self.lookup else None
         if self.draft[1].quantize:
-            note("Loading the draft as int8, which is faster. Decoding stays exact.")
+            note("Loading the draft as int8, which is faster and takes nothing from exactness.")
         draft = read_model(*self.draft)
         return [draft, LOOKUP] if self.lookup else draft
 

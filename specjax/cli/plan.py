@@ -1,7 +1,6 @@
 """`specjax plan`."""
 
 import dataclasses
-import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +10,8 @@ from rich.table import Table
 
 from specjax import measure
 from specjax.cli import flags
-from specjax.cli.output import new_table, note, print_json, share
+from specjax.cli.output import new_table, note, print_json, share, unused
 from specjax.cli.pair import Pair
-from specjax.errors import StorageError
 from specjax.measure import planning
 from specjax.measure.tasks import default_examples, spread
 from specjax.text.prompts import read_prompts
@@ -41,9 +39,14 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Try drafters for a minute or two, and advise which to use, if any."""
-    options, ks, plot = decoding.options(), num_draft or planning.NUM_DRAFTS, _unused(plot)
+    options, ks, plot = (
+        decoding.options(),
+        num_draft or planning.NUM_DRAFTS,
+        unused(plot, "plan.png"),
+    )
     del options["num_draft"]
     planning.check_trial(ks, seconds)
+    planning.check_exact(options)
     examples = spread(read_prompts(prompts, field) if prompts else default_examples())
     examples = examples[:_MOST_PROMPTS]
     pairs = {name: Pair.open(dataclasses.replace(models, draft=name)) for name in draft}
@@ -70,15 +73,6 @@ def plan(
         print(found.advice, flush=True)
     found.plot(plot)
     note(f"The plot is in {plot}.")
-
-
-def _unused(plot: Path | None) -> Path:
-    if plot is None:
-        names = itertools.chain(["plan.png"], (f"plan-{n}.png" for n in itertools.count(2)))
-        return next(path for path in map(Path, names) if not path.exists())
-    if plot.exists():
-        raise StorageError(f"{plot} exists. Give --plot a new name.")
-    return plot
 
 
 def _speedups(part: measure.Candidate) -> Table:

@@ -24,8 +24,12 @@ def commit(
     verdict: Verdict,
     raw_logits: Float[Array, "batch slots vocab"],
     sound: Bool[Array, "batch slots"],
+    emitted: Float[Array, "batch slots vocab"] | None,
 ) -> tuple[State, Info]:
-    """Appends the accepted drafts and the next token, as far as an end token or the row's room."""
+    """Appends the accepted drafts and the next token, as far as an end token or the row's room.
+
+    `emitted` is what the tokens were drawn from, if that is not the target's distribution.
+    """
     slots = jnp.arange(sound.shape[1], dtype=jnp.int32)[None]
     accepted = jnp.clip(verdict.num_accepted, 0, evidence.num_drafted).astype(jnp.int32)
     drafts = jnp.pad(evidence.draft_tokens, ((0, 0), (0, 1)))
@@ -55,14 +59,15 @@ def commit(
             top_tokens=append(state.top_tokens, top_tokens),
             top_logprobs=append(state.top_logprobs, top_logits - normalizer[..., None]),
         )
-    counts = _count(options, evidence, accepted, committed)
+    counts, drawn_from = _count(options, evidence, accepted, committed), evidence.target_probs
+    if emitted is not None:
+        distances = jnp.abs(emitted - drawn_from).sum(-1) / 2
+        counts, drawn_from = counts._replace(distance=distances.sum(-1, where=kept)), emitted
     state = state._replace(
         tokens=append(state.tokens, tokens),
         lengths=state.lengths + committed,
         logprobs=append(state.logprobs, _pick(logits, tokens) - normalizer),
-        sampling_logprobs=append(
-            state.sampling_logprobs, jnp.log(_pick(evidence.target_probs, tokens))
-        ),
+        sampling_logprobs=append(state.sampling_logprobs, jnp.log(_pick(drawn_from, tokens))),
         status=jnp.where(state.done, state.status, status).astype(jnp.int32),
         counts=jax.tree.map(jnp.add, state.counts, counts),
     )
@@ -82,6 +87,7 @@ def _count(options: Options, evidence: Evidence, accepted: Array, committed: Arr
         accepted=jnp.minimum(accepted, committed),
         judged=judged,
         overlap=jnp.where(slots < judged[:, None], overlaps, 0).sum(-1),
+        distance=jnp.zeros(len(committed), jnp.float32),
     )
 
 

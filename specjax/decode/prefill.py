@@ -90,7 +90,7 @@ def empty_state(
         top_tokens=jnp.zeros((batch, capacity, top), jnp.int32),
         top_logprobs=jnp.zeros((batch, capacity, top), jnp.float32),
         status=jnp.full(batch, int(Status.LENGTH), jnp.int32),
-        counts=Counts(*(jnp.zeros(batch, kind) for kind in [jnp.int32] * 4 + [jnp.float32])),
+        counts=Counts(*(jnp.zeros(batch, kind) for kind in [jnp.int32] * 4 + [jnp.float32] * 2)),
         cache=target.init_cache(batch, capacity),
         draft=None if drafter is None else drafter.init(batch, capacity),
     )

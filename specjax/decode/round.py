@@ -13,7 +13,7 @@ from specjax.draft.protocol import Worth, always
 from specjax.errors import OptionError
 from specjax.models import Model
 from specjax.ops import PADDING
-from specjax.sampling import Keys, Options, adjust, distribution
+from specjax.sampling import Keys, Options, adjust, distribution, permitted
 
 
 def step(
@@ -56,10 +56,14 @@ def settle(
         logits = adjust(raw, options, state.history, proposal.tokens, slots)
         logits, sound = _screen(logits, positions)
         probs = distribution(logits, options)
-        evidence = verify.Evidence(proposal.tokens, proposal.counts, proposal.probs, probs, logits)
+        logits = logits if verifier.exact else permitted(logits, probs, options)
+        drafts = proposal.tokens, proposal.counts, proposal.probs
+        evidence = verify.Evidence(*drafts, probs, logits, options.temperature == 0)
         verdict = jax.vmap(lambda *row: verifier(*row))(keys, evidence)
+        emitted = jax.vmap(verifier.emitted)(evidence) if hasattr(verifier, "emitted") else None
     with jax.named_scope("commit"):
-        state, info = commit(state._replace(cache=cache), options, evidence, verdict, raw, sound)
+        state = state._replace(cache=cache)
+        state, info = commit(state, options, evidence, verdict, raw, sound, emitted)
         if drafter is not None:
             kept = jnp.where(positions < state.lengths[:, None] - 1, positions, PADDING)
             span = draft.Span(tokens, kept, hidden)

@@ -30,6 +30,8 @@ class Counts(NamedTuple):
     """Drafts whose whole prefix was committed."""
     overlap: Float[Array, " batch"]
     """The sum of min(p, q) over the judged drafts: their expected number of acceptances."""
+    distance: Float[Array, " batch"]
+    """The sum over the tokens of the total variation from p, under a verifier with `emitted`."""
 
 
 class State(NamedTuple):

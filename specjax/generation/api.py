@@ -22,7 +22,9 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
         draft: A smaller model with the same tokenizer, "lookup", both in a list, or a `Drafter`.
             None decodes plainly.
         num_draft: Tokens drafted in each round. By default "auto": as many as pay, down to none.
-        verifier: "block" (the default), "rejection", "coupled", or a `Verifier`.
+        verifier: "block" (the default), "rejection" or "coupled", which are exact; "top-k:3",
+            "lenience:0.5", "gap:0.6" or "typical:0.09", which change the output and draft 4 tokens
+            a round by default; or a `Verifier`.
         max_new_tokens: 256 by default.
         min_new_tokens: Nothing ends the text within this many tokens.
         temperature: 0, the default, is greedy.

@@ -17,6 +17,10 @@ class Stats:
     accepted: int
     judged: int
     overlap: float
+    lossy: bool
+    """Whether a verifier that is not exact judged the drafts."""
+    distance: float | None
+    """Summed over the tokens. None if the verifier is lossy and cannot tell."""
     decode_seconds: float
     time_to_first_token: float
     compile_seconds: float
@@ -32,6 +36,11 @@ class Stats:
         return self.accepted / self.drafted if self.drafted else None
 
     @property
+    def distance_per_token(self) -> float | None:
+        """The mean total variation between a token's distribution and the target's. 0 if exact."""
+        return None if self.distance is None else self.distance / self.new_tokens
+
+    @property
     def tokens_per_round(self) -> float:
         """Tokens for each pass of the target, its own token included."""
         return self.new_tokens / self.rounds
@@ -44,13 +53,16 @@ class Stats:
     def as_dict(self) -> dict[str, Any]:
         """The fields and the rates, ready for JSON."""
         rates = ["alpha", "acceptance_rate", "tokens_per_round", "tokens_per_second"]
+        rates += ["distance_per_token"]
         return {name: getattr(self, name) for name in rates + [f.name for f in fields(self)]}
 
 
 def total(parts: Iterable[Stats]) -> Stats:
     """The sum of runs that were made one after another."""
     runs = list(parts)
-    return Stats(**{f.name: sum(getattr(run, f.name) for run in runs) for f in fields(Stats)})
+    columns = {f.name: [getattr(run, f.name) for run in runs] for f in fields(Stats)}
+    sums: dict[str, Any] = {name: None if None in x else sum(x) for name, x in columns.items()}
+    return Stats(**sums | {"lossy": any(columns["lossy"])})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,7 +109,10 @@ class Job:
         request, clock = self._requests[index], Clock(perf_counter(), slots.compile_seconds)
         known = cache.known_tokens(slots.state, request.tokens) if self._cache else 0
         slots.fill(slot, request, known)
-        return Row(index, request, getattr(self._target, "tokenizer", None), clock, known)
+        lossy = self._drafter is not None and not self._verifier.exact
+        untold = {"distance": None} if lossy and not hasattr(self._verifier, "emitted") else {}
+        tokenizer = getattr(self._target, "tokenizer", None)
+        return Row(index, request, tokenizer, clock, cached_tokens=known, lossy=lossy, **untold)
 
 
 def check_batch_size(batch_size: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,29 @@ from specjax.text.chat import Messages
 
 FORMAT_VERSION = 1
 
+SPEED_ONLY = "draft", "lookup", "num_draft"
+"""Under an exact verifier, these change the speed and not the distribution."""
+
 _OPENING = b'{"version": '
-_MAY_CHANGE = "draft", "lookup", "num_draft"
-"""These change the speed, and not the distribution."""
+
+
+def as_record(out: Completion) -> dict[str, Any]:
+    result = asdict(out) | {"stats": out.stats.as_dict()}
+    return {"completion": result.pop("text")} | result
 
 
 class Records:
     """The records of one job. Making one checks those that the file already has."""
 
     def __init__(
-        self, path: Path, prompts: Sequence[str | Messages], setup: Mapping[str, Any]
+        self,
+        path: Path,
+        prompts: Sequence[str | Messages],
+        setup: Mapping[str, Any],
+        free: Container[str],
     ) -> None:
-        """`setup` has the options and the models."""
-        self.path, self._prompts = path, prompts
+        """`setup` has the options and the models. Only the `free` ones may have changed."""
+        self.path, self._prompts, self._free = path, prompts, free
         self._setup = {("num_" if n == "top_logprobs" else "") + n: v for n, v in setup.items()}
         self._spans: dict[int, tuple[int, int]] = {}
         self._size, self._unended = 0, False
@@ -44,11 +54,9 @@ class Records:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def append(self, index: int, out: Completion) -> None:
+    def append(self, index: int, result: Mapping[str, Any]) -> None:
         """Returns once the record is on the disk."""
-        result = asdict(out) | {"stats": out.stats.as_dict()}
-        record = self._question(index) | {"completion": result.pop("text")} | result
-        record |= row_settings(self._setup, index)
+        record = {**self._question(index), **result, **row_settings(self._setup, index)}
         line, gap = f"{to_json(record)}\n".encode(), b"\n" * self._unended
         with writing(self.path), self.path.open("ab") as file:
             file.truncate(self._size)
@@ -91,40 +99,41 @@ class Records:
 
     def _check(self, record: Any, source: str) -> int:
         if not isinstance(record, dict) or not {"version", "index", "completion"} <= record.keys():
-            raise StorageError(f"{source} is not a record of specjax's. Choose another --out.")
+            raise StorageError(f"{source} is not a record of specjax's. Choose another file.")
         check_version(self.path, record["version"], FORMAT_VERSION)
         index = record["index"]
         if type(index) is not int or not 0 <= index < len(self._prompts) or index in self:
             raise StorageError(
                 f"{source} has the index {index!r}, which is repeated or not among these "
-                f"{len(self._prompts)} prompts. Choose another --out."
+                f"{len(self._prompts)} prompts. Choose another file."
             )
         expected = self._question(index) | row_settings(self._setup, index)
         for name, value in json.loads(to_json(expected)).items():
-            if name not in _MAY_CHANGE and _unnamed(name, record.get(name)) != _unnamed(
-                name, value
-            ):
+            if name not in self._free and _unnamed(record.get(name)) != _unnamed(value):
                 raise StorageError(
                     f"{source} is from another job: {name} was {record.get(name)!r:.200}, and is "
-                    f"now {value!r:.200}. Give the same to resume it, or choose another --out."
+                    f"now {value!r:.200}. Give the same to resume it, or choose another file."
                 )
         return index
 
 
-def _unnamed(name: str, value: Any) -> Any:
+def _unnamed(value: Any) -> Any:
     """A model may have moved."""
-    return value | {"name": None} if name == "target" and isinstance(value, dict) else value
+    return value | {"name": None} if isinstance(value, dict) and "fingerprint" in value else value
 
 
 @contextlib.contextmanager
 def open_records(
-    path: Path, prompts: Sequence[str | Messages], setup: Mapping[str, Any]
+    path: Path,
+    prompts: Sequence[str | Messages],
+    setup: Mapping[str, Any],
+    free: Container[str] = (),
 ) -> Iterator[Records]:
     """Holds the file for this process alone."""
     with writing(path):
         if path.exists() and not path.is_file():
-            raise StorageError(f"{path} is not an ordinary file. Choose another --out.")
+            raise StorageError(f"{path} is not an ordinary file. Choose another file.")
         path = path.resolve() if path.is_symlink() else path
         path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path.with_name(f".{path.name}.lock"), f"Another job is writing {path}."):
-        yield Records(path, prompts, setup)
+        yield Records(path, prompts, setup, free)

@@ -25,9 +25,10 @@ class Clock:
 
 class Row:
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer | None, clock: Clock, cached: int
+        self, index: int, request: Request, tokenizer: Tokenizer | None, clock: Clock, **known: Any
     ) -> None:
-        self.index, self.clock, self._cached = index, clock, cached
+        """`known` are the statistics that decoding does not count."""
+        self.index, self.clock, self._known = index, clock, known
         self._stream = TextStream(tokenizer) if tokenizer else None
         self._stops, self._least = StopStrings(request.stop), int(request.options.min_new_tokens)
         self._drafted = self._accepted = 0
@@ -82,11 +83,11 @@ class Row:
         start = int(state.prompt_lengths[slot])
         span = slot, slice(start, start + len(self._tokens))
         counts: dict[str, Any] = {n: x[slot].item() for n, x in state.counts._asdict().items()}
+        counts |= {"accepted": self._accepted} | self._known
         stats = Stats(
             prompt_tokens=start,
-            cached_tokens=self._cached,
             new_tokens=len(self._tokens),
-            **counts | {"accepted": self._accepted},
+            **counts,
             decode_seconds=self.clock.decode_seconds,
             time_to_first_token=self.clock.time_to_first_token,
             compile_seconds=self.clock.compile_seconds,

@@ -14,7 +14,7 @@ from specjax.generation.cache import PromptCache
 from specjax.sampling import Options
 from specjax.sampling.options import NUMBERS
 from specjax.sampling.values import is_whole
-from specjax.verify import Verifier
+from specjax.verify import Verifier, verifier
 
 T = TypeVar("T")
 
@@ -79,7 +79,22 @@ def check_names(settings: Mapping[str, Any], prompts: int) -> None:
 
 
 def is_automatic(settings: Mapping[str, Any]) -> bool:
-    return isinstance(choice := settings.get("num_draft", AUTO), str) and choice == AUTO
+    choice = settings.get("num_draft", default_num_draft(settings))
+    automatic = isinstance(choice, str) and choice == AUTO
+    if automatic and is_lossy(settings):
+        raise OptionError(
+            'A lossy verifier does more damage with more drafts, so num_draft cannot be "auto". '
+            f"Give a number, or leave it out for {Options.num_draft}."
+        )
+    return automatic
+
+
+def is_lossy(settings: Mapping[str, Any]) -> bool:
+    return not verifier(settings.get("verifier", "block")).exact
+
+
+def default_num_draft(settings: Mapping[str, Any]) -> int | str:
+    return Options.num_draft if is_lossy(settings) else AUTO
 
 
 def row_settings(settings: Mapping[str, Any], index: int) -> dict[str, Any]:

@@ -46,9 +46,13 @@ _advance = jax.jit(advance, donate_argnames="state")
 
 
 def capacity_for(target: Model, requests: Sequence[Request]) -> int:
-    """Room for the longest row, rounded up to a power of two so that few shapes are compiled."""
-    needed = max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
-    return min(max(MIN_CAPACITY, 1 << (needed - 1).bit_length()), target.context_length)
+    """Room for the longest row."""
+    return bucket(max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests), target)
+
+
+def bucket(tokens: int, target: Model) -> int:
+    """Rounded up to a power of two, so that few shapes are compiled."""
+    return min(max(MIN_CAPACITY, 1 << (tokens - 1).bit_length()), target.context_length)
 
 
 class Slots:

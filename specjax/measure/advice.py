@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from specjax.files import replacing
 from specjax.generation import Stats
 from specjax.generation.settings import AUTO
+from specjax.measure.figures import panels
 
 FORMAT_VERSION = 1
 
@@ -87,10 +87,10 @@ class Plan:
 
     def plot(self, path: str | Path) -> None:
         """Writes a PNG of the speed-up by k."""
-        from matplotlib.figure import Figure  # slow to import
+        with panels(Path(path), 1, 1, width=7) as (axes,):
+            self._draw(axes)
 
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
+    def _draw(self, axes: Any) -> None:
         for name, part in self.candidates.items():
             label = " " + name.replace("$", r"\$")  # neither hidden by a leading _ nor mathematics
             (line,) = axes.plot(*zip(*part.predicted.items(), strict=True), label=label)
@@ -101,5 +101,3 @@ class Plan:
         axes.set(xlabel="drafts a round (k)", ylabel="speed-up over plain decoding")
         axes.set_title("Lines: predicted. Points: measured. Dotted: measured at auto.", size=10)
         axes.legend()
-        with replacing(Path(path)) as temporary:
-            figure.savefig(temporary, format="png", dpi=120)

@@ -8,7 +8,7 @@ from specjax.errors import OptionError, PromptError
 from specjax.generation import Completion, generate
 from specjax.generation.api import checked_job
 from specjax.generation.request import Prompt
-from specjax.generation.settings import Settings
+from specjax.generation.settings import Settings, default_num_draft
 from specjax.machine import device_name
 from specjax.measure.comparison import Comparison, check_alike, compare, should_match
 from specjax.measure.passes import time_passes
@@ -70,7 +70,7 @@ def bench(
         if progress:
             progress()
     every = [pair for group in pairs.values() for pair in group]
-    alike, k = should_match(options), options.get("num_draft")
+    alike, k = should_match(options), options.get("num_draft", default_num_draft(options))
     return Report(
         overall=compare(every, alike),
         tasks={task: compare(group, alike) for task, group in pairs.items()},

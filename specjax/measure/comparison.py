@@ -34,6 +34,8 @@ class Comparison:
             "tokens_per_round": self.speculative.tokens_per_round,
             "alpha": self.speculative.alpha,
             "acceptance_rate": self.speculative.acceptance_rate,
+            "lossy": self.speculative.lossy,
+            "distance_per_token": self.speculative.distance_per_token,
             "identical": self.identical,
             "new_tokens": self.speculative.new_tokens,
             "plain_time_to_first_token": self.plain.time_to_first_token / self.prompts,

@@ -16,7 +16,7 @@ from specjax.generation.api import checked_job
 from specjax.generation.calibration import calibration
 from specjax.generation.completion import total
 from specjax.generation.request import Prompt
-from specjax.generation.settings import AUTO, Settings
+from specjax.generation.settings import AUTO, Settings, is_lossy
 from specjax.machine import device_name
 from specjax.measure.advice import DISTILLED, Candidate, Plan
 from specjax.measure.comparison import check_alike
@@ -108,6 +108,11 @@ def check_trial(num_drafts: Sequence[int], seconds: float) -> None:
         raise OptionError(f"seconds must be above 0, not {seconds!r}.")
 
 
+def check_exact(options: Mapping[str, Any]) -> None:
+    if is_lossy(options):
+        raise OptionError("plan advises on exact decoding. sweep prices the lossy verifiers.")
+
+
 def _check(
     target: Model, drafts: Mapping[str, Any], prompts: Sequence[Prompt], options: dict[str, Any]
 ) -> None:
@@ -116,6 +121,7 @@ def _check(
     if taken := options.keys() & {"draft", "num_draft"}:
         raise OptionError(f"plan tries several values of {min(taken)}. Give {min(taken)}s.")
     check_alike("plan", options)
+    check_exact(options)
     if not isinstance(prompts, list | tuple) or not prompts:
         raise PromptError(f"plan takes a list of prompts, not {prompts!r:.80}.")
     checked_job(target, prompts, 1, options)

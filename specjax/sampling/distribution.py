@@ -34,6 +34,21 @@ def distribution(logits: Logits, options: Options) -> Float[Array, "batch slots 
     return lax.cond(sampled.any(), mixed, greedy)
 
 
+def permitted(logits: Logits, probs: Logits, options: Options) -> Logits:
+    """The logits of the tokens that the filters leave, and -inf elsewhere.
+
+    `probs` is their `distribution`. A greedy row is filtered as if at temperature 1.
+    """
+    greedy = options.temperature == 0
+    cuts = greedy & ((options.top_k > 0) | (options.top_p < 1) | (options.min_p > 0))
+    probs = jnp.where(greedy[:, None, None], 1, probs)
+
+    def filtered() -> Logits:
+        return jnp.where(cuts[:, None, None], _sampling_distribution(logits, options), probs)
+
+    return jnp.where(lax.cond(cuts.any(), filtered, lambda: probs) > 0, logits, -jnp.inf)
+
+
 def draw(key: Key[Array, ""], weights: Float[Array, " vocab"]) -> Int[Array, ""]:
     """An index with probability in proportion to its weight, and never one of weight 0.
 

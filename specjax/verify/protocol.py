@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.sampling import Keys
 
@@ -17,7 +17,10 @@ class Evidence(NamedTuple):
     """The distribution that each token was really drawn from; all zeros where there is none."""
     target_probs: Float[Array, "k+1 vocab"]
     target_logits: Float[Array, "k+1 vocab"]
-    """After the bias, penalties and minimum length, but before temperature and filters."""
+    """After the bias, penalties and minimum length, but before temperature. For a verifier that is
+    not exact, they are also -inf where the filters forbid a token."""
+    greedy: Bool[Array, ""]
+    """Whether the temperature is 0."""
 
     @property
     def overlaps(self) -> Float[Array, " k"]:
@@ -34,7 +37,11 @@ class Verdict(NamedTuple):
 
 @runtime_checkable
 class Verifier(Protocol):
-    """A pytree that judges a draft."""
+    """A pytree that judges a draft.
+
+    One that is not exact may also have `emitted(evidence)`, the distribution [k + 1, vocab] of each
+    slot's token. The statistics then give its distance from the target's.
+    """
 
     @property
     def exact(self) -> bool:
