@@ -6,6 +6,7 @@ from importlib.metadata import version as _version
 from specjax import draft, theory, verify
 from specjax.decode import State, Status, init, step
 from specjax.errors import (
+    EndpointError,
     ModelError,
     NumericalError,
     OptionError,
@@ -23,7 +24,7 @@ from specjax.generation import (
     generate_batch,
     stream,
 )
-from specjax.measure import bench, plan
+from specjax.measure import audit, bench, plan, sweep
 from specjax.models import Model, load
 from specjax.ops import PADDING
 from specjax.sampling import Options
@@ -33,6 +34,7 @@ __version__ = _version("specjax")
 __all__ = [
     "PADDING",
     "Completion",
+    "EndpointError",
     "Model",
     "ModelError",
     "NumericalError",
@@ -47,7 +49,9 @@ __all__ = [
     "Stats",
     "Status",
     "StorageError",
+    "audit",
     "bench",
+    "collect",
     "distill",
     "draft",
     "generate",
@@ -57,6 +61,7 @@ __all__ = [
     "plan",
     "step",
     "stream",
+    "sweep",
     "testing",
     "theory",
     "verify",
@@ -67,4 +72,6 @@ def __getattr__(name: str) -> object:
     """Imports what decoding does not need, such as Optax and Orbax, only when it is asked for."""
     if name in ("distill", "testing"):
         return _import_module(f"specjax.{name}")
+    if name == "collect":
+        return _import_module("specjax.measure.endpoint.collection").collect
     raise AttributeError(f"module 'specjax' has no attribute {name!r}")

@@ -21,5 +21,9 @@ class NumericalError(SpecjaxError, ArithmeticError):
     """A model gave numbers that describe no distribution."""
 
 
+class EndpointError(SpecjaxError):
+    """A provider's API cannot be reached, refuses, or does not reply with a completion."""
+
+
 class StorageError(SpecjaxError):
     """A result cannot be written, or what was stored cannot be used."""

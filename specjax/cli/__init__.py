@@ -9,18 +9,22 @@ from typing import Annotated
 import typer
 
 import specjax
+from specjax.cli.audit import audit
 from specjax.cli.bench import bench
 from specjax.cli.distill import distill
 from specjax.cli.generate import generate
 from specjax.cli.output import logging_as_notes, note
 from specjax.cli.plan import plan
 from specjax.cli.programs import keep_compiled
+from specjax.cli.sweep import sweep
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(bench)
 app.command()(plan)
 app.command()(distill)
+app.command()(sweep)
+app.command()(audit)
 
 
 def _show_version(asked: bool) -> None:

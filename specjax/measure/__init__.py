@@ -1,8 +1,23 @@
-"""Measurements of what speculation gains."""
+"""Measurements of what speculation gains, and of what shortcuts cost."""
 
 from specjax.measure.advice import Candidate, Plan
+from specjax.measure.auditing.auditor import audit
+from specjax.measure.auditing.report import Audit
 from specjax.measure.benchmark import Report, bench
 from specjax.measure.comparison import Comparison
 from specjax.measure.planning import plan
+from specjax.measure.sweeping.result import Sweep
+from specjax.measure.sweeping.sweeper import sweep
 
-__all__ = ["Candidate", "Comparison", "Plan", "Report", "bench", "plan"]
+__all__ = [
+    "Audit",
+    "Candidate",
+    "Comparison",
+    "Plan",
+    "Report",
+    "Sweep",
+    "audit",
+    "bench",
+    "plan",
+    "sweep",
+]

@@ -39,19 +39,26 @@ class Example(NamedTuple):
     response: str | None = None
     """The answer that came with the prompt."""
     tools: Any = None
+    answer: str | None = None
+    """A short right answer, to mark completions by."""
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
     """Streams the prompts of a file. docs/prompts.md lists the formats."""
-    path, count = Path(path), 0
+    for source, record in read_entries(Path(path)):
+        try:
+            yield _example(record, field, source)
+        except PromptError as error:
+            raise PromptError(f"{source}: {error}") from None
+
+
+def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each entry's file and line, and the entry as it is."""
+    count = 0
     try:
         with _open(path) as file:
             for line, record in _records(path, _lines(path, file)):
-                source = f"{path}, line {line}"
-                try:
-                    yield _example(record, field, source)
-                except PromptError as error:
-                    raise PromptError(f"{source}: {error}") from None
+                yield f"{path}, line {line}", record
                 count += 1
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise PromptError(
@@ -168,7 +175,18 @@ def _example(record: Any, field: str | None, source: str) -> Example:
         answers.insert(0, prompt.pop().get("content"))
         check_messages(prompt)
     texts = (text for text in answers if isinstance(text, str) and text.strip() and text != prompt)
-    return Example(prompt, _task(fields), source, next(texts, None), fields.get("tools"))
+    extras = next(texts, None), fields.get("tools"), _answer(fields)
+    return Example(prompt, _task(fields), source, *extras)
+
+
+def _answer(fields: dict[str, Any]) -> str | None:
+    """GSM8K gives its working and then "#### 42", which Spec-Bench keeps as a `reference`."""
+    answer, reference = fields.get("answer"), fields.get("reference")
+    reference = reference[0] if isinstance(reference, list) and reference else reference
+    if answer is None and isinstance(reference, str) and "####" in reference:
+        answer = reference
+    given = type(answer) in (str, int, float)
+    return (str(answer).rpartition("####")[2].strip() or None) if given else None
 
 
 def _prompt(record: Any, field: str | None) -> str | list[dict[str, Any]]:

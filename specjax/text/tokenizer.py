@@ -51,6 +51,17 @@ class Tokenizer:
         text = chat.render(self._templates, prompt, self._special, template_args)
         return self._encode(text, add_special_tokens=False)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """The usual ids of text that follows a prompt. A model may have sampled others."""
+        ids = self._encode(text, add_special_tokens=False)
+        if text.startswith(" ") and self.decode_continuation(ids) == f" {text}":
+            return self._encode(text[1:], add_special_tokens=False)  # SentencePiece adds a space
+        return ids
+
+    def decode_continuation(self, tokens: Sequence[int]) -> str:
+        """As it reads after some text, since SentencePiece's decoder drops a text's first space."""
+        return self.decode([*self._anchor, *tokens]).removeprefix(self.decode(self._anchor))
+
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of ids, special tokens included."""
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
@@ -69,6 +80,10 @@ class Tokenizer:
         differing = [i for i, token in mine.items() if theirs.get(i, token) != token]
         first = min((i for i in differing if i not in renamed), default=None)
         return None if first is None else (first, mine[first], theirs[first])
+
+    @functools.cached_property
+    def _anchor(self) -> list[int]:
+        return self._encode("a", add_special_tokens=False)
 
     @functools.cached_property
     def _vocabulary(self) -> dict[int, str]:
@@ -92,15 +107,13 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._anchor = tokenizer._encode("a", add_special_tokens=False)
         self._held: list[int] = []
         self._given = 0  # characters of the held tokens that have gone out
         self._restart()
 
     def _restart(self) -> None:
-        """Starts after some text, since SentencePiece's decoder drops a text's first space."""
         self._step = _stepper(self._tokenizer._tokenizer)
-        for token in self._anchor:
+        for token in self._tokenizer._anchor:
             self._step(token)
 
     def push(self, token: int) -> str:
@@ -123,8 +136,7 @@ class TextStream:
         return self._release(self._held_text())
 
     def _held_text(self) -> str:
-        before = self._tokenizer.decode(self._anchor)
-        return self._tokenizer.decode(self._anchor + self._held).removeprefix(before)
+        return self._tokenizer.decode_continuation(self._held)
 
     def _release(self, text: str) -> str:
         given, self._given, self._held = self._given, 0, []

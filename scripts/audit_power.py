@@ -1,0 +1,157 @@
+"""How often the audit flags honest and dishonest samplers, by the number of tokens."""
+
+import functools
+import itertools
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import numpy as np
+from typer import Option
+
+import specjax
+from specjax import ops
+from specjax.cli import run
+from specjax.files import read_json, write_json, write_text
+from specjax.measure.auditing.auditor import LEVEL
+from specjax.measure.auditing.checks import Sums
+from specjax.measure.auditing.claims import Sampler, read_claims
+from specjax.measure.auditing.findings import Tally, flags, judge, weigh
+from specjax.measure.auditing.ladder import climb
+from specjax.measure.auditing.support import Strays
+from specjax.models import Pretrained
+from specjax.text.chat import as_chat
+from specjax.text.prompts import read_prompts
+
+CASES = (
+    *("plain", "block", "top-k:3", "lenience:0.3", "temperature:0.8", "temperature:1.2"),
+    *("sibling", "int8", "4-bit"),
+)
+_PARTS, _BUDGET, _GROUP = 5, 128, 32
+_SIZES = 1, 2, 5, 25
+"""In parts of an audit."""
+
+
+def main(
+    prompts: Annotated[Path, Option(help="Only the short ones are used.")],
+    out: Annotated[Path, Option(help="A folder. The same command again goes on from it.")],
+    reference: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    draft: str = "HuggingFaceTB/SmolLM2-135M",
+    sibling: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    case: Annotated[list[str], Option(help="Repeatable.")] = CASES,
+    audits: Annotated[int, Option(min=1)] = 10,
+    tokens: Annotated[int, Option(min=_PARTS, help="In each audit.")] = 5000,
+) -> None:
+    """Every completion claims the reference at temperature 1. It is audited as ids and as text."""
+    if unknown := set(case) - set(CASES):
+        raise specjax.OptionError(f"There is no case {min(unknown)}. They are: {', '.join(CASES)}.")
+    asked = [as_chat(e.prompt) for e in read_prompts(prompts) if len(str(e.prompt)) < 200]
+    if not asked:
+        raise specjax.PromptError(f"{prompts} has no prompt under 200 characters.")
+    setup = {"version": 1, "models": [reference, draft, sibling], "tokens": tokens, "asked": asked}
+    if read_json(out / "setup.json", optional=True) not in ({}, setup):
+        raise specjax.StorageError(f"{out} holds a run with other settings. Choose another folder.")
+    write_json(out / "setup.json", setup)
+    model = specjax.load(reference)
+
+    sizes = " | ".join(f"{size * tokens // _PARTS:,}" for size in _SIZES)
+    print(f"| Flagged, by tokens | {sizes} | {tokens:,}, as text | Commonest cause |")
+    print("|---" * (len(_SIZES) + 3) + "|")
+    for name in case:
+        sampler = functools.cache(functools.partial(_sampler, name, model, draft, sibling))
+        results = []
+        for number in range(audits):
+            records = out / f"{name.replace(':', '-')}-{number}.jsonl"
+            if not records.exists():
+                seed = 1000 * CASES.index(name) + number
+                write_text(records, _write(*sampler(), asked, tokens, seed))
+            if not (result := records.with_suffix(".json")).exists():
+                write_json(result, _audit(model, records, tokens))
+            results.append(read_json(result))
+        print(_row(name, results), flush=True)
+
+
+def _sampler(name, model, draft, sibling):
+    if name.startswith("temperature"):
+        return model, {"temperature": float(name.partition(":")[2])}
+    if name in ("block", "top-k:3", "lenience:0.3"):
+        small = specjax.load(draft, quantize="int8")
+        return model, {"draft": small, "verifier": name, "num_draft": 4}
+    others = {
+        "plain": lambda: model,
+        "sibling": lambda: specjax.load(sibling),
+        "int8": lambda: specjax.load(model.name, quantize="int8"),
+        "4-bit": lambda: _four_bits(model),
+    }
+    return others[name](), {}
+
+
+def _four_bits(model):
+    """The layers' matrices as llama.cpp's Q4_0 rounds them: 16 levels for each 32 weights."""
+
+    def rounded(weight):
+        matrix = np.asarray(ops.unpack(weight))
+        groups = matrix.reshape(-1, np.gcd(_GROUP, matrix.shape[1]))
+        steps = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -8
+        levels = np.round(groups / np.where(steps, steps, 1)).clip(-8, 7)
+        return ops.prepare(
+            (levels * steps).reshape(matrix.shape).astype(model.dtype), model.backend
+        )
+
+    tensors = model.tensors()
+    matrices = (n for n in tensors if n.startswith("layers.") and len(tensors[n].shape) == 2)
+    tensors |= {name: rounded(tensors[name]) for name in matrices}
+    return Pretrained.build(model.description, tensors, model.backend, model.dtype)
+
+
+def _write(model, options, asked, tokens, seed):
+    rng, lines = np.random.default_rng(seed), []
+    options = {"temperature": 1.0, "max_new_tokens": _BUDGET, "batch_size": 16} | options
+    while tokens > 0:
+        chats = [asked[i] for i in rng.integers(len(asked), size=tokens // (_BUDGET * 3 // 4) + 1)]
+        outs = specjax.generate_batch(model, chats, seed=int(rng.integers(2**31)), **options)
+        for chat, out in zip(chats, outs, strict=True):
+            ids, tokens = out.tokens[: max(tokens, 0)], tokens - len(out.tokens)
+            text = out.text if ids == out.tokens else model.tokenizer.decode(ids)
+            lines += [json.dumps({"messages": chat, "completion": text, "tokens": ids})] * bool(ids)
+    return "\n".join(lines) + "\n"
+
+
+def _audit(model, path, tokens):
+    """As `specjax.audit`, but it also keeps the sums of each part, which add up to any size."""
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    texts = read_claims(model, [record | {"tokens": None} for record in records])
+    whole, as_text, parts = Tally(Sampler()), Tally(None), [Tally(None) for _ in range(_PARTS)]
+    for claim, text in zip(read_claims(model, records), texts, strict=True):
+        evidence = weigh(claim, ladder := climb(model, claim), model.tokenizer)
+        parts[min(whole.tokens * _PARTS // tokens, _PARTS - 1)].add(*evidence)
+        whole.add(*evidence)
+        if size := len(text.tokens):
+            same = np.array_equal(text.tokens, claim.tokens[:size])
+            ladder = ladder.select(slice(size)) if same else climb(model, text)
+            as_text.add(*weigh(text, ladder, model.tokenizer))
+    totals = {"parts": [part.totals for part in parts if part.totals], "text": as_text.totals}
+    return jax.tree.map(lambda x: np.asarray(x).tolist(), totals) | {
+        "cause": judge(whole, LEVEL).cause
+    }
+
+
+def _row(name, results):
+    def flagged(samples, size):
+        sums = [(Sums(*map(np.array, a)), Strays(*map(np.array, b))) for a, b in samples]
+        starts = range(0, len(sums) - size + 1, size)
+        groups = (jax.tree.map(lambda *x: sum(x), *sums[i : i + size]) for i in starts)
+        return f"{sum(flags(*group, LEVEL)[1].any() for group in groups)} of {len(starts)}"
+
+    parts = list(itertools.chain(*(result["parts"] for result in results)))
+    cells = [flagged(parts, size) for size in _SIZES]
+    cells += [flagged([result["text"] for result in results], 1)]
+    causes = Counter(result["cause"].partition(":")[0] for result in results if result["cause"])
+    cause = "".join(f"{text} ({count})" for text, count in causes.most_common(1))
+    return f"| {name} | {' | '.join(cells)} | {cause} |"
+
+
+if __name__ == "__main__":
+    run(main)

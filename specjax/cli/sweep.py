@@ -1,0 +1,108 @@
+"""`specjax sweep`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from specjax.cli import flags
+from specjax.cli.output import counted, note, print_json, unused
+from specjax.cli.pair import Pair
+from specjax.errors import OptionError, StorageError
+from specjax.files import writing
+from specjax.generation import PerPrompt
+from specjax.generation.records import open_records
+from specjax.measure.sweeping.sweeper import CURVE_TOP_K, summarise
+from specjax.measure.sweeping.trial import Trial
+from specjax.measure.tasks import default_examples, spread
+from specjax.text.prompts import read_entries, read_prompts
+
+_RECORDS = "completions.jsonl"
+
+
+class Over(StrEnum):
+    VERIFIERS = "verifiers"
+    TEMPERATURE = "temperature"
+
+
+@flags.grouped(temperature=1.0, seed=0)
+def sweep(
+    models: flags.Models,
+    decoding: flags.Decoding,
+    out: Annotated[
+        Path | None, Option(help="A folder; the same again resumes. By default a new sweep/.")
+    ] = None,
+    prompts: flags.Prompts = None,
+    field: flags.Field = None,
+    limit: Annotated[int, Option(min=1, help="The most prompts, one of each task in turn.")] = 24,
+    quick: Annotated[bool, Option("--quick", help="A rough one, in about two minutes.")] = False,
+    over: Annotated[Over | None, Option(help="Only one of the two tables.")] = None,
+    verifier: Annotated[
+        list[str] | None, Option(help="One to try, in place of the usual ones. Repeatable.")
+    ] = None,
+    curve_temperature: Annotated[
+        list[float] | None, Option(help="One to measure acceptance at. Repeatable.")
+    ] = None,
+    curve_top_k: Annotated[int, Option(help="Each is also tried with this top-k.")] = CURVE_TOP_K,
+    num_draft: Annotated[int, Option(help="Tokens drafted in each round.")] = 4,
+    max_new_tokens: Annotated[int | None, Option(show_default="96, or 24 if quick")] = None,
+    raw: flags.Raw = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure what lossy verifiers gain and cost, and acceptance by temperature."""
+    if models.draft is None:
+        raise OptionError("sweep needs a --draft.")
+    if {Over.VERIFIERS: curve_temperature, Over.TEMPERATURE: verifier, None: None}[over]:
+        raise OptionError(f"--over {over} leaves out the table that the other flags are for.")
+    options = decoding.options() | {"num_draft": num_draft, "max_new_tokens": max_new_tokens}
+    options = {n: v for n, v in options.items() if n != "verifier" and v is not None}
+    examples = spread(read_prompts(prompts, field) if prompts else default_examples())[:limit]
+    out, pair = _folder(out), Pair.open(models)
+    trial = Trial.of(
+        [pair.wrap(example.prompt, raw) for example in examples],
+        [] if over == Over.TEMPERATURE else verifier or None,
+        [] if over == Over.VERIFIERS else curve_temperature or None,
+        curve_top_k,
+        quick,
+        options,
+    )
+    asked: Any = trial.prompts
+    sources = [example.source for example in examples]
+    pair = pair.fetched(pair.prepare(asked, trial.options, sources))
+    records = _complete(pair, trial, out / _RECORDS)
+    try:
+        found = summarise(trial, records, [e.answer for e in examples], models.target, models.draft)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise StorageError(f"{out / _RECORDS} is damaged ({error!r}). Use a new folder.") from None
+    found.save(out)
+    if as_json:
+        print_json(found.as_dict() | {"out": str(out)})
+    else:
+        print(found.tables(), end="")
+    note(f"The tables, the plots and every completion are in {out}.")
+
+
+def _folder(out: Path | None) -> Path:
+    folder = out or unused(None, "sweep")
+    with writing(folder):
+        taken = folder.exists() and any(not p.name.startswith(".") for p in folder.iterdir())
+        if taken and not (folder / _RECORDS).exists():
+            raise StorageError(f"{folder} holds files that are not a sweep's. Choose a new folder.")
+    return folder
+
+
+def _complete(pair: Pair, trial: Trial, path: Path) -> list[Any]:
+    """Makes the completions that the file lacks, and returns them all."""
+    runs: Any = [
+        trial.options_of(number, way) | {"way": way.name, "asked": trial.prompts[number]}
+        for number, way in trial.runs
+    ]
+    setup = {name: PerPrompt([run[name] for run in runs]) for name in runs[0] if name != "asked"}
+    with open_records(path, [run["asked"] for run in runs], setup | pair.describe()) as records:
+        if len(records) < len(runs):
+            made = trial.run(*pair.load(), skip=records)
+            for index, record in counted(made, len(records), len(runs), "completions"):
+                records.append(index, record)
+        records.sort()
+        return [record for _, record in read_entries(path)]

@@ -1,0 +1,133 @@
+"""Records of completions, checked and made into tokens. Nothing here needs a model's weights."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specjax.errors import OptionError, PromptError
+from specjax.files import check_version
+from specjax.generation.records import FORMAT_VERSION
+from specjax.generation.request import Request, encode, prepare
+from specjax.sampling.options import NUMBERS
+from specjax.text.prompts import read_entries
+
+Source = str | Path | Iterable[Mapping[str, Any]]
+
+_OPTIONS = {*NUMBERS, "logit_bias", "stop", "stop_tokens", "template_args"} - {"max_new_tokens"}
+_UNMODELLED = {"repeat_penalty": 1, "typical_p": 1, "response_format": {"type": "text"}}
+_UNMODELLED |= dict.fromkeys(["json_schema", "regex", "grammar", "mirostat", "dry_multiplier"], 0)
+"""Other engines' options that change the distribution, and the values that turn them off."""
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class Sampler(NamedTuple):
+    """A temperature and filters."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def __str__(self) -> str:
+        filters = [f for f in self._fields[1:] if getattr(self, f) != self._field_defaults[f]]
+        named = (f"{name} {getattr(self, name):.3g}" for name in ["temperature", *filters])
+        return ", ".join(named)
+
+
+class Claim(NamedTuple):
+    """One completion, and how it is said to have been made."""
+
+    request: Request
+    sampler: Sampler
+    tokens: np.ndarray
+    from_text: bool
+    """Then the tokens may not be those that were sampled."""
+    other_prompt: bool
+    """Whether the provider counted another number of tokens in the prompt."""
+
+
+def entries(source: Source) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each record, and where it is from."""
+    if isinstance(source, str | Path):
+        found = read_entries(Path(source))
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+        found = ((f"Record {index}", record) for index, record in enumerate(source))
+    else:
+        raise PromptError(f"audit takes a file or a list of records, not {source!r:.80}.")
+    for place, record in found:
+        if not isinstance(record, Mapping):
+            raise PromptError(f"{place}: a record must be a JSON object, not {record!r:.60}.")
+        if "version" in record and "index" in record:
+            check_version(Path(place), record["version"], FORMAT_VERSION)
+        yield place, record
+
+
+def read_claims(target: Any, source: Source) -> list[Claim]:
+    """`target` is a model, or just its `Description`."""
+    claims = []
+    for place, record in entries(source):
+        try:
+            claims.append(_claim(target, record))
+        except (PromptError, OptionError) as error:
+            raise type(error)(f"{place}: {error}") from None
+    if not claims:
+        raise PromptError("There are no records to audit.")
+    return claims
+
+
+def _claim(target: Any, record: Mapping[str, Any]) -> Claim:
+    given = {name: value for name, value in record.items() if value is not None}
+    if ("prompt" in given) == ("messages" in given):
+        raise PromptError("a record needs either 'prompt' or 'messages'.")
+    for name, off in _UNMODELLED.items():
+        if given.get(name, off) != off:
+            raise OptionError(f"the audit cannot allow for {name}. Collect completions without it.")
+    if given.get("tools") and isinstance(arguments := given.get("template_args", {}), Mapping):
+        given["template_args"] = {**arguments, "tools": given["tools"]}
+    options = {"temperature": 1.0} | {name: given[name] for name in _OPTIONS & given.keys()}
+    options |= {"top_k": 0} if options.get("top_k") == -1 else {}  # vLLM's way to say off
+    options |= {"max_new_tokens": 2**31 - 1}
+    (request,) = prepare(target, [given["prompt" if "prompt" in given else "messages"]], options)
+    tokens, from_text = _output(target, given)
+    if (size := len(request.tokens) + len(tokens)) > target.context_length:
+        raise PromptError(
+            f"the prompt and completion have {size} tokens, more than the model's context of "
+            f"{target.context_length}."
+        )
+    values: Any = (float(f"{getattr(request.options, name):.7g}") for name in Sampler._fields)
+    sampler = Sampler(*values)._replace(top_k=int(request.options.top_k))
+    counted = given.get("prompt_tokens", len(request.tokens))
+    sampler = sampler if sampler.temperature else Sampler(0.0)
+    return Claim(request, sampler, tokens, from_text, counted != len(request.tokens))
+
+
+def _output(target: Any, given: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
+    """The ids, if they spell the text. Otherwise the text's, as far as its first lost byte."""
+    text, ids = given.get("completion"), given.get("tokens")
+    tokenizer = getattr(target, "tokenizer", None)
+    if not isinstance(text, str | None) or (text is None and ids is None):
+        raise PromptError("a record needs 'completion' (text) or 'tokens' (a list of ids).")
+    if ids is not None:
+        tokens = _ids(target, ids)
+        if not (text and tokenizer) or _spells(tokenizer, tokens.tolist(), text):
+            return tokens, False
+    if tokenizer is None:
+        raise PromptError("this model has no tokenizer.json, so a record needs 'tokens'.")
+    return _ids(target, tokenizer.encode_continuation(str(text).partition(_BROKEN)[0])), True
+
+
+def _ids(target: Any, ids: Any) -> np.ndarray:
+    listed = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(listed, list | tuple) or not all(type(i) is int for i in listed):
+        raise PromptError(f"'tokens' must be a list of ids, not {ids!r:.60}.")
+    try:
+        return encode(target, listed, fit=False) if listed else np.zeros(0, np.int32)
+    except PromptError as error:
+        raise PromptError(str(error).replace("The prompt", "the completion")) from None
+
+
+def _spells(tokenizer: Any, tokens: list[int], text: str) -> bool:
+    """The text may have been trimmed, or cut at a stop string."""
+    return text.partition(_BROKEN)[0].strip() in tokenizer.decode(tokens)

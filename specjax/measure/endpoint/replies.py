@@ -1,0 +1,52 @@
+"""What a provider sends back, as the fields of a record."""
+
+import contextlib
+import json
+from typing import Any
+
+
+class BadReplyError(Exception):
+    """What the provider did, to follow its name. If it is `passing`, another try may succeed."""
+
+    def __init__(self, fault: str, passing: bool = True, wait: float | None = None) -> None:
+        super().__init__(fault)
+        self.passing, self.wait = passing, wait
+
+
+def parse(content: bytes) -> dict[str, Any]:
+    """From the body of a successful reply, of either the chat or the text API."""
+    reply = _document(content)
+    choices = reply.get("choices")
+    if not (isinstance(choices, list) and choices and isinstance(choice := choices[0], dict)):
+        what = "an error" if reply.get("error") else "a reply with no choices"
+        raise BadReplyError(f"sent {what}: {complaint(content)}")
+    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
+    text, reason = message.get("content", choice.get("text")), choice.get("finish_reason")
+    if hidden := [n for n in ("reasoning_content", "reasoning", "tool_calls") if message.get(n)]:
+        raise BadReplyError(f"took {hidden[0]} out of the text, so it cannot be scored", False)
+    if reason in ("error", "content_filter", "abort"):
+        raise BadReplyError(f"cut the completion short ({reason})", passing=reason == "error")
+    if not isinstance(text, str) or not text:
+        raise BadReplyError("sent an empty completion", passing=text != "")
+    usage = reply["usage"] if isinstance(reply.get("usage"), dict) else {}
+    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
+    counts = {name: n if type(n) is int and n > 0 else None for name, n in counts.items()}
+    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return {"completion": whole, "finish_reason": str(reason) if reason else None} | counts
+
+
+def complaint(content: bytes) -> str:
+    """The provider's own words for an error."""
+    with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
+        error = json.loads(content)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    return content.decode(errors="replace").strip() or "no reason"
+
+
+def _document(content: bytes) -> dict[str, Any]:
+    if not content.strip():
+        raise BadReplyError("sent an empty reply")
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(reply := json.loads(content.decode(errors="replace")), dict):
+            return reply
+    raise BadReplyError(f"sent a malformed or truncated reply: {complaint(content)}")

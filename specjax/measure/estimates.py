@@ -1,0 +1,36 @@
+"""Figures with standard errors. Prompts are the unit, since a text's tokens are not independent."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float | None
+    """None from one prompt."""
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}}" + ("" if self.error is None else f" ± {self.error:{spec}}")
+
+
+def jackknife(figure: Callable[..., np.ndarray], *columns: Sequence[float]) -> Estimate | None:
+    """A function of the columns' sums, and its error from leaving each row out in turn.
+
+    >>> f"{jackknife(np.divide, [1, 2, 3], [1, 1, 1]):.3f}"
+    '2.000 ± 0.577'
+    """
+    table = np.array(columns, np.float64)
+    table = table[:, table.any(0)]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value, others = figure(*table.sum(1)), figure(*(table.sum(1, keepdims=True) - table))
+    if not np.isfinite(value):
+        return None
+    known = len(others) > 1 and np.isfinite(others).all()
+    return Estimate(float(value), float(others.std() * (len(others) - 1) ** 0.5) if known else None)
+
+
+def ratio(amounts: Sequence[float], sizes: Sequence[float]) -> Estimate | None:
+    """All the amounts over all the sizes. None if there is nothing to divide by."""
+    return jackknife(np.divide, amounts, sizes)

@@ -1,0 +1,1 @@
+"""What lossy verifiers gain and cost, and what temperature does to acceptance."""

@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+BRIEF = "--verifier", "gap:2", "--curve-temperature", 1, "--limit", 2
+
+
+def test_it_writes_everything_and_resumes(run, tmp_path):
+    prompts, out = tmp_path / "asked.jsonl", tmp_path / "out"
+    prompts.write_text('{"prompt": "1+1", "answer": 2}\n{"prompt": "Hi"}')
+    flags = *BRIEF, "--prompts", prompts, "--out", out
+    first = json.loads(run("sweep", *flags, "--json").out)
+    names = "completions.jsonl sweep.json tables.md verifiers.png temperatures.png"
+    assert all((out / name).stat().st_size for name in names.split())
+    assert first["verifiers"][-1]["accuracy"]["value"] in (0, 1)
+
+    records = (out / "completions.jsonl").read_text()
+    (out / "completions.jsonl").write_text(records[: len(records) // 2])
+    assert "gap:2 (lossy)" in run("sweep", *flags).out
+    again = json.loads((out / "sweep.json").read_text())
+    assert again["verifiers"][-1]["log_loss"] == pytest.approx(first["verifiers"][-1]["log_loss"])
+    assert "another job" in run("sweep", *flags, "--num-draft", 2, status=1).err
+    assert "not a sweep's" in run("sweep", *flags, "--out", tmp_path, status=1).err
+
+
+def test_other_commands_mark_a_lossy_run(run, tmp_path):
+    lossy = "--verifier", "gap:2"
+    shown = run("generate", "Hi", *lossy)
+    assert "is lossy" in shown.err
+    assert "\nlossy " in shown.out
+    assert json.loads(run("generate", "Hi", *lossy, "--json").out)["stats"]["lossy"]
+    assert "exact decoding" in run("plan", *lossy, status=1).err
+    (tmp_path / "asked.txt").write_text("Hi")
+    job = "generate", *lossy, "--prompts", tmp_path / "asked.txt", "--out", tmp_path / "out.jsonl"
+    assert json.loads(run(*job, "--json").out)["lossy"]
+    assert "num_draft was 4" in run(*job, "--num-draft", 2, status=1).err

@@ -1,0 +1,170 @@
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax
+from specjax.measure.auditing import checks
+from specjax.measure.auditing.claims import Sampler, read_claims
+from specjax.measure.auditing.findings import Tally, flags, weigh
+from specjax.measure.auditing.ladder import climb
+from tests.support.language import LOGITS, MODEL, Bigrams, law, noise, records
+from tests.support.rollout import repeated, rollout
+
+DRAFT = Bigrams(jnp.asarray(LOGITS + 1.5 * noise(2)))
+FILTERS = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.02}
+
+
+def decoded(verifier, draft=DRAFT, seed=0, rows=20):
+    options, rule = specjax.Options(temperature=1.0), specjax.verify.verifier(verifier)
+    state = rollout(jax.random.key(seed), MODEL, draft, rule, options, *repeated([0], rows), 251)
+    return [{"prompt": [0], "tokens": row[1:]} for row in state.tokens.tolist()]
+
+
+def temperature_last(temperature, **filters):
+    return law(np.where(law(**filters) > 0, LOGITS, -np.inf), temperature=temperature)
+
+
+HONEST = {
+    "plain": lambda: records(law()),
+    "speculative": lambda: decoded("block"),
+    "rounding": lambda: records(law(LOGITS + 0.07 * noise(3)), 20_000),
+    "filters": lambda: records(law(LOGITS + 0.07 * noise(3), **FILTERS), **FILTERS),
+    "temperature last": lambda: records(temperature_last(**FILTERS), **FILTERS),
+    "nearly greedy": lambda: records(
+        law(LOGITS + 0.07 * noise(3), temperature=0.05), temperature=0.05
+    ),
+    "greedy": lambda: records(law(LOGITS + 0.07 * noise(3), temperature=0), temperature=0),
+}
+
+
+def cases(names, *slow):
+    return [pytest.param(n, marks=[pytest.mark.real] * (n in slow)) for n in names]
+
+
+@pytest.mark.parametrize("name", cases(HONEST, "filters", "rounding", "plain"))
+def test_honest_output_passes(name):
+    found = specjax.audit(MODEL, HONEST[name]())
+    assert (found.verdict, found.cause) == ("consistent", "")
+
+
+DISHONEST = {
+    "top-k": (lambda: decoded("top-k:3"), "lossy verifier"),
+    "lenience": (lambda: decoded("lenience:0.3"), "lossy verifier"),
+    "hot": (lambda: records(law(temperature=1.2)), "fits temperature 1.[12]"),
+    "cold": (lambda: records(law(temperature=0.8)), "fits temperature 0.[78]"),
+    "sibling": (lambda: records(law(LOGITS + noise(3))), "other weights"),
+    "top-p": (lambda: records(law(top_p=0.9)), "top_p 0.9,"),
+    "min-p": (lambda: records(law(min_p=0.05)), "min_p 0.05,"),
+    "plain top-k": (lambda: records(law(top_k=10)), "top_k 10,"),
+    "no filter": (lambda: records(law(), top_k=5), "not temperature 1, top_k 5"),
+    "not greedy": (lambda: records(law(temperature=0.5), temperature=0), "not temperature 0"),
+}
+
+
+@pytest.mark.parametrize("name", cases(DISHONEST, "cold", "top-p", "plain top-k", "sibling"))
+def test_a_deviation_is_flagged_with_its_cause(name):
+    make, cause = DISHONEST[name]
+    found = specjax.audit(MODEL, make())
+    assert found.verdict == "inconsistent"
+    assert re.search(cause, found.cause), found.cause
+
+
+def test_a_few_tokens_are_inconclusive_unless_one_is_impossible():
+    few = records(law(), 20, length=10)
+    assert specjax.audit(MODEL, few).verdict == "inconclusive"
+    assert specjax.audit(MODEL, [{"prompt": [1], "tokens": []}]).verdict == "inconclusive"
+    few[0]["logit_bias"] = {few[0]["tokens"][3]: -np.inf}
+    assert specjax.audit(MODEL, few).verdict == "inconsistent"
+
+
+def test_greedy_runners_up_that_win_too_often_are_not_rounding():
+    logits = np.where(np.arange(160) < 2, [[9, 8.7] * 80], LOGITS)
+    texts = records(law(logits, top_k=2), 500, temperature=0)
+    assert specjax.audit(Bigrams(jnp.asarray(logits)), texts).verdict == "inconsistent"
+
+
+def test_a_pass_at_one_temperature_does_not_vouch_for_another():
+    texts = records(law(temperature=0), temperature=0) + records(law(), 20, length=10)
+    assert specjax.audit(MODEL, texts).verdict == "inconclusive"
+
+
+def test_copies_of_one_completion_are_not_evidence():
+    found = specjax.audit(MODEL, records(law(), 50, length=50) * 100)
+    assert found.verdict == "inconclusive"
+    assert "99 of 100" in found.remarks[0]
+
+
+def test_a_hidden_end_token_biases_nothing():
+    logits = np.where(np.arange(160) == 7, LOGITS.max(-1, keepdims=True) - 1, LOGITS)
+    model, texts = Bigrams(jnp.asarray(logits), (7,)), records(law(logits), 8000, length=20, end=7)
+    assert specjax.audit(model, texts).verdict == "consistent"
+    assert (
+        specjax.audit(dataclasses.replace(model, stop_tokens=()), texts).verdict == "inconsistent"
+    )
+
+
+def test_penalties_are_part_of_the_claim():
+    options = {"temperature": 0, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
+    outs = specjax.generate_batch(MODEL, [[1], [2]], max_new_tokens=200, **options)
+    texts = [{"prompt": [i], "tokens": out.tokens, **options} for i, out in enumerate(outs, 1)]
+    found = specjax.audit(MODEL, texts)
+    assert (found.verdict, found.parts[0].margins) == ("consistent", [])
+    found = specjax.audit(MODEL, [text | {"frequency_penalty": 0} for text in texts])
+    assert found.verdict == "inconsistent"
+    assert max(found.parts[0].margins) > 1
+
+
+def test_errors_at_two_temperatures_do_not_cancel():
+    texts = records(law(), 2500, temperature=0.8) + records(law(), 2500, 1, temperature=1.2)
+    verdicts = [part.verdict for part in specjax.audit(MODEL, texts).parts]
+    assert verdicts[:2] == ["inconsistent"] * 2
+
+
+@pytest.mark.parametrize("filters", [{"top_k": 7}, {"top_p": 0.6}, FILTERS])
+def test_the_ladder_cuts_where_the_sampler_does(filters):
+    (claim,) = read_claims(MODEL, [{"prompt": [0], "tokens": [*range(1, 160), 0]}])
+    ladder, sampler = climb(MODEL, claim), Sampler(**filters)
+    kept = ladder.gaps >= ladder.cut(sampler, sampler.temperature)[:, None]
+    assert ((kept * ladder.sizes).sum(-1) == (law(**filters) > 0).sum(-1)).all()
+    exact = np.exp((LOGITS - LOGITS.max(-1, keepdims=True)) / 2).sum(-1)
+    np.testing.assert_allclose(ladder.weights(2).sum(-1), exact, rtol=1e-3)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("draft", [None, DRAFT], ids=["plain", "speculative"])
+def test_false_alarms_stay_under_the_level(draft):
+    """500 audits of 5,000 tokens. Without the allowance for rounding, the level is nearly met."""
+    alarms = []
+    for seed in range(500):
+        tally = Tally(None)
+        for claim in read_claims(MODEL, decoded("block", draft, seed)):
+            tally.add(*weigh(claim, climb(MODEL, claim), None))
+        sums, strays = tally.totals
+        strict = checks.Sums(*sums)._replace(allowance=0)
+        alarms.append([flags(s, strays, a)[1].any() for s, a in [(sums, 0.01), (strict, 0.2)]])
+    print(np.sum(alarms, 0))
+    assert np.mean(alarms, 0)[0] <= 0.01
+    assert 0.03 < np.mean(alarms, 0)[1] <= 0.2
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ("text", "JSON object"),
+        ({"tokens": [1]}, "'prompt' or 'messages'"),
+        ({"prompt": [1]}, "'completion'"),
+        ({"prompt": [1], "completion": "Hi"}, "no tokenizer"),
+        ({"prompt": [1], "tokens": ["Hi"]}, "list of ids"),
+        ({"prompt": [1], "tokens": [160]}, "completion has the id 160"),
+        ({"prompt": [1], "tokens": [1] * 512}, "context"),
+        ({"prompt": [1], "tokens": [1], "top_p": 0}, "top_p"),
+        ({"prompt": [1], "tokens": [1], "typical_p": 0.5}, "cannot allow for typical_p"),
+    ],
+)
+def test_a_bad_record_is_named(record, message):
+    with pytest.raises(specjax.SpecjaxError, match=f"Record 1: .*{message}"):
+        specjax.audit(MODEL, [{"prompt": [1], "tokens": [2]}, record])

@@ -1,0 +1,43 @@
+"""An OpenAI-compatible server on loopback, which does as it is told."""
+
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def reply(text="Hello", **message):
+    choice = {"message": {"content": text, **message}, "finish_reason": "stop"}
+    return {"body": json.dumps({"choices": [choice], "usage": {"completion_tokens": 5}})}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        asked = {"path": self.path, "key": self.headers["Authorization"], "at": time.monotonic()}
+        self.server.asked.append(asked | body)
+        with contextlib.suppress(OSError):
+            self.answer(**(self.server.script.pop(0) if self.server.script else reply()))
+
+    def answer(self, body="", status=200, headers=(), missing=0, drip=0):
+        self.send_response(status)
+        for header in {"Content-Length": len(body) + missing, **dict(headers)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        for piece in body if drip else [body]:
+            time.sleep(drip)
+            self.wfile.write(piece.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def serving():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.script = [], []
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
