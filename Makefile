@@ -1,8 +1,9 @@
 PYTHON ?= python3
+NEW_PYTHON ?= python3.12
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard specjax/ops/kernels/*)
 
-.PHONY: run test test-real lint
+.PHONY: run test test-real test-jax lint
 
 run: .venv/installed
 	$(BIN)/specjax generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -15,6 +16,13 @@ test: .venv/installed
 test-real: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[reference]'
 	$(BIN)/pytest -m real
+
+# A wheel that was built once must serve both ends of the range of JAX.
+test-jax:
+	rm -rf build/jax
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/jax .
+	.ci/test-wheel $(PYTHON) build/jax/oldest 'jax==0.10.0' 'jaxlib==0.10.0'
+	.ci/test-wheel $(NEW_PYTHON) build/jax/newest 'jax>=0.12'
 
 lint: .venv/installed
 	$(BIN)/ruff check .

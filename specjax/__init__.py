@@ -1,7 +1,6 @@
 """Speculative decoding for JAX: the target model's own output, sooner."""
 
 from importlib import import_module as _import_module
-from importlib.metadata import version as _version
 
 from specjax import draft, theory, verify
 from specjax.decode import State, Status, init, step
@@ -29,7 +28,7 @@ from specjax.models import Model, load
 from specjax.ops import PADDING
 from specjax.sampling import Options
 
-__version__ = _version("specjax")
+__version__ = "0.1.0.dev0"
 
 __all__ = [
     "PADDING",

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ def replacing(path: Path, *also: type[Exception]) -> Iterator[Path]:
     """Gives a temporary path, and moves it over `path` once it is all on the disk."""
     with writing(path, *also):
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
         try:
             yield temporary
             with temporary.open("rb+") as file:

@@ -17,6 +17,7 @@ from tests.support.costs import costs
 # XLA aborts at a flag that it does not know, so the second is only for versions known to have it.
 QUICKER = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + QUICKER)
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 def instruction_sets():

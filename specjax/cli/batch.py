@@ -1,6 +1,5 @@
 """`specjax generate --prompts FILE --out FILE`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -9,7 +8,7 @@ from specjax.cli.output import counted, note
 from specjax.cli.pair import Pair
 from specjax.errors import NumericalError, OptionError
 from specjax.generation import PerPrompt
-from specjax.generation.job import Job, check_batch_size
+from specjax.generation.job import ROUNDS, Job, check_batch_size
 from specjax.generation.records import FORMAT_VERSION, SPEED_ONLY, Records, as_record, open_records
 from specjax.generation.settings import is_lossy
 from specjax.text.prompts import Example
@@ -28,15 +27,21 @@ def complete_file(
     requests = pair.prepare(prompts, options, [example.source for example in examples])
     pair, failures = pair.fetched(requests), dict[int, NumericalError]()
     free = () if is_lossy(options) else SPEED_ONLY
-    with open_records(out, prompts, options | pair.describe(), free) as records:
-        if before := len(records):
+    hosts, opening = pair.hosts, open_records(out, prompts, options | pair.describe(), free)
+    with hosts.entering(opening) as opened:
+        records: Any = opened  # only the first host has them
+        done = hosts.first(lambda: {index for index in range(len(prompts)) if index in records})
+        if before := len(done):
             note(f"{out} already has {before} of the {len(prompts)} completions.")
         tokens, start = 0, perf_counter()
         if before < len(prompts):
             model, draft = pair.load()
             job = Job(model, requests, batch_size, options | {"draft": draft})
-            tokens = sum(counted(_write(job, records, failures), before, len(prompts), "prompts"))
-        records.sort()
+            ended = ((i, p.completion) for i, p in job.run(ROUNDS, done, failures) if p.completion)
+            for index, completion in counted(ended, before, len(prompts), "prompts"):
+                hosts.first(Records.append, records, index, as_record(completion))
+                tokens += len(completion.tokens)
+        hosts.first(Records.sort, records)
     if failures:
         raise NumericalError(
             f"{examples[min(failures)].source}: {failures[min(failures)]} "
@@ -50,10 +55,3 @@ def complete_file(
 
 def _with_tools(shared: dict[str, Any] | None, examples: list[Example]) -> PerPrompt[Any]:
     return PerPrompt([(shared or {}) | {"tools": e.tools} if e.tools else shared for e in examples])
-
-
-def _write(job: Job, records: Records, failures: dict[int, NumericalError]) -> Iterator[int]:
-    for index, piece in job.run(skip=records, failures=failures):
-        if piece.completion:
-            records.append(index, as_record(piece.completion))
-            yield len(piece.completion.tokens)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from specjax.cli import flags
+from specjax.cli.cluster import Cluster
 from specjax.cli.output import print_json
 
 FORMAT_VERSION = 1
@@ -16,8 +17,10 @@ def _flag(panel: str, text: str, default: Any = False) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, show_default=default and str(default))
 
 
+@flags.grouped()
 def distill(
     context: typer.Context,
+    cluster: Cluster,
     target: flags.Target,
     draft: Annotated[
         str, _flag("Models", "The model to train. With --layers, the target will do.")
@@ -28,6 +31,7 @@ def distill(
         float | None, typer.Option(help="Or a budget for the whole run.", show_default="30")
     ] = None,
     as_json: flags.Json = False,
+    mesh: flags.Mesh = None,
     layers: Annotated[int | None, _flag("Models", "Cut the draft to this many layers.")] = None,
     vocab: Annotated[int | None, _flag("Models", "Trim its head to this many tokens.")] = None,
     prompts: Annotated[Path | None, _flag("Data", "Without it, the target writes its own.")] = None,
@@ -60,11 +64,17 @@ def distill(
     """Train a draft to agree with its target. The same command again resumes."""
     from specjax.distill import train  # slow to import
 
-    result = train(**{name: value for name, value in context.params.items() if name != "as_json"})
+    given = {n: v for n, v in context.params.items() if n not in ("as_json", *asdict(cluster))}
+    with cluster.joined(mesh) as devices:
+        given["mesh"] = devices
+        _report(train(**given), out, bool(layers or vocab), as_json)
+
+
+def _report(result: Any, out: Path, cut: bool, as_json: bool) -> None:
     if as_json:
         print_json({"version": FORMAT_VERSION, "out": str(out), **asdict(result)})
     else:
-        if layers or vocab:
+        if cut:
             print(f"Cut down, the draft began training at {result.held_out_alpha_start:.3f}.")
         print(
             f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after "

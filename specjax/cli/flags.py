@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from specjax.cli.cluster import Cluster
 from specjax.errors import OptionError
 from specjax.generation.settings import default_num_draft
 
@@ -19,6 +20,9 @@ _model = functools.partial(Option, rich_help_panel="Models")
 _decoding = functools.partial(Option, rich_help_panel="Decoding")
 
 Target = Annotated[str, _model(help="The model whose output you want: a hub id or a folder.")]
+Mesh = Annotated[
+    str | None, _model(help="Devices to split the batch and the target over: data=2,model=4.")
+]
 Field = Annotated[str | None, Option(help="The field that holds each prompt.")]
 Prompts = Annotated[
     Path | None, Option(help="A file of prompts, such as Spec-Bench's question.jsonl.")
@@ -46,6 +50,11 @@ class Models:
         str, _model(help="int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
     ] = "auto"
     backend: Annotated[str | None, _model(help="auto, jax, native, or an instruction set.")] = None
+    attention: Annotated[str | None, _model(help="xla, pallas (TPU) or cudnn (GPU).")] = None
+    mesh: Mesh = None
+    shard_draft: Annotated[
+        bool, _model("--shard-draft", help="Split the draft too, in place of copying it.")
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,9 @@ def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., No
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
         kinds = {
-            name: p.annotation for name, p in own.items() if p.annotation in (Models, Decoding)
+            name: p.annotation
+            for name, p in own.items()
+            if p.annotation in (Models, Decoding, Cluster)
         }
         groups = {
             name: {f: p for f, p in inspect.signature(kind).parameters.items() if f not in own}
@@ -143,6 +154,7 @@ def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., No
             for p in groups.get(name, {name: own[name]}).values()
         ]
         run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__annotations__ = {p.name: p.annotation for p in flat}
         run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
         return run
 

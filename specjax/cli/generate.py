@@ -1,6 +1,6 @@
 """`specjax generate`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import specjax
 from specjax.cli import flags
 from specjax.cli.batch import complete_file
 from specjax.cli.chat import converse
+from specjax.cli.cluster import Cluster
 from specjax.cli.output import loss, note, print_json, share, verdict
 from specjax.cli.pair import Pair
 from specjax.cli.printing import LEGEND, print_stream
@@ -29,7 +30,7 @@ _NEEDS = {
 }
 _EXCLUDES = {
     "--prompts": ("a prompt", "--chat", "--compare", "--show-drafts"),
-    "--chat": ("--raw", "--json", "--compare"),
+    "--chat": ("--raw", "--json", "--compare", "--coordinator"),
     "--json": ("--show-drafts",),
 }
 
@@ -38,6 +39,7 @@ _EXCLUDES = {
 def generate(
     models: flags.Models,
     decoding: flags.Decoding,
+    cluster: Cluster,
     prompt: Annotated[
         str | None, typer.Argument(help="A message, or with --raw the text to continue.")
     ] = None,
@@ -64,18 +66,20 @@ def generate(
     values |= {"--batch-size": batch_size, "--draft": models.draft}  # type: ignore[dict-item]
     switches = {"--chat": chat, "--show-drafts": show_drafts, "--compare": with_plain}
     switches |= {"--raw": raw, "--json": as_json, "--top-logprobs": decoding.top_logprobs != 0}
+    switches |= {"--coordinator": cluster.coordinator is not None}
     _check({n for n, v in values.items() if v is not None} | {n for n in switches if switches[n]})
     options, examples = decoding.options(), list(read_prompts(prompts, field)) if prompts else []
-    pair = Pair.open(models)
-    if show_drafts:
-        note(LEGEND)
-    if out:
-        size = _BATCH_SIZE if batch_size is None else batch_size
-        _report(complete_file(pair, examples, out, size, raw, options), as_json)
-    elif chat:
-        converse(pair, prompt, options, show_drafts)
-    else:
-        _complete(pair, pair.wrap(prompt or "", raw), options, with_plain, show_drafts, as_json)
+    with cluster.joined(models.mesh) as mesh:
+        pair = Pair.open(replace(models, mesh=mesh))
+        if show_drafts:
+            note(LEGEND)
+        if out:
+            size = _BATCH_SIZE if batch_size is None else batch_size
+            _report(complete_file(pair, examples, out, size, raw, options), as_json)
+        elif chat:
+            converse(pair, prompt, options, show_drafts)
+        else:
+            _complete(pair, pair.wrap(prompt or "", raw), options, with_plain, show_drafts, as_json)
 
 
 def _check(given: set[str]) -> None:

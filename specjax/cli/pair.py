@@ -10,6 +10,8 @@ from specjax.draft.choice import LOOKUP, Choice, check_pair
 from specjax.errors import ModelError, OptionError
 from specjax.generation.request import Request, prepare
 from specjax.generation.settings import is_lossy
+from specjax.hosts import Hosts
+from specjax.mesh import mesh_of
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
@@ -24,15 +26,18 @@ class Pair:
 
     @classmethod
     def open(cls, given: flags.Models) -> "Pair":
-        def storage(flag: str, value: str) -> Storage:
+        def storage(flag: str, value: str, replicate: bool = False) -> Storage:
             if value not in ("int8", "none"):
                 raise OptionError(f"{flag} must be int8 or none, not {value!r}.")
-            return Storage.choose(given.dtype, None if value == "none" else value, given.backend)
+            held = given.dtype, None if value == "none" else value, given.backend
+            return Storage.choose(*held, given.mesh, replicate, given.attention)
 
+        if given.shard_draft and not (given.mesh and given.draft):
+            raise OptionError("--shard-draft needs --mesh and --draft.")
         heavy, quantize = storage("--quantize", given.quantize), given.draft_quantize
         if quantize == "auto":
             quantize = "none" if heavy.backend == "jax" else "int8"
-        light = storage("--draft-quantize", quantize)
+        light = storage("--draft-quantize", quantize, replicate=not given.shard_draft)
         checkpoint = Checkpoint.open(given.target, given.revision)
         if checkpoint.description.tokenizer is None:
             raise ModelError(f"{given.target} has no tokenizer.json, so it cannot read text.")
@@ -42,6 +47,10 @@ class Pair:
         small = Checkpoint.open(name)
         check_pair(checkpoint.description, small.description)
         return cls((checkpoint, heavy), (small, light), name != given.draft)
+
+    @property
+    def hosts(self) -> Hosts:
+        return Hosts.of(mesh_of(self.target[1].layout))
 
     @property
     def chats(self) -> bool:

@@ -11,6 +11,7 @@ from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
 from specjax.decode.state import State
 from specjax.draft import Drafter
+from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
 from specjax.sampling import Options
 from specjax.verify import Verifier
@@ -36,7 +37,7 @@ def advance(
             return count + 1, step(target, drafter, verifier, options, state)[0]
         return count + 1, paced_step(target, drafter, verifier, options, state)
 
-    return lax.while_loop(unfinished, one_round, (jnp.int32(0), state))[1]
+    return by_rows(mesh_of(target), lax.while_loop(unfinished, one_round, (jnp.int32(0), state))[1])
 
 
 def refill(
@@ -65,8 +66,8 @@ def refill(
         )
         row = row._replace(cache=cache, draft=draft)
     row = read_prompts(target, drafter, row, tokens[None], length[None], known)
-    if alone:
-        return row
-    return jax.tree.map(
-        lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row
-    )
+    if not alone:
+        row = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row
+        )
+    return by_rows(mesh_of(target), row)

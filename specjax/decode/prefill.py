@@ -13,12 +13,15 @@ from specjax.decode.parts import check_bias, check_options, check_target, run_ta
 from specjax.decode.state import Counts, State, Status
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError, PromptError
+from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
 from specjax.ops import PADDING
 from specjax.sampling import Options
 
 CHUNK = 128
 """Tokens of a prompt read in one pass. It bounds memory, and one program serves all lengths."""
+_ACCELERATOR_CHUNK = 512
+"""With fewer, an accelerator would wait for its weights."""
 
 
 def init(
@@ -46,7 +49,8 @@ def init(
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
     keys = _row_keys(keys, len(lengths))
     state = empty_state(keys, target, drafter, capacity, options.top_logprobs)
-    return read_prompts(target, drafter, state, tokens, lengths, jnp.int32(0))
+    state = read_prompts(target, drafter, state, tokens, lengths, jnp.int32(0))
+    return by_rows(mesh_of(target), state)
 
 
 def read_prompts(
@@ -80,7 +84,7 @@ def empty_state(
 ) -> State:
     """A batch of finished rows that hold nothing."""
     batch, top = len(keys), min(top, target.vocab_size)
-    return State(
+    state = State(
         keys=keys,
         tokens=jnp.zeros((batch, capacity), jnp.int32),
         lengths=jnp.zeros(batch, jnp.int32),
@@ -94,6 +98,7 @@ def empty_state(
         cache=target.init_cache(batch, capacity),
         draft=None if drafter is None else drafter.init(batch, capacity),
     )
+    return by_rows(mesh_of(target), state)
 
 
 @jax.named_scope("prefill")
@@ -105,7 +110,7 @@ def _read(
     ends: Array,
     caches: tuple[Any, Any],
 ) -> tuple[Any, Any]:
-    size = min(CHUNK, tokens.shape[1])
+    size = min(CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK, tokens.shape[1])
 
     def read_chunk(chunk: Array, caches: tuple[Any, Any]) -> tuple[Any, Any]:
         at = start + chunk * size + jnp.arange(size, dtype=jnp.int32)

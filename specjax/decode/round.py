@@ -11,6 +11,7 @@ from specjax.decode.state import Info, State
 from specjax.draft.choice import Choice
 from specjax.draft.protocol import Worth, always
 from specjax.errors import OptionError
+from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
 from specjax.ops import PADDING
 from specjax.sampling import Keys, Options, adjust, distribution, permitted
@@ -68,7 +69,7 @@ def settle(
             kept = jnp.where(positions < state.lengths[:, None] - 1, positions, PADDING)
             span = draft.Span(tokens, kept, hidden)
             state = state._replace(draft=drafter.commit(state.draft, span))
-    return state, info, evidence
+    return by_rows(mesh_of(target), state), info, evidence
 
 
 @jax.named_scope("draft")

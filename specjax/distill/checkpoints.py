@@ -12,11 +12,14 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from jax.sharding import Mesh
 
 from specjax.distill.data.feed import Position
 from specjax.distill.step import TrainState
 from specjax.errors import StorageError
 from specjax.files import check_version, writing
+from specjax.hosts import Hosts
+from specjax.mesh import shardings, state_specs
 
 FORMAT_VERSION = 1
 
@@ -33,14 +36,16 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    """Every host calls each method, and saves or restores its own shards."""
+
+    def __init__(self, folder: Path, mesh: Mesh | None = None) -> None:
+        self._folder, self._mesh, self._hosts = folder.resolve(), mesh, Hosts.of(mesh)
 
     def latest(self) -> int | None:
-        if not self._folder.exists():
+        if not self._hosts.first(self._folder.exists):
             return None
         with self._manager() as manager:
-            return manager.latest_step()
+            return self._hosts.first(manager.latest_step)
 
     def save(self, state: TrainState, progress: Progress) -> None:
         if self.latest() == progress.step:
@@ -49,19 +54,24 @@ class Checkpoints:
             state=ocp.args.StandardSave(state),
             progress=ocp.args.JsonSave({"version": FORMAT_VERSION, **asdict(progress)}),
         )
-        with writing(self._folder), _as_os_errors():
+        self._hosts.first(self._make_room, sum(leaf.nbytes for leaf in jax.tree.leaves(state)))
+        with writing(self._folder), _as_os_errors(), self._manager() as manager:
+            manager.save(progress.step, args=items, force=True)
+
+    def _make_room(self, size: int) -> None:
+        with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-            size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
             if size > (free := shutil.disk_usage(self._folder).free):
                 raise OSError(f"the disk has {free / 1e6:.0f} MB free of {size / 1e6:.0f} needed")
-            with self._manager() as manager:
-                manager.save(progress.step, args=items, force=True)
 
     def restore(self, shapes: TrainState) -> tuple[TrainState, Progress]:
-        """The latest state, on this process's default device."""
+        """The latest state, on the mesh or the default device, wherever it was saved from."""
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        places = jax.tree.map(lambda _: here, shapes)
+        if self._mesh is not None:
+            places = shardings(self._mesh, state_specs(self._mesh, shapes))
         wanted = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), shapes
+            lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes, places
         )
         try:
             values = self._read(progress=ocp.args.JsonRestore()).progress
@@ -78,7 +88,9 @@ class Checkpoints:
 
     def _read(self, **items: Any) -> Any:
         with self._manager() as manager:
-            return manager.restore(manager.latest_step(), args=ocp.args.Composite(**items))
+            return manager.restore(
+                self._hosts.first(manager.latest_step), args=ocp.args.Composite(**items)
+            )
 
     def _manager(self) -> Any:
         options = ocp.CheckpointManagerOptions(

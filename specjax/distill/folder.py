@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from pathlib import Path
@@ -20,6 +21,7 @@ from specjax.files import (
     write_text,
     writing,
 )
+from specjax.hosts import Hosts
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -27,16 +29,18 @@ _LOCK = ".lock"
 
 
 class Folder:
-    def __init__(self, path: Path, started: float) -> None:
-        self.path = path
+    """Only the first host writes here."""
+
+    def __init__(self, path: Path, started: float, hosts: Hosts) -> None:
+        self.path, self.hosts = path, hosts
         self.checkpoints, self.responses = (
             path / "training/checkpoints",
             path / "training/responses",
         )
         self._metrics = path / "metrics.jsonl"
         self.record: dict[str, Any] = {"version": FORMAT_VERSION, "settings": {}, "seconds": 0.0}
-        if (file := path / RECORD).exists():
-            self.record = read_json(file)
+        if hosts.first((file := path / RECORD).exists):
+            self.record = hosts.first(read_json, file)
             check_version(file, self.record.get("version"), FORMAT_VERSION)
             if not _is_whole(self.record):
                 raise StorageError(f"{file} is damaged. Restore it, or train in another folder.")
@@ -60,19 +64,18 @@ class Folder:
         stored.update(settings)
 
     def save(self, **facts: Any) -> None:
-        self.record |= facts | {"seconds": self.seconds}
-        write_json(self.path / RECORD, self.record)
+        self.record |= self.hosts.first(lambda: facts | {"seconds": self.seconds})
+        self.hosts.first(write_json, self.path / RECORD, self.record)
 
     def log(self, **values: Any) -> None:
         line = json.dumps({"version": FORMAT_VERSION, **values, "seconds": round(self.seconds, 1)})
-        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        self.hosts.first(_append, self._metrics, line)
 
     def metrics(self) -> list[dict[str, Any]]:
         """Every whole line. A kill can leave the last one cut off."""
-        lines = read_text(self._metrics).splitlines() if self._metrics.exists() else []
+        text = self.hosts.first(lambda: read_text(self._metrics) if self._metrics.exists() else "")
         records = []
-        for line in lines:
+        for line in text.splitlines():
             with contextlib.suppress(json.JSONDecodeError):
                 records.append(json.loads(line))
         return [r for r in records if isinstance(r, dict) and type(r.get("step")) is int]
@@ -80,7 +83,12 @@ class Folder:
     def rewind(self, step: int) -> None:
         """Drops the metrics of steps that were lost, and will be made again."""
         kept = (record for record in self.metrics() if record["step"] <= step)
-        write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        self.hosts.first(write_text, self._metrics, "".join(json.dumps(r) + "\n" for r in kept))
+
+
+def _append(path: Path, line: str) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
 
 
 def _is_whole(record: dict[str, Any]) -> bool:
@@ -97,8 +105,25 @@ def _is_whole(record: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def open_folder(path: Path, started: float) -> Iterator[Folder]:
-    """Holds a folder that is new, empty or a run's, for this process alone."""
+def open_folder(path: Path, started: float, hosts: Hosts) -> Iterator[Folder]:
+    """Holds a folder that is new, empty or a run's, for this run alone."""
+    with hosts.entering(_held(path)):
+        if hosts.several:
+            _require_shared(path, hosts)
+        yield Folder(path, started, hosts)
+
+
+def _require_shared(path: Path, hosts: Hosts) -> None:
+    probe = path / f".{hosts.first(secrets.token_hex)}.partial"
+    hosts.first(write_text, probe, "")
+    seen = hosts.each(probe.exists)
+    hosts.first(probe.unlink)
+    if not all(seen):
+        raise StorageError(f"Not every host sees {path}. Choose a folder that they share.")
+
+
+@contextlib.contextmanager
+def _held(path: Path) -> Iterator[None]:
     with writing(path):
         if path.exists() and not path.is_dir():
             raise StorageError(f"{path} is a file. Choose a new folder for the run.")
@@ -109,4 +134,4 @@ def open_folder(path: Path, started: float) -> Iterator[Folder]:
     with locked(path / _LOCK, f"Another run is training in {path}."):
         for leftover in path.glob(".*.partial"):
             leftover.unlink()
-        yield Folder(path, started)
+        yield

@@ -17,11 +17,12 @@ from specjax.distill.budget import Budget, learning_rate
 from specjax.distill.checkpoints import Checkpoints, Progress
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.feed import Feed
-from specjax.distill.data.packing import Batch, arrange, pack
+from specjax.distill.data.packing import Batch, arrange, deal, pack
 from specjax.distill.display import Display, plot_curve
 from specjax.distill.folder import Folder
 from specjax.distill.step import Objective, TrainState, evaluate, train_step
 from specjax.errors import NumericalError
+from specjax.mesh import fetch
 from specjax.models.model import Description, Pretrained
 
 _EVALUATIONS = 6
@@ -47,7 +48,8 @@ class Loop:
     def __post_init__(self) -> None:
         self.settings = settings = self.corpus.settings
         how = settings.loss, float(settings.temperature), settings.compute_dtype, settings.remat
-        self.objective = Objective(self.description.config, *how)
+        self.mesh, self.hosts = self.corpus.target.mesh, self.corpus.hosts
+        self.objective = Objective(self.description.config, *how, self.mesh)
         self.held_out = _batches(self.corpus)
 
     def run(self, budget: Budget, shards: int, closing: float) -> None:
@@ -57,7 +59,7 @@ class Loop:
 
         def done() -> float:
             committed = self.folder.seconds + closing + sum(self._longest.values())
-            return budget.progress(progress.step, progress.seconds, committed)
+            return self.hosts.first(budget.progress, progress.step, progress.seconds, committed)
 
         self.folder.rewind(progress.step if progress.step else -1)
         if not self.reviews():
@@ -73,20 +75,22 @@ class Loop:
                 if due := share == 1 or (crossed and progress.step >= reviewed + _LEAST_STEPS):
                     reviewed = progress.step
                     self.review()
-                if due or interrupted() or perf_counter() - saved > _SAVE_SECONDS:
+                signs = self.hosts.each(tuple, (interrupted(), perf_counter() - saved))
+                stopping, unsaved = np.max(signs, 0)
+                if due or stopping or unsaved > _SAVE_SECONDS:
                     self.save()
-                    feed.forget_the_past()
+                    self.hosts.first(feed.forget_the_past)
                     saved = perf_counter()
-                if interrupted():
+                if stopping:
                     self.display.say(f"Saved at step {progress.step}. Run it again to go on.")
                     raise KeyboardInterrupt
-        if reviewed != progress.step or export.exported(self.folder.path) is None:
+        if reviewed != progress.step or not self.hosts.first(export.exported, self.folder.path):
             self.review()  # the budget ran out before this start could take a step
 
     def update(self, feed: Feed, share: float) -> float:
         progress, start = self.progress, perf_counter()
         rate = learning_rate(self.settings.learning_rate, progress.step, share)
-        batch = feed.next(self.writer)
+        batch = deal(self.mesh, feed.next(self.writer))
         self._longest["batch"] = max(self._longest.get("batch", 0), perf_counter() - start)
         self.state, *report = train_step(self.objective, self.state, batch, np.float32(rate))
         (loss, alpha, tokens), norm = jax.tree.map(lambda x: x.item(), report)
@@ -102,10 +106,11 @@ class Loop:
         loss, alpha = self._measure()
         self._log(held_out_loss=loss, held_out_alpha=alpha)
         self.display.say(f"Step {step}: held-out acceptance {alpha:.3f}")
-        if (best := export.exported(path)) is None or alpha > best.alpha:
-            models = self.description, self.corpus.target.description
-            export.export(path, self.state.student, *models, self.dtype, export.Best(step, alpha))
-        plot_curve(path / "curve.png", self.folder.metrics())
+        if (best := self.hosts.first(export.exported, path)) is None or alpha > best.alpha:
+            pupil = fetch(self.state.student) if self.mesh else self.state.student
+            models = self.description, self.corpus.target.description, self.dtype
+            self.hosts.first(export.export, path, pupil, *models, export.Best(step, alpha))
+        self.hosts.first(plot_curve, path / "curve.png", self.folder.metrics())
         self._longest["review"] = perf_counter() - start
 
     def reviews(self) -> list[dict[str, Any]]:
@@ -121,8 +126,7 @@ class Loop:
     def writer(self) -> Pretrained:
         """The draft as it is now, for the decoder."""
         self._require_sound()
-        backend = self.corpus.target.backend
-        return student.to_model(self.state.student, self.description, backend, self.dtype)
+        return student.beside(self.corpus.target, self.state.student, self.description, self.dtype)
 
     def _measure(self) -> tuple[float, float]:
         parts = [evaluate(self.objective, self.state.student, batch) for batch in self.held_out]
@@ -152,7 +156,8 @@ def _batches(corpus: Corpus) -> list[Batch]:
     size, length = corpus.settings.batch_size, corpus.settings.sequence_length
     rows = arrange(map(corpus.scored, corpus.held_out().samples), length)
     rows += [[]] * (-len(rows) % size)
-    return [pack(rows[i : i + size], length) for i in range(0, len(rows), size)]
+    packed = (pack(rows[i : i + size], length) for i in range(0, len(rows), size))
+    return [deal(corpus.target.mesh, batch) for batch in packed]
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from specjax.distill.settings import Settings
+from specjax.distill.student import off_mesh
 from specjax.draft.choice import check_pair
 from specjax.errors import ModelError, OptionError
 from specjax.machine import require_memory
+from specjax.mesh import MeshLike, make_mesh, mesh_of, ways
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
 from specjax.models.model import Description, Pretrained
@@ -13,13 +15,17 @@ from specjax.ops.pointwise import GATED
 
 Named = str | Path | Pretrained
 
-_COPIES = 5  # weights, gradients, Adam's two moments, and one more while they are saved
+_SHARED = 3  # copies of the weights that a mesh shares out: themselves and Adam's two moments
+_WHOLE = 2  # and on each device: the gradients, and one to compute with or save
 
 
 class Models:
     """Making one checks the pair against the settings, and reads no weights."""
 
-    def __init__(self, target: Named, draft: Named, settings: Settings) -> None:
+    def __init__(self, target: Named, draft: Named, settings: Settings, mesh: MeshLike) -> None:
+        self.mesh = make_mesh(mesh) or mesh_of(target)
+        if isinstance(target, Pretrained) and target.mesh != self.mesh:
+            raise OptionError("The target was not loaded on this mesh. Give its name, or no mesh.")
         self._target, self._draft = (
             model if isinstance(model, Pretrained) else Checkpoint.open(model)
             for model in (target, draft)
@@ -33,15 +39,19 @@ class Models:
         _check_sizes(self.target, self.draft, settings)
 
     def load(self, settings: Settings) -> tuple[Pretrained, Pretrained]:
-        storage = Storage.choose(None, None, None)
-        unread = [m for m in (self._target, self._draft) if isinstance(m, Checkpoint)]
-        require_room(*((checkpoint, storage) for checkpoint in unread))
-        needed = _COPIES * 4 * _parameters(self.draft, settings.layers)
-        needed += sum(storage.size(checkpoint, 0) for checkpoint in unread)
+        """The target on the mesh, and the draft on none."""
+        heavy = Storage.choose(None, None, None, self.mesh)
+        light = Storage(None, None, heavy.backend)
+        pairs = (self._target, heavy), (self._draft, light)
+        unread = [(model, held) for model, held in pairs if isinstance(model, Checkpoint)]
+        require_room(*unread)
+        copies = _WHOLE + _SHARED / ways(self.mesh, "state")
+        needed = int(copies * 4 * _parameters(self.draft, settings.layers))
+        needed += sum(held.size(checkpoint, 0) for checkpoint, held in unread)
         require_memory(needed, "training", "Use a smaller draft, or fewer layers (--layers).")
-        draft = _read(self._draft, storage)
-        same = self._target == self._draft
-        return draft if same else _read(self._target, storage), draft
+        draft = off_mesh(_read(self._draft, light))
+        same = self._target == self._draft and self.mesh is None
+        return draft if same else _read(self._target, heavy), draft
 
 
 def _read(model: Pretrained | Checkpoint, storage: Storage) -> Pretrained:

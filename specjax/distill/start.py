@@ -12,6 +12,7 @@ from specjax.distill.display import Display
 from specjax.distill.folder import RECORD, Folder
 from specjax.distill.student import Student, master_weights
 from specjax.errors import StorageError
+from specjax.mesh import put, state_specs
 from specjax.models import Pretrained
 
 _VOCAB_SHARDS = 32
@@ -36,8 +37,8 @@ def starting_point(
 ) -> tuple[step.TrainState, Progress]:
     settings, target = corpus.settings, corpus.target.description
 
-    def begin(model: Pretrained, kept: Any) -> step.TrainState:
-        return step.start(Student(master_weights(model, target.vocab_size), kept))
+    def enrol(model: Pretrained, kept: Any) -> Student:
+        return Student(master_weights(model, target.vocab_size), kept)
 
     kept = None
     if draft.shortlist is not None:  # a draft that was trimmed stays so
@@ -45,10 +46,11 @@ def starting_point(
     if (saved := checkpoints.latest()) is not None:
         display.say(f"Resuming from step {saved}.")
         kept = jnp.zeros(settings.vocab, jnp.int32) if settings.vocab else kept
-        return checkpoints.restore(jax.eval_shape(begin, draft, kept))
+        return checkpoints.restore(step.start.eval_shape(jax.eval_shape(enrol, draft, kept)))
     if settings.vocab:
         samples = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
         kept = jnp.asarray(
             surgery.choose_tokens(map(corpus.scored, samples), settings.vocab, target)
         )
-    return begin(draft, kept), Progress()
+    student, mesh = enrol(draft, kept), corpus.target.mesh
+    return step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh), Progress()

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from specjax import ops
 from specjax.distill import losses
 from specjax.distill.data.packing import Batch
 from specjax.distill.student import Student
+from specjax.mesh import AXES, shardings, state_specs
 from specjax.models.config import Config
 from specjax.models.decoder import Decoder
 
@@ -31,6 +33,7 @@ class Objective(NamedTuple):
     temperature: float
     dtype: str = "float32"
     remat: bool = False
+    mesh: Mesh | None = None
 
 
 class TrainState(NamedTuple):
@@ -46,8 +49,15 @@ class Sums(NamedTuple):
     tokens: Int[Array, ""]
 
 
-def start(student: Student) -> TrainState:
-    return TrainState(student, _OPTIMIZER.init(student.weights))
+@jax.jit(static_argnames="mesh", donate_argnames="student")
+def start(student: Student, mesh: Mesh | None = None) -> TrainState:
+    return _spread(mesh, TrainState(student, _OPTIMIZER.init(student.weights)))
+
+
+def _spread(mesh: Mesh | None, tree: Any) -> Any:
+    if mesh is None:
+        return tree
+    return lax.with_sharding_constraint(tree, shardings(mesh, state_specs(mesh, tree)))
 
 
 @jax.jit(static_argnames="objective", donate_argnames="state")
@@ -65,7 +75,8 @@ def train_step(
         return sums.loss / tokens, sums
 
     def add(total: Any, batch: Batch) -> tuple[Any, None]:
-        return optax.tree.add(total, jax.grad(loss, has_aux=True)(weights, batch)), None
+        total = optax.tree.add(total, jax.grad(loss, has_aux=True)(weights, batch))
+        return _spread(objective.mesh, total), None
 
     first = jax.tree.map(lambda x: x[0], batches)
     if len(batches.tokens) == 1:
@@ -73,17 +84,29 @@ def train_step(
     else:
         zeros = optax.tree.zeros_like((weights, jax.eval_shape(loss, weights, first)[1]))
         (gradient, sums), _ = lax.scan(add, zeros, batches)
-    updates, moments = _OPTIMIZER.update(gradient, state.moments)
+    updates, moments = _OPTIMIZER.update(_spread(objective.mesh, gradient), state.moments)
     weights = optax.tree.add_scale(weights, -learning_rate, updates)
     student = state.student._replace(weights=weights)
-    return TrainState(student, moments), sums, optax.tree.norm(gradient)
+    return _spread(objective.mesh, TrainState(student, moments)), sums, optax.tree.norm(gradient)
 
 
 @jax.jit(static_argnames="objective")
 def evaluate(objective: Objective, student: Student, batch: Batch) -> Sums:
-    """The draft's loss and acceptance on packed rows."""
-    config = objective.config
+    """The draft's loss and acceptance on packed rows.
+
+    On a mesh, each device gathers the weights and takes rows of its own.
+    """
     narrow = {n: w.astype(objective.dtype) if w.ndim > 1 else w for n, w in student.weights.items()}
+    by_chunk = functools.partial(_by_chunk, objective)
+    if objective.mesh is not None:
+        rows = PartitionSpec(AXES["rows"])
+        specs: Any = {"in_specs": (PartitionSpec(), rows), "out_specs": rows}
+        by_chunk = jax.shard_map(by_chunk, mesh=objective.mesh, check_vma=False, **specs)
+    return jax.tree.map(jnp.sum, by_chunk(student._replace(weights=narrow), batch))
+
+
+def _by_chunk(objective: Objective, student: Student, batch: Batch) -> Sums:
+    config, narrow = objective.config, student.weights
     decoder = Decoder(config, narrow)
     segments = ops.Segments(batch.segments, config.kv_heads, config.head_size, objective.dtype)
     stream, _ = decoder(batch.tokens, batch.positions, (segments,) * config.layers, objective.remat)
@@ -97,7 +120,7 @@ def evaluate(objective: Objective, student: Student, batch: Batch) -> Sums:
         return _score(objective, decoder.logits(x, response, head), columns, top_logprobs, response)
 
     chunks = tuple(map(_chunks, (stream[-1], columns, batch.top_logprobs, batch.response)))
-    return jax.tree.map(jnp.sum, lax.map(score, chunks))
+    return lax.map(score, chunks)
 
 
 def _columns(shortlist: Array, tokens: Array) -> Array:

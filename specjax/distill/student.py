@@ -2,14 +2,16 @@
 
 import hashlib
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from specjax import ops
+from specjax.mesh import fetch, put
 from specjax.models.model import Description, Pretrained, Shortlist
+from specjax.models.sharding import Layout
 
 
 class Student(NamedTuple):
@@ -51,6 +53,24 @@ def to_model(student: Student, description: Description, backend: str, dtype: st
     return replace(model, shortlist=Shortlist(kept.copy(), head))
 
 
+def beside(
+    target: Pretrained, student: Student, description: Description, dtype: str
+) -> Pretrained:
+    """The student as a model that runs where the target does."""
+    if target.mesh is None:
+        return to_model(student, description, target.backend, dtype)
+    model = put(target.mesh, to_model(fetch(student), description, target.backend, dtype))
+    return replace(model, layout=Layout.of(target.mesh, replicate=True))
+
+
+def off_mesh(model: Pretrained) -> Pretrained:
+    if model.mesh is None:
+        return model
+    weights: Any = {name: model.unpacked(name) for name in model.tensors()}
+    student = Student(weights, fetch(model.shortlist.tokens) if model.shortlist else None)
+    return to_model(student, model.description, model.backend, model.dtype)
+
+
 def fingerprint(model: Pretrained) -> str:
     """Tells models apart wherever they are stored, by the config, the whole embedding, which is
     all that new tokens change, and a sample of the rows of each other matrix."""
@@ -58,6 +78,6 @@ def fingerprint(model: Pretrained) -> str:
     config = model.config.essentials
     digest = hashlib.sha256(f"{config}{model.stop_tokens}{model.dtype}{model.quantize}".encode())
     digest.update(model.tokenizer.digest)
-    for name, weight in sorted(model.tensors().items()):
-        digest.update(np.asarray(ops.unpack(weight, 61 if name.startswith("layers.") else 1)).data)
+    for name in sorted(model.tensors()):
+        digest.update(model.unpacked(name, 61 if name.startswith("layers.") else 1).data)
     return digest.hexdigest()[:16]

@@ -30,7 +30,7 @@ def write_data(
         return in_time and count < corpus.most_shards and have * (1 + 0.5 / count) < wanted
 
     with display.bar("Writing data") as show:
-        while not count or wants_another():
+        while not count or folder.hosts.first(wants_another):
             count, have = count + 1, have + getattr(corpus.shard(count), unit)
             show(have / max(have, wanted), f"shard {count}")
             folder.save()

@@ -22,6 +22,8 @@ from specjax.distill.supply import write_data
 from specjax.errors import OptionError, StorageError
 from specjax.files import cache_folder
 from specjax.generation.completion import total
+from specjax.hosts import Hosts
+from specjax.mesh import MeshLike
 from specjax.models import Pretrained, load
 
 
@@ -37,6 +39,7 @@ def train(
     raw: bool = False,
     cache: str | Path | None = None,
     cache_limit: float = 10.0,
+    mesh: MeshLike = None,
     quiet: bool = False,
     **settings: Any,
 ) -> Result:
@@ -53,31 +56,38 @@ def train(
         raw: Take text as it is, and not as a user's message.
         cache: The folder for the target's responses and scores.
         cache_limit: Gigabytes of them to keep for this data. The rest are scored at each use.
+        mesh: As `load` takes it, for the target and for training. By default a loaded target's.
         quiet: Print nothing.
         **settings: The fields of `Settings`, such as `temperature`, `loss` and `layers`.
     """
-    started, display = perf_counter(), Display(quiet)
+    started = perf_counter()
     chosen, budget = Settings.of(settings), Budget.of(steps, minutes)
     check_number("cache_limit", cache_limit, zero=True)
     if prompts is None and (chosen.data == "text" or field):
         raise OptionError("Given text, or a field of it, needs a file: give prompts (--prompts).")
-    models = Models(target, draft, chosen)
+    models = Models(target, draft, chosen, mesh)
+    hosts = Hosts.of(models.mesh)
+    display = Display(quiet or hosts.index > 0)
     given = None if prompts is None else prompting.read(prompts, models.target, chosen, field, raw)
     for remark in given.remarks if given else ():
         display.say(remark)
 
-    with open_folder(Path(out).expanduser(), started) as folder:
-        folder.claim(asdict(chosen) | {"prompts": given and given.digest})
+    asked = asdict(chosen) | {"prompts": given and given.digest}
+    hosts.require_alike("prompts, settings or budgets", lambda: (asked, budget))
+
+    with open_folder(Path(out).expanduser(), started, hosts) as folder:
+        folder.claim(asked)
         teacher, pupil = models.load(chosen)
         digests = {"target": student.fingerprint(teacher), "draft": student.fingerprint(pupil)}
+        hosts.require_alike("drafts", lambda: digests)
         folder.claim(digests)
-        if (result := _finished(folder, budget)) is None:
-            _reopen(folder)
+        if (result := hosts.first(_finished, folder, budget)) is None:
+            _reopen(folder, Checkpoints(folder.checkpoints, models.mesh))
             store = Path(cache or cache_folder() / "distill").expanduser()
             corpus = Corpus(teacher, digests["target"], given, chosen, store, cache_limit * 1e9)
             result = _run(folder, corpus, pupil, budget, display)
             names = {"target": teacher.name, "draft": pupil.name, "prompts": _title(prompts)}
-            export.write_card(folder.path, names, asdict(chosen), result)
+            hosts.first(export.write_card, folder.path, names, asdict(chosen), result)
             folder.save(result=asdict(result), budget=asdict(budget))
             if budget.minutes and result.seconds > 66 * budget.minutes:
                 display.say("The run went over its budget, which was too small for these models.")
@@ -97,8 +107,8 @@ def _finished(folder: Folder, budget: Budget) -> Result | None:
     )
 
 
-def _reopen(folder: Folder) -> None:
-    if folder.record.get("result") and Checkpoints(folder.checkpoints).latest() is None:
+def _reopen(folder: Folder, checkpoints: Checkpoints) -> None:
+    if folder.record.get("result") and checkpoints.latest() is None:
         raise StorageError(
             f"The run in {folder.path} cannot be extended, since its checkpoint is gone. "
             "Give the folder as the draft of a new run."
@@ -119,7 +129,7 @@ def _run(
 
     draft = cut(folder, corpus, draft, display)
     description = student.describe(draft.description, corpus.target.description)
-    checkpoints = Checkpoints(folder.checkpoints)
+    checkpoints = Checkpoints(folder.checkpoints, corpus.target.mesh)
     state, progress = starting_point(checkpoints, corpus, draft, shards, display)
     loop = Loop(folder, corpus, checkpoints, display, description, draft.dtype, state, progress)
     del state
@@ -128,17 +138,17 @@ def _run(
     del loop
 
     display.say("Measuring the trained draft.")
-    best = export.exported(folder.path)
+    best = folder.hosts.first(export.exported, folder.path)
     assert best is not None
     return Result(
         alpha_before=folder.record["before"]["alpha"],
-        alpha_after=_decoded_alpha(corpus, load(folder.path)),
+        alpha_after=_decoded_alpha(corpus, load(folder.path, backend=corpus.target.backend)),
         held_out_alpha_start=first,
         held_out_alpha=best.alpha,
         best_step=best.step,
         steps=progress.step,
         tokens=progress.tokens,
-        seconds=folder.seconds,
+        seconds=folder.hosts.first(float, folder.seconds),
     )
 
 

@@ -1,13 +1,16 @@
 """From the `draft` option to a drafter."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from specjax.draft.lookup import Lookup, WithLookup
 from specjax.draft.model import ModelDrafter
 from specjax.draft.protocol import Drafter
 from specjax.errors import ModelError, OptionError
-from specjax.models import Model
+from specjax.mesh import mesh_of
+from specjax.models import Model, Pretrained
+from specjax.models.sharding import Layout
 from specjax.models.shortlist import for_drafting
 
 LOOKUP = "lookup"
@@ -21,7 +24,7 @@ def drafter(choice: object, target: object) -> Drafter | None:
         return _combined(choice, target)
     if isinstance(choice, Model):
         check_pair(target, choice)
-        return ModelDrafter(for_drafting(choice))
+        return ModelDrafter(for_drafting(_beside(choice, target)))
     if isinstance(choice, ModelDrafter):
         check_pair(target, choice.model)
     if isinstance(choice, Lookup):
@@ -33,6 +36,16 @@ def drafter(choice: object, target: object) -> Drafter | None:
     raise OptionError(
         f'draft must be a model from specjax.load, "lookup" or a Drafter, not {choice!r}.'
     )
+
+
+def _beside(model: Model, target: object) -> Model:
+    """A draft that has no mesh runs whole on each device of the target's."""
+    mesh = mesh_of(target)
+    if mesh_of(model) not in (None, mesh):
+        raise OptionError("The draft is on a mesh that the target is not on. Give both the same.")
+    if mesh is None or not isinstance(model, Pretrained) or model.layout:
+        return model
+    return replace(model, layout=Layout.of(mesh, replicate=True))
 
 
 def _combined(choices: list[Any] | tuple[Any, ...], target: object) -> Drafter | None:

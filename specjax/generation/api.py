@@ -10,6 +10,9 @@ from specjax.generation.completion import Completion, Piece
 from specjax.generation.job import Job
 from specjax.generation.request import Prompt, prepare
 from specjax.generation.settings import Settings
+from specjax.generation.sharing import pooled
+from specjax.hosts import Hosts
+from specjax.mesh import mesh_of
 from specjax.models import Model
 
 
@@ -51,10 +54,15 @@ def generate_batch(
     """Completes any number of prompts, `batch_size` at a time, and returns them in order.
 
     The options are those of `generate`. `PerPrompt([...])` gives one a value for each prompt.
+    On a mesh of several hosts, each calls it with prompts of its own, or all with the same.
     """
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise PromptError(f"generate_batch takes a list of prompts, not {prompts!r:.80}.")
-    return _complete(checked_job(target, list(prompts), batch_size, options))
+    check_target(target)
+    hosts = Hosts.of(mesh_of(target))
+    requests, own = pooled(hosts, lambda: prepare(target, list(prompts), options))
+    completions = _complete(Job(target, requests, batch_size, options))
+    return [completions[place] for place in own]
 
 
 def stream(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Generator[Piece]:

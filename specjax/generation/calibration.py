@@ -19,8 +19,10 @@ from specjax.draft import Drafter
 from specjax.errors import SpecjaxError, StorageError
 from specjax.files import cache_folder, check_version, read_json, write_json
 from specjax.generation.timing import measure
+from specjax.hosts import Hosts
 from specjax.machine import device_name, processor
-from specjax.models import Model
+from specjax.mesh import mesh_of
+from specjax.models import Model, Pretrained
 
 FORMAT_VERSION = 1
 
@@ -35,20 +37,34 @@ def most_drafts(batch: int) -> int:
 
 
 def calibration(target: Model, drafter: Drafter, batch: int) -> Costs:
-    """The stored costs of models of these shapes, measured now if there are none."""
-    key, k = _key(target, drafter, batch), most_drafts(batch)
-    path = cache_folder() / "calibration" / f"{key}.json"
-    # What cannot be used is measured again.
-    with contextlib.suppress(SpecjaxError, OSError, RecursionError):
-        return _unsaved.get(key) or _parse(read_json(path), path, k)
+    """The stored costs of models of these shapes, measured now if there are none.
+
+    All hosts use the first one's, since they must choose alike.
+    """
+    key, k, hosts = _key(target, drafter, batch), most_drafts(batch), Hosts.of(mesh_of(target))
+    if stored := hosts.first(_stored, key, k):
+        return stored
     logging.getLogger("specjax").info("Timing these models on this machine, which is done once.")
-    costs = measure(target, drafter, batch, k)
+    return hosts.first(_store, key, measure(target, drafter, batch, k))
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "calibration" / f"{key}.json"
+
+
+def _stored(key: str, k: int) -> Costs | None:
+    """What cannot be used is measured again."""
+    with contextlib.suppress(SpecjaxError, OSError, RecursionError):
+        return _unsaved.get(key) or _parse(read_json(_path(key)), _path(key), k)
+    return None
+
+
+def _store(key: str, costs: Costs) -> Costs:
     try:
-        write_json(
-            path, {"version": FORMAT_VERSION, **jax.tree.map(np.ndarray.tolist, costs._asdict())}
-        )
-    except StorageError:
-        warnings.warn(f"Cannot write {path}, so another process may draft otherwise.", stacklevel=2)
+        lists = jax.tree.map(np.ndarray.tolist, costs._asdict())
+        write_json(_path(key), {"version": FORMAT_VERSION, **lists})
+    except StorageError as error:
+        warnings.warn(f"{error} Until then, another process may draft otherwise.", stacklevel=2)
         _unsaved[key] = costs
     return costs
 
@@ -59,7 +75,9 @@ def _key(target: Model, drafter: Drafter, batch: int) -> str:
     shapes = [(str(path), np.shape(x), str(getattr(x, "dtype", ""))) for path, x in leaves]
     kinds = [type(part).__qualname__ for part in (target, drafter)]
     machine = device_name(), processor(), jax.__version__, getattr(target, "backend", None)
-    facts = json.dumps([FORMAT_VERSION, machine, batch, kinds, shapes])
+    models = jax.tree.leaves((target, drafter), lambda part: isinstance(part, Pretrained))
+    places = [(m.attention, repr(m.layout)) for m in models if isinstance(m, Pretrained)]
+    facts = json.dumps([FORMAT_VERSION, machine, batch, kinds, shapes, places])
     return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
 

@@ -18,7 +18,10 @@ from specjax.generation.completion import Piece
 from specjax.generation.request import Request
 from specjax.generation.row import Clock, Row
 from specjax.generation.settings import is_automatic
+from specjax.generation.sharing import agreed
 from specjax.generation.slots import Slots, capacity_for
+from specjax.hosts import Hosts
+from specjax.mesh import mesh_of, ways
 from specjax.models import Model
 from specjax.sampling import Options
 from specjax.sampling.options import stack
@@ -41,12 +44,22 @@ class Job:
         settings: Mapping[str, Any],
     ) -> None:
         check_batch_size(batch_size)
-        self._requests, self._size = requests, min(int(batch_size), len(requests))
+        hosts, parts = Hosts.of(mesh_of(target)), ways(mesh_of(target), "batch")
+        size = min(hosts.first(int, batch_size), len(requests))
+        self._size = size + -size % parts if size > 1 else size
+        self._requests = agreed(hosts, requests)
         self._target, self._cache = target, settings.get("cache")
         self._drafter = draft.drafter(settings.get("draft"), target)
         self._automatic = is_automatic(settings) and self._drafter is not None
         self._verifier = verify.verifier(settings.get("verifier", "block"))
         check_pytrees(target=target, draft=self._drafter, verifier=self._verifier)
+        hosts.require_alike("drafts, verifiers or num_draft", self._outline)
+
+    def _outline(self) -> tuple[Any, ...]:
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(self._drafter)]
+        rule = getattr(getattr(self._verifier, "judge", None), "__name__", None)
+        kinds = [type(part).__name__ for part in (self._drafter, self._verifier)]
+        return shapes, kinds, rule, self._automatic
 
     def run(
         self, rounds: int = ROUNDS, skip: Container[int] = (), failures: Failures | None = None
@@ -64,7 +77,7 @@ class Job:
         models = self._target, self._drafter
         earlier = cache.take(self._cache, models) if self._cache else None
         capacity = capacity_for(self._target, self._requests)
-        shapes = _select(table, np.arange(self._size))
+        shapes = _select(table, np.zeros(self._size, int))
         slots = Slots(*models, self._verifier, shapes, capacity, earlier, self._automatic)
         try:
             yield from self._decode(slots, table, waiting, rounds, failures)
@@ -95,7 +108,7 @@ class Job:
             for slot, row in list(rows.items()):
                 row.clock.add(start, end)
                 try:
-                    piece = row.update(state, slot)
+                    piece = row.update(state, slot, slots.tops)
                 except NumericalError as error:
                     if failures is None:
                         raise

@@ -1,5 +1,6 @@
 """One prompt's progress, from the device's arrays to pieces and a completion."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,7 @@ class Row:
         self._tokens: list[int] = []
         self._texts: list[str] = []
 
-    def update(self, state: State, slot: int) -> Piece:
+    def update(self, state: State, slot: int, tops: Callable[[int], Any]) -> Piece:
         """What the latest rounds added. With stop strings, there must have been only one."""
         status, old = Status(int(state.status[slot])), len(self._tokens)
         new = state.tokens[slot, state.prompt_lengths[slot] + old : state.lengths[slot]].tolist()
@@ -58,7 +59,7 @@ class Row:
             tokens=tokens,
             drafted=drafted,
             accepted=accepted,
-            completion=self._completion(state, slot) if ended else None,
+            completion=self._completion(state, slot, tops(slot)) if ended else None,
         )
 
     def _read(self, tokens: list[int], status: Status) -> str:
@@ -79,7 +80,7 @@ class Row:
         text += self._stops.push(self._stream.flush(), armed=len(self._tokens) > self._least)
         return text + self._stops.flush()
 
-    def _completion(self, state: State, slot: int) -> Completion:
+    def _completion(self, state: State, slot: int, likeliest: Any) -> Completion:
         start = int(state.prompt_lengths[slot])
         span = slot, slice(start, start + len(self._tokens))
         counts: dict[str, Any] = {n: x[slot].item() for n, x in state.counts._asdict().items()}
@@ -92,7 +93,7 @@ class Row:
             time_to_first_token=self.clock.time_to_first_token,
             compile_seconds=self.clock.compile_seconds,
         )
-        tops = zip(state.top_tokens[span].tolist(), state.top_logprobs[span].tolist(), strict=True)
+        tops = zip(*(array[span[1]].tolist() for array in likeliest), strict=True)
         stopped = self._stops.found or state.status[slot] == Status.STOP
         return Completion(
             text="".join(self._texts),

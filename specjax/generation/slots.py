@@ -1,5 +1,6 @@
 """A batch on the device, and the compiled programs that move it."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,9 @@ from specjax.decode.prefill import empty_state
 from specjax.draft import Drafter
 from specjax.generation.calibration import calibration
 from specjax.generation.request import Request
+from specjax.hosts import Hosts
 from specjax.machine import require_memory
+from specjax.mesh import by_rows, bytes_each, fetch, mesh_of, put, ways
 from specjax.models import Model, Pretrained
 from specjax.sampling import Options
 from specjax.verify import Verifier
@@ -27,19 +30,21 @@ def _key(data: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-@jax.jit(static_argnums=(2, 3, 4))
-def _empty(target: Model, drafter: Drafter | None, batch: int, capacity: int, top: int) -> State:
-    return empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity, top)
-
-
-@jax.jit(static_argnums=1)
-def _pace(costs: pace.Costs, batch: int) -> pace.Pace:
-    return pace.start(jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), costs))
+@jax.jit(static_argnums=(3, 4, 5))
+def _empty(target: Model, drafter: Any, costs: Any, batch: int, capacity: int, top: int) -> State:
+    state = empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity, top)
+    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), costs)
+    return by_rows(mesh_of(target), state._replace(pace=rows and pace.start(rows)))
 
 
 @jax.jit(donate_argnums=2, keep_unused=True)
 def _refill(target: Model, drafter: Any, state: State, slot: Any, key: Any, *prompt: Any) -> State:
     return refill(target, drafter, state, slot, _key(key), *prompt)
+
+
+@jax.jit
+def _row_of(arrays: Any, slot: Any) -> Any:
+    return [array[slot] for array in arrays]
 
 
 _advance = jax.jit(advance, donate_argnames="state")
@@ -75,18 +80,18 @@ class Slots:
             # Another model's cache might not hold a position at the same index once it is larger.
             fits = isinstance(target, Pretrained) or capacity <= earlier.tokens.shape[1]
             capacity, earlier = max(capacity, earlier.tokens.shape[1]), earlier if fits else None
-        self._models, self._verifier, self._capacity = (target, drafter), verifier, capacity
-        sizes = batch, capacity, options.top_logprobs
-        shapes = _empty.eval_shape(target, drafter, *sizes)
-        _require_room(shapes, batch, capacity)
-        if automatic and drafter is not None:
-            shapes = shapes._replace(pace=_pace(calibration(target, drafter, batch), batch))
+        self._mesh, self._capacity = mesh_of(target), capacity
+        drafter, self._verifier = put(self._mesh, (drafter, verifier))
+        self._models, sizes = (target, drafter), (batch, capacity, options.top_logprobs)
+        shapes = _empty.eval_shape(*self._models, None, *sizes)
+        Hosts.of(self._mesh).each(_require_room, self._mesh, shapes, batch, capacity)
+        costs = calibration(target, drafter, batch) if automatic and drafter is not None else None
+        state = _empty(*self._models, put(self._mesh, costs), *sizes)
         blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32), 0)
-        rounds = _advance.lower(target, drafter, verifier, options, shapes, np.int32(0))
+        rounds = _advance.lower(*self._arguments(options, state, 0))
         with ThreadPoolExecutor(1) as aside:  # XLA compiles mostly on one core
             advance = aside.submit(rounds.compile)
-            self._refill = _refill.lower(target, drafter, shapes, *blank).compile()
-            state = _empty(target, drafter, *sizes)._replace(pace=shapes.pace)
+            self._refill = _refill.lower(target, drafter, state, *blank).compile()
             self._advance = advance.result()
         self.state = jax.block_until_ready(state if earlier is None else _carry(earlier, state))
         self.compile_seconds = time.perf_counter() - start
@@ -98,21 +103,32 @@ class Slots:
 
     def advance(self, options: Options, rounds: int) -> State:
         """Decodes until a row finishes or the rounds are up. Returns the rows, on the host."""
-        arguments = *self._models, self._verifier, options, self.state, np.int32(rounds)
-        self.state = self._advance(*arguments)
-        rows = self.state._replace(keys=None, cache=None, draft=None, pace=None)
-        return jax.tree.map(np.array, rows)  # a view would keep the state from being donated
+        self.state = self._advance(*self._arguments(options, self.state, rounds))
+        left: Any = dict.fromkeys(["keys", "top_tokens", "top_logprobs", "cache", "draft", "pace"])
+        return fetch(self.state._replace(**left))  # a view would keep it from being donated
+
+    def tops(self, slot: int) -> Any:
+        """A row's likeliest tokens and their logprobs, which are too many to fetch each time."""
+        tops = self.state.top_tokens, self.state.top_logprobs
+        return fetch(_row_of(tops, np.int32(slot))) if tops[0].size else [np.zeros(0)] * 2
+
+    def _arguments(self, options: Options, state: State, rounds: int) -> tuple[Any, ...]:
+        options, count = put(self._mesh, (options, np.int32(rounds)))
+        return *self._models, self._verifier, options, state, count
 
     def _row(self, slot: int, key: np.ndarray, tokens: np.ndarray, known: int) -> tuple[Any, ...]:
         padded = np.pad(tokens, (0, self._capacity - len(tokens)))
-        return np.int32(slot), key, padded, np.int32(len(tokens)), np.int32(known)
+        return put(self._mesh, (np.int32(slot), key, padded, *map(np.int32, (len(tokens), known))))
 
 
 def _carry(earlier: State, empty: State) -> State:
     """An empty state with the tokens and caches of an earlier one, which is no larger."""
 
     def grown(old: jax.Array, new: jax.Array) -> jax.Array:
-        return old if old.shape == new.shape else new.at[tuple(map(slice, old.shape))].set(old)
+        if old.shape == new.shape:
+            return old
+        whole = new.at[tuple(map(slice, old.shape))].set(old)
+        return jax.device_put(whole, new.sharding) if new.committed else whole
 
     names = "tokens", "lengths", "cache", "draft"
     return empty._replace(
@@ -120,10 +136,10 @@ def _carry(earlier: State, empty: State) -> State:
     )
 
 
-def _require_room(state: State, batch: int, capacity: int) -> None:
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+def _require_room(mesh: Any, state: State, batch: int, capacity: int) -> None:
+    size, rows = bytes_each(mesh, state), math.ceil(batch / ways(mesh, "batch"))
     require_memory(
-        size + size // batch,  # a prompt is read into a row of its own
+        size + size // rows,  # a prompt is read into a row of its own
         f"caches of {batch} x {capacity} tokens",
         "Lower max_new_tokens or batch_size.",
     )

@@ -16,6 +16,7 @@ from specjax.decode.paced import widths
 from specjax.decode.prefill import empty_state
 from specjax.decode.round import propose, settle
 from specjax.draft import Drafter, Proposal
+from specjax.mesh import by_rows, fetch, mesh_of, put, row_specs
 from specjax.models import Model
 from specjax.sampling import Options
 
@@ -27,11 +28,12 @@ def measure(target: Model, drafter: Drafter, batch: int, k: int) -> Costs:
     """For greedy rounds of up to k drafts."""
     capacity = min(_CONTEXTS[1] + k + 1, target.context_length)
     contexts = np.clip(_CONTEXTS, 1, max(1, capacity - k - 1))
-    state = _start(target, drafter, batch, capacity)
+    mesh, state = mesh_of(target), _start(target, drafter, batch, capacity)
 
     def timed(context: int, half: Callable[[State], tuple[Any, State]]) -> tuple[float, int]:
         nonlocal state
         rows: Any = [np.full(batch, x, np.int32) for x in (context, Status.RUNNING)]
+        rows = put(mesh, rows, mesh and row_specs(mesh, rows))
         start = perf_counter()
         made, state = jax.block_until_ready(half(state._replace(lengths=rows[0], status=rows[1])))
         return perf_counter() - start, 0 if made is None else _steps(made)
@@ -56,8 +58,8 @@ def measure(target: Model, drafter: Drafter, batch: int, k: int) -> Costs:
 
 
 def _steps(made: Proposal) -> int:
-    free = False if made.free is None else np.asarray(made.free)
-    return int(np.where(free, 0, made.counts).max())
+    free, counts = fetch((False if made.free is None else made.free, made.counts))
+    return int(np.where(free, 0, counts).max())
 
 
 def _rising(seconds: np.ndarray) -> np.ndarray:
@@ -72,7 +74,7 @@ def _start(target: Model, drafter: Drafter, batch: int, capacity: int) -> State:
     """With random text, so that a lookup leaves the work to its model."""
     state = empty_state(jax.random.split(jax.random.key(0), batch), target, drafter, capacity, 0)
     text = np.random.default_rng(0).integers(target.vocab_size, size=capacity, dtype=np.int32)
-    return state._replace(tokens=jnp.tile(text, (batch, 1)))
+    return by_rows(mesh_of(target), state._replace(tokens=jnp.tile(text, (batch, 1))))
 
 
 def _options(state: State, k: int) -> Options:
@@ -81,7 +83,8 @@ def _options(state: State, k: int) -> Options:
 
 @jax.jit(static_argnames="k", donate_argnames="state")
 def _draft(target: Model, drafter: Drafter, k: int, state: State) -> tuple[Proposal, State]:
-    return propose(target, drafter, verify.verifier("block"), _options(state, k), state)
+    made = propose(target, drafter, verify.verifier("block"), _options(state, k), state)
+    return by_rows(mesh_of(target), made)
 
 
 @jax.jit(static_argnames="width", donate_argnames="state")

@@ -10,13 +10,17 @@ from jax.typing import DTypeLike
 
 from specjax import ops
 from specjax.errors import OptionError
+from specjax.hosts import Hosts
 from specjax.machine import require_memory
+from specjax.mesh import MeshLike, make_mesh, mesh_of, put, shardings
 from specjax.models.checkpoint import Checkpoint
-from specjax.models.model import Pretrained, Shortlist
+from specjax.models.model import Description, Pretrained, Shortlist
+from specjax.models.sharding import Layout
 from specjax.models.shortlist import read_shortlist
 from specjax.models.tensors import DTYPES
+from specjax.ops import paged
 from specjax.ops.native import choose_backend
-from specjax.ops.weights import Arena, held_as
+from specjax.ops.weights import Arena, held_as, quantize
 
 
 def load(
@@ -26,6 +30,9 @@ def load(
     quantize: str | None = None,
     revision: str | None = None,
     backend: str | None = None,
+    mesh: MeshLike = None,
+    replicate: bool = False,
+    attention: str | None = None,
 ) -> Pretrained:
     """Loads a model and its tokenizer.
 
@@ -37,8 +44,13 @@ def load(
         revision: A branch, tag or commit on the hub.
         backend: "jax" for plain arrays, which can be differentiated and exported; "native" for the
             CPU kernels. By default the kernels on a CPU where they were built, and else "jax".
+        mesh: A `jax.sharding.Mesh` or its sizes, such as "data=2,model=4". The model is split over
+            "model", and a batch over "data".
+        replicate: Put the whole model on each device of the mesh, as suits a small draft.
+        attention: "xla", or a fused kernel: "pallas" on a TPU, where it is the default for the
+            models that it supports, or "cudnn" on a GPU. Only "xla" can be differentiated.
     """
-    storage = Storage.choose(dtype, quantize, backend)
+    storage = Storage.choose(dtype, quantize, backend, mesh, replicate, attention)
     return read_model(Checkpoint.open(name, revision), storage)
 
 
@@ -49,45 +61,100 @@ class Storage:
     dtype: str | None
     quantize: str | None
     backend: str
+    layout: Layout | None = None
+    attention: str | None = None
 
     @classmethod
     def choose(
-        cls, dtype: DTypeLike | None, quantize: str | None, backend: str | None
+        cls,
+        dtype: DTypeLike | None,
+        quantize: str | None,
+        backend: str | None,
+        mesh: MeshLike = None,
+        replicate: bool = False,
+        attention: str | None = None,
     ) -> "Storage":
         """Checks the arguments of `load`."""
         if quantize not in (None, "int8"):
             raise OptionError(f"quantize must be 'int8' or None, not {quantize!r}.")
-        return cls(None if dtype is None else _dtype_name(dtype), quantize, choose_backend(backend))
+        if attention not in (None, "xla", "pallas", "cudnn"):
+            raise OptionError(f"attention must be xla, pallas or cudnn, not {attention!r}.")
+        layout = Layout.of(devices, replicate) if (devices := make_mesh(mesh)) else None
+        if layout or attention:
+            if backend not in (None, "auto", "jax"):
+                raise OptionError(f"A mesh or a choice of attention needs jax, not {backend!r}.")
+            backend = "jax"
+        name = None if dtype is None else _dtype_name(dtype)
+        return cls(name, quantize, choose_backend(backend), layout, attention)
+
+    @property
+    def shards(self) -> int:
+        return self.layout.shards if self.layout else 1
+
+    def fused_attention(self, model: Description, dtype: str) -> str | None:
+        """The kernel that was asked for, or by default a TPU's, if the model suits it."""
+        config, platform = model.config, jax.default_backend()
+        suits = {
+            "pallas": paged.supports(
+                max(1, config.kv_heads // self.shards), config.head_size, dtype
+            ),
+            "cudnn": platform == "gpu"
+            and dtype != "float32"
+            and config.head_size % 8 == 0
+            and not config.attention_cap,
+        }
+        if self.attention is None:
+            return "pallas" if platform == "tpu" and suits["pallas"] else None
+        if not suits.get(self.attention, True):
+            raise OptionError(
+                f"{model.name} cannot use {self.attention} attention here. pallas needs bfloat16, "
+                "heads of 128 or 256 and 1, 2, 4 or 8n key-value heads on a device; cudnn needs a "
+                "GPU, 16 bits and no soft cap. Use xla."
+            )
+        return self.attention if self.attention in suits else None
 
     def size(self, checkpoint: Checkpoint, tokens: int) -> int:
-        """Bytes that the checkpoint's weights will take, with a cache of so many tokens."""
+        """Bytes that the weights will take on a device, with a cache of so many tokens."""
         dtype, config = self.dtype or checkpoint.dtype, checkpoint.description.config
         weights = checkpoint.parameters * held_as(self.quantize or dtype, self.backend).itemsize
         cached = 2 * config.layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
-        return weights + cached * min(tokens, config.context_length)
+        cached //= min(self.shards, config.kv_heads)
+        return weights // self.shards + cached * min(tokens, config.context_length)
 
 
 def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
-    """Refuses models that do not fit in memory together, each with a cache of so many tokens."""
+    """Refuses models that do not fit in memory together, each with a cache of so many tokens,
+    or that do not suit their mesh."""
+    for checkpoint, storage in models:
+        if storage.layout:
+            storage.layout.check(checkpoint.description.config, checkpoint.description.name)
     require_memory(
         sum(storage.size(checkpoint, tokens) for checkpoint, storage in models),
         " and ".join(checkpoint.description.name for checkpoint, _ in models),
-        "Use a smaller model, or int8 weights (quantize='int8', --quantize int8)."
+        "Use a smaller model, int8 weights (quantize='int8', --quantize int8), or a mesh."
         + (f" This includes caches for {tokens} tokens of prompt and budget." if tokens else ""),
     )
 
 
 def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
     """Downloads the weights if need be, and reads them one matrix at a time."""
-    require_room((checkpoint, storage))
+    hosts = Hosts.of(mesh_of(storage.layout))
+    hosts.each(require_room, (checkpoint, storage))
     kept = read_shortlist(checkpoint.description)
     checkpoint = checkpoint.fetched()
+    hosts.require_alike("models or meshes", lambda: (checkpoint.fingerprint(), repr(storage)))
     dtype, arena = storage.dtype or checkpoint.dtype, Arena()
+    config, layout = checkpoint.description.config, storage.layout
+    attention = storage.fused_attention(checkpoint.description, dtype)
 
     def convert(name: str, *blocks: np.ndarray) -> ops.Weight:
-        if blocks[0].ndim == 1:
+        vector = blocks[0].ndim == 1
+        int8 = storage.quantize == "int8" and name != "positions.weight" and not vector
+        if layout:
+            weight = layout.read(config, name, blocks, np.float32 if vector else dtype)
+            return _held(layout, name, weight, int8)
+        if vector:
             return jax.device_put(np.concatenate(blocks).astype(np.float32))
-        int8 = storage.quantize == "int8" and name != "positions.weight"
         rows = [block.astype(dtype, copy=False) for block in blocks]
         return ops.prepare(rows, storage.backend, int8=int8, arena=arena)
 
@@ -96,10 +163,20 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
     model = Pretrained.build(
         checkpoint.description, weights, storage.backend, dtype, storage.quantize
     )
+    model = replace(model, layout=layout, attention=attention)
     if kept is None:
         return model
     head = checkpoint.read(sources[model.config.head_name])
-    return replace(model, shortlist=Shortlist(jnp.asarray(kept), convert("head", head[kept])))
+    tokens = put(model.mesh, jnp.asarray(kept))
+    return replace(model, shortlist=Shortlist(tokens, convert("shortlist.weight", head[kept])))
+
+
+def _held(layout: Layout, name: str, weight: jax.Array, int8: bool) -> ops.Weight:
+    """Rounded where it lies, since a row's scale may depend on several devices."""
+    if not int8:
+        return weight.astype(held_as(weight.dtype, "jax"))
+    specs = layout.specs(name, jax.eval_shape(quantize, weight))
+    return jax.jit(quantize, out_shardings=shardings(layout.mesh, specs))(weight)
 
 
 def _dtype_name(dtype: DTypeLike) -> str:

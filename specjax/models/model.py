@@ -5,13 +5,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
+import numpy as np
 from flax import nnx, traverse_util
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from specjax import ops
+from specjax.mesh import by_rows, fetch
 from specjax.models.config import Config
 from specjax.models.decoder import Cache, Decoder, Weights
+from specjax.models.sharding import Layout
 from specjax.text.tokenizer import Tokenizer
+
+_BLOCK = 8192
+"""Rows of a sharded matrix that are gathered at once."""
 
 
 @runtime_checkable
@@ -82,6 +89,9 @@ class Pretrained:
     dtype: str = field(metadata={"static": True})
     quantize: str | None = field(metadata={"static": True})
     shortlist: Shortlist | None = None
+    layout: Layout | None = field(default=None, metadata={"static": True})
+    attention: str | None = field(default=None, metadata={"static": True})
+    """"cudnn" or "pallas", for an accelerator's fused kernel."""
 
     @classmethod
     def build(
@@ -120,6 +130,22 @@ class Pretrained:
     def context_length(self) -> int:
         return self.config.context_length
 
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.layout.mesh if self.layout else None
+
+    def unpacked(self, name: str, stride: int = 1) -> np.ndarray:
+        """A vector, or every `stride`-th row of a matrix, in float32 and the checkpoint's order."""
+        weight = self.tensors()[name]
+        if self.layout is None or self.layout.shards == 1:
+            return np.asarray(ops.unpack(weight, stride))
+        places = self.layout.places(self.config, name, weight.shape[0])
+        if len(weight.shape) == 1:
+            return fetch(weight)[places]
+        ids = places[::stride]
+        blocks = np.split(ids, range(_BLOCK, len(ids), _BLOCK))
+        return np.concatenate([fetch(_take_rows(weight, block)) for block in blocks])
+
     def tensors(self) -> dict[str, ops.Weight]:
         """The weights under the decoder's own names, as `build` takes them."""
         flat = traverse_util.flatten_dict(self.weights)
@@ -131,9 +157,9 @@ class Pretrained:
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache for `capacity` positions in each of `batch` rows."""
-        shape = batch, self.config.kv_heads, capacity, self.config.head_size
-        layers = range(self.config.layers)
-        return tuple(ops.empty_cache(*shape, self.dtype, self.backend) for _ in layers)
+        empty = _empty_cache if self.layout is None else _empty_cache_on_mesh
+        kind = self.dtype, self.attention or self.backend
+        return empty(self.config, self.layout, batch, capacity, *kind)
 
     def __call__(
         self,
@@ -150,11 +176,45 @@ class Pretrained:
         tokens: Int[Array, "batch tokens"],
         positions: Int[Array, "batch tokens"],
         cache: Cache,
+        head: ops.Weight | None = None,
     ) -> tuple[Float[Array, "batch tokens vocab"], list[Array], Cache]:
-        """The same call, also giving each layer's input and the last layer's output."""
-        decoder = self.module()
+        """The same call, also giving each layer's input and the last layer's output.
+
+        `head` is some rows of the output head, to use in its place.
+        """
+        if self.layout is None:
+            return self._forward(self.weights, head, tokens, positions, cache)
+        return _forward_on_mesh(self, head, tokens, positions, cache)
+
+    def _forward(
+        self, weights: Any, head: ops.Weight | None, tokens: Array, positions: Array, cache: Cache
+    ) -> tuple[Array, list[Array], Cache]:
+        decoder = nnx.merge(self.graph, weights)
         hidden, cache = decoder(tokens, positions, cache)
-        return decoder.logits(hidden[-1], positions < ops.PADDING), hidden, cache
+        return decoder.logits(hidden[-1], positions < ops.PADDING, head), hidden, cache
 
     def __repr__(self) -> str:
-        return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}>"
+        spread = (
+            "".join(f", {n}={size}" for n, size in self.mesh.shape.items()) if self.mesh else ""
+        )
+        return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}{spread}>"
+
+
+def _empty_cache(
+    config: Config, layout: Layout | None, batch: int, capacity: int, *kind: str
+) -> Cache:
+    shards = layout.shards if layout else 1
+    shape = batch, max(config.kv_heads, shards), capacity, config.head_size
+    dtype, backend = kind
+    caches = (ops.empty_cache(*shape, dtype, backend, shards > 1) for _ in range(config.layers))
+    return by_rows(layout.mesh if layout else None, tuple(caches))
+
+
+_empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(6))
+_take_rows = jax.jit(ops.take_rows)
+
+
+@jax.jit
+def _forward_on_mesh(model: Pretrained, head: ops.Weight | None, *inputs: Any) -> Any:
+    assert model.layout is not None
+    return model.layout.run(model.config, model._forward, model.weights, head, *inputs)

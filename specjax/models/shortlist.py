@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specjax import ops
 from specjax.errors import ModelError
 from specjax.files import check_version, read_json, write_json
 from specjax.models.decoder import Cache
@@ -38,9 +37,8 @@ class Trimmed:
 
     def __call__(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
         assert self.model.shortlist is not None
-        (kept, head), decoder = self.model.shortlist, self.model.module()
-        hidden, cache = decoder(tokens, positions, cache)
-        logits = decoder.logits(hidden[-1], positions < ops.PADDING, head)
+        kept, head = self.model.shortlist
+        logits, _, cache = self.model.with_hidden(tokens, positions, cache, head)
         whole = jnp.full((*tokens.shape, self.vocab_size), -jnp.inf)
         return whole.at[..., kept].set(logits, indices_are_sorted=True, unique_indices=True), cache
 

@@ -3,10 +3,11 @@
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import PADDING, Heads, KeyValues, Segments, attention, empty_cache
+from specjax.ops.attention import Heads, attention
+from specjax.ops.caches import PADDING, KeyValues, Segments, empty_cache
 from specjax.ops.linear import linear, take_rows, unpack
 from specjax.ops.pointwise import Activation, Norm, soft_cap
-from specjax.ops.weights import Packed, Quantized, Weight, prepare
+from specjax.ops.weights import Packed, Quantized, SomeInputs, SomeOutputs, Weight, prepare
 
 __all__ = [
     "PADDING",
@@ -17,6 +18,8 @@ __all__ = [
     "Packed",
     "Quantized",
     "Segments",
+    "SomeInputs",
+    "SomeOutputs",
     "Weight",
     "attention",
     "empty_cache",

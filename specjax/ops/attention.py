@@ -1,45 +1,24 @@
 """Causal attention against a cache that is indexed by position."""
 
-import math
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.ops import native
+from specjax.ops import native, paged
+from specjax.ops.caches import PADDING, KeyValues, Segments, distinct, storable, write
+from specjax.ops.paged import Pages
 from specjax.ops.pointwise import Norm, apply, soft_cap
-
-PADDING = 2**30
-"""The position of a token that only fills a static shape. It lies past the end of every cache, so
-JAX's own indexing drops the write."""
 
 MAX_HEAD_SIZE = 256  # kBlock in multiply.h
 
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class KeyValues:
-    """One layer's cache: [batch, heads, capacity, size] for "jax", and panels for the kernels."""
-
-    keys: Array
-    values: Array
-    backend: str = field(metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Segments:
-    """Stands in for a cache in training, where each row packs several whole sequences."""
-
-    ids: Int[Array, "batch tokens"]
-    """Equal for the tokens of one sequence."""
-    kv_heads: int = field(metadata={"static": True})
-    head_size: int = field(metadata={"static": True})
-    dtype: str = field(metadata={"static": True})
+_SHORTEST = 512
+"""The least of a cache that plain JAX reads. Each doubling from there is one more branch."""
 
 
 class Heads(NamedTuple):
@@ -56,24 +35,7 @@ class Heads(NamedTuple):
     k_norm: Norm | None = None
 
 
-Memory = TypeVar("Memory", KeyValues, Segments)
-
-
-def empty_cache(
-    batch: int, heads: int, capacity: int, size: int, dtype: DTypeLike, backend: str
-) -> KeyValues:
-    """A cache for weights of the given dtype."""
-    if backend == "jax":
-        # XLA's CPU backend would widen a whole 16-bit cache for each write, and narrow it again.
-        dtype = jnp.float32 if jax.default_backend() == "cpu" else dtype
-        keys = values = (batch, heads, capacity, size)
-        return KeyValues(jnp.zeros(keys, dtype), jnp.zeros(values, dtype), backend)
-    width = native.panel_width(backend)
-    return KeyValues(
-        jnp.zeros((batch, heads, math.ceil(capacity / width), size, width), dtype),
-        jnp.zeros((batch, heads, math.ceil(size / width), capacity, width), dtype),
-        backend,
-    )
+Memory = TypeVar("Memory", KeyValues, Pages, Segments)
 
 
 def attention(
@@ -92,17 +54,65 @@ def attention(
         visible = same & _visible(positions, positions, heads.window)
         keys, values = keys.astype(cache.dtype), values.astype(cache.dtype)
         return _attend(queries, keys, values, visible, heads), cache
+    if isinstance(cache, Pages):
+        *_, paired, size = cache.entries.shape
+        parts = storable(*_split(qkv, positions, paired // 2, size, heads), cache.entries.dtype)
+        how: Any = {"sm_scale": heads.scale, "sliding_window": heads.window, "soft_cap": heads.cap}
+        return paged.attend(*parts, positions, cache, **how)
+    if cache.backend == "cudnn":
+        return _cudnn_attention(qkv, positions, cache, heads)
     if cache.backend != "jax":
         return _native_attention(qkv, positions, cache, heads)
-    kv_heads, size = cache.keys.shape[1], cache.keys.shape[3]
-    queries, keys, values = _split(qkv, positions, kv_heads, size, heads)
-    # A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key,
-    # where the mask does hide it.
-    sound = jnp.isfinite(values.astype(cache.values.dtype))
-    keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
-    keys, values = _write(cache.keys, keys, positions), _write(cache.values, values, positions)
-    visible = _visible(positions, jnp.arange(keys.shape[2])[None], heads.window)
-    return _attend(queries, keys, values, visible, heads), KeyValues(keys, values, "jax")
+    _, kv_heads, _, size = cache.keys.shape
+    parts = _split(qkv, positions, kv_heads, size, heads)
+    queries, keys, values = storable(*parts, cache.values.dtype)
+    keys, values = write(cache.keys, keys, positions), write(cache.values, values, positions)
+    mixed = _attend_live(queries, keys, values, positions, heads)
+    return mixed, replace(cache, keys=keys, values=values)
+
+
+def _attend_live(
+    queries: Array, keys: Array, values: Array, positions: Array, heads: Heads
+) -> Array:
+    """Over the shortest of some prefixes of the cache that holds every row."""
+
+    def over(length: int) -> Array:
+        visible = _visible(positions, jnp.arange(length)[None], heads.window)
+        return _attend(queries, keys[:, :, :length], values[:, :, :length], visible, heads)
+
+    capacity = keys.shape[2]
+    shorter = [_SHORTEST << i for i in range(((capacity - 1) // _SHORTEST).bit_length())]
+    last = jnp.where(positions < capacity, positions, 0).max()
+    branches = [functools.partial(over, length) for length in (*shorter, capacity)]
+    return lax.switch((last >= jnp.array(shorter, jnp.int32)).sum(), branches)
+
+
+def _cudnn_attention(
+    qkv: Array, positions: Array, cache: KeyValues, heads: Heads
+) -> tuple[Array, KeyValues]:
+    """With a mask, since `is_causal` aligns the first query with the first key."""
+    (batch, tokens), (_, capacity, kv_heads, size) = positions.shape, cache.keys.shape
+    parts = storable(*_split(qkv, positions, kv_heads, size, heads), cache.keys.dtype)
+    queries, *new = (x.swapaxes(1, 2).astype(cache.keys.dtype) for x in parts)
+    at = jnp.arange(batch)[:, None], distinct(positions)
+    keys, values = (
+        old.at[at].set(x, mode="drop", unique_indices=True)
+        for old, x in zip((cache.keys, cache.values), new, strict=True)
+    )
+    padding = (0, 0), (0, tokens % 2)  # cuDNN takes a mask only for even lengths
+    seen = jnp.pad(jnp.where(positions < capacity, positions, 0), padding)
+    mixed = jax.nn.dot_product_attention(
+        jnp.pad(queries, (*padding, (0, 0), (0, 0))),
+        keys,
+        values,
+        mask=_visible(seen, jnp.arange(capacity)[None], heads.window)[:, None],
+        scale=heads.scale,
+        query_seq_lengths=jnp.full(batch, seen.shape[1], jnp.int32),
+        key_value_seq_lengths=seen.max(-1).astype(jnp.int32) + 1,
+        implementation="cudnn",
+    )
+    mixed = mixed[:, :tokens].reshape(batch, tokens, -1).astype(jnp.float32)
+    return mixed, replace(cache, keys=keys, values=values)
 
 
 def _visible(queries: Array, keys: Array, window: int | None) -> Array:
@@ -131,12 +141,6 @@ def _rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-def _write(cache: Array, new: Array, positions: Array) -> Array:
-    rows, heads = jnp.ogrid[: cache.shape[0], : cache.shape[1]]
-    at = cache.at[rows[..., None], heads[..., None], positions[:, None]]
-    return at.set(new.astype(cache.dtype), mode="drop")
 
 
 def _attend(queries: Array, keys: Array, values: Array, visible: Array, heads: Heads) -> Array:

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.mesh import MODEL
 from specjax.ops import native, xla
 from specjax.ops.pointwise import GATED, Activation, Norm, apply
-from specjax.ops.weights import Packed, Quantized, Weight
+from specjax.ops.weights import Packed, Quantized, SomeInputs, SomeOutputs, Weight
 
 _PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
 
 
 def linear(
     x: Float[Array, "*rows features"],
-    weight: Weight,
+    weight: Weight | SomeInputs | SomeOutputs,
     *,
     live: Bool[Array, "*rows"],
     before: Norm | Activation | None = None,
@@ -32,14 +33,27 @@ def linear(
     """
     if isinstance(weight, Packed):
         return _native_linear(x, weight, live, before, bias, after, residual)
-    y = xla.multiply(apply(before, x), weight)
+    y = _multiply(apply(before, x), weight)
     if bias is not None:
         y += jnp.broadcast_to(bias.astype(y.dtype), y.shape)
     return apply(after, y) if residual is None else residual + apply(after, y)
 
 
-def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+def _multiply(x: Array, weight: Array | Quantized | SomeInputs | SomeOutputs) -> Array:
+    if isinstance(weight, SomeInputs):
+        return jax.lax.psum(xla.multiply(x, weight.part), MODEL)
+    if isinstance(weight, SomeOutputs):
+        y = jax.lax.all_gather(xla.multiply(x, weight.part), MODEL, axis=x.ndim - 1, tiled=True)
+        return y[..., : weight.outputs]
+    return xla.multiply(x, weight)
+
+
+def take_rows(weight: Weight | SomeOutputs, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
     """An embedding lookup, in float32. Ids outside the matrix are clipped."""
+    if isinstance(weight, SomeOutputs):
+        owner, row = jnp.divmod(ids.clip(0, weight.outputs - 1), weight.part.shape[0])
+        mine = (owner == jax.lax.axis_index(MODEL))[..., None]
+        return jax.lax.psum(jnp.where(mine, take_rows(weight.part, row), 0), MODEL)
     if isinstance(weight, Packed):
         outputs, inputs = weight.shape
         result = jax.ShapeDtypeStruct((*ids.shape, inputs), jnp.float32)
@@ -95,7 +109,6 @@ def _native_linear(
 
 def unpack(weight: Weight, stride: int = 1) -> Float[Array, "..."]:
     """A vector, or every `stride`-th row of a matrix in any format, as a new float32 array."""
-    shape = weight.values.shape if isinstance(weight, Quantized) else weight.shape
-    if len(shape) == 1:
+    if len(weight.shape) == 1:
         return jnp.array(weight, jnp.float32)
-    return take_rows(weight, jnp.arange(0, shape[0], stride))
+    return take_rows(weight, jnp.arange(0, weight.shape[0], stride))

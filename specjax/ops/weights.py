@@ -24,6 +24,10 @@ class Quantized:
     values: Array
     scales: Array
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -34,6 +38,23 @@ class Packed:
     scales: Array | None
     shape: tuple[int, int] = field(metadata={"static": True})
     isa: str = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SomeInputs:
+    """Inside `jax.shard_map`: this device's columns of a matrix. The products are summed."""
+
+    part: Array | Quantized
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SomeOutputs:
+    """Or its rows, which together may be more than the matrix has. The products are gathered."""
+
+    part: Array | Quantized
+    outputs: int = field(metadata={"static": True})
 
 
 Weight = Array | Quantized | Packed
@@ -68,7 +89,7 @@ def prepare(
         return _pack(blocks, backend, int8, arena or Arena(0))
     matrix = np.concatenate(blocks)
     if int8:
-        return _quantize(matrix)
+        return quantize(matrix)
     return jnp.asarray(matrix.astype(held_as(matrix.dtype, backend), copy=False))
 
 
@@ -79,7 +100,7 @@ def held_as(dtype: DTypeLike, backend: str) -> np.dtype:
 
 
 @jax.jit
-def _quantize(matrix: Array) -> Quantized:
+def quantize(matrix: Array) -> Quantized:
     wide = matrix.astype(jnp.float32)
     # A NaN must spoil its scale, and not every backend's maximum passes one on.
     scales = jnp.where(jnp.isnan(wide), jnp.inf, jnp.abs(wide)).max(-1, keepdims=True) / 127

@@ -14,8 +14,7 @@ def multiply(
     """x @ weight.T, summed in float32."""
     rows = x.reshape(-1, x.shape[-1])
     if isinstance(weight, Quantized):
-        y = lax.platform_dependent(rows, weight.values, cpu=_integer_dot, default=_mixed_dot)
-        y *= weight.scales[None]
+        y = _integer_dot(rows, weight.values) * weight.scales[None]
     elif len(rows) == 1 and weight.dtype != jnp.float32:
         y = lax.platform_dependent(rows.astype(weight.dtype), weight, cpu=_padded_dot, default=_dot)
     else:
@@ -44,12 +43,9 @@ def _padded_dot(row: Array, matrix: Array) -> Array:
     return _dot(jnp.pad(row, ((0, 1), (0, 0))), matrix)[:1]
 
 
-def _mixed_dot(rows: Array, matrix: Array) -> Array:
-    return _dot(rows.astype(jnp.bfloat16), matrix)
-
-
 def _integer_dot(rows: Array, matrix: Array) -> Array:
-    """Only int8 by int8 is fast. Two such rows hold a row to 15 bits, which its outliers need."""
+    """int8 by int8, so that no compiler widens the matrix. Two such rows hold a row to 15 bits,
+    which its outliers need."""
     scales = jnp.where(jnp.isnan(rows), jnp.inf, jnp.abs(rows)).max(-1, keepdims=True) / 127
     scaled = rows / jnp.where(scales > 0, scales, 1)
     coarse = jnp.round(scaled)

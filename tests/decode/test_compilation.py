@@ -10,15 +10,15 @@ from specjax import Options, verify
 from specjax.decode import pace
 from specjax.decode.loop import advance
 from tests.support.costs import costs
-from tests.support.rollout import repeated
+from tests.support.rollout import repeated, with_context
 
 BLOCK = verify.verifier("block")
 
 
-def shapes_of_state(target, draft, options, rows=3):
+def shapes_of_state(target, draft, options, rows=3, capacity=700):
     def start():
         prompts = repeated([1, 2, 3], rows)
-        return specjax.init(jax.random.key(0), target, draft, *prompts, options, capacity=448)
+        return specjax.init(jax.random.key(0), target, draft, *prompts, options, capacity=capacity)
 
     return jax.eval_shape(start)
 
@@ -55,6 +55,7 @@ def test_many_prompts_of_many_lengths_share_their_programs(tiny, compilations):
 )
 def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
     target, draft = (tiny(name, backend, dtype=dtype) for name in ("llama", "near"))
+    target, draft = (with_context(model, 1024) for model in (target, draft))
     draft, options = specjax.draft.drafter(draft, target), Options().for_rows(rows)
     state = shapes_of_state(target, draft, options, rows)
     if program is advance:  # under "auto"
@@ -68,13 +69,3 @@ def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
     caches = {leaf.size for leaf in jax.tree.leaves(state.cache)}
     assert copied
     assert not caches.intersection(copied)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_round_exports_for_accelerators(tiny, platform):
-    target, options = tiny("gemma", "jax", dtype="bfloat16"), Options().for_rows(3)
-    draft = specjax.draft.drafter([tiny("gpt2", "jax", quantize="int8"), "lookup"], target)
-    arguments = target, draft, BLOCK, options, shapes_of_state(target, draft, options)
-    exported = jax.export.export(jax.jit(specjax.step), platforms=[platform])(*arguments)
-    assert exported.platforms == (platform,)
-    assert "specjax_linear" not in exported.mlir_module()

@@ -16,6 +16,7 @@ import specjax
 from specjax.distill import loop
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.folder import open_folder
+from specjax.hosts import Hosts
 from tests.support.training import train, weights
 
 MOMENTS = [
@@ -117,7 +118,10 @@ def test_a_write_that_fails_leaves_the_last_checkpoint(
 
 
 def test_two_runs_cannot_share_a_folder(folders, tmp_path):
-    with open_folder(tmp_path, 0.0), pytest.raises(specjax.StorageError, match="Another run"):
+    with (
+        open_folder(tmp_path, 0.0, Hosts()),
+        pytest.raises(specjax.StorageError, match="Another run"),
+    ):
         resume(folders, tmp_path)
 
 

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from specjax import ops
+from specjax.ops.caches import _write_masked, _write_scattered
 
 HEADS, KV_HEADS = 6, 2
 
@@ -57,3 +61,57 @@ def test_what_was_rolled_back_leaves_no_trace(any_backend, stale):
     first, cache = attend(any_backend, spoilt, positions)
     second, _ = attend(any_backend, qkv[:, 2:3], [[2]], cache)
     np.testing.assert_allclose(np.concatenate([first[:, :2], second], 1), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("last", [511, 512, 1024, 1499])
+def test_a_long_cache_is_read_as_far_as_it_is_live(last):
+    qkv, positions = projections(1, last + 1), np.arange(last + 1)[None]
+    whole = ops.Segments(jnp.zeros_like(positions), KV_HEADS, 10, "float32")
+    found, cache = attend("jax", qkv, positions, capacity=1500)
+    np.testing.assert_allclose(found, attend("jax", qkv, positions, whole)[0], atol=1e-5)
+    # Only a position that is never read can hold a NaN value and do no harm.
+    spoilt = replace(cache, values=cache.values.at[:, :, 512:].set(np.nan))
+    early, _ = attend("jax", qkv[:, :2], [[0, ops.PADDING]], spoilt)
+    assert jnp.isfinite(early).all()
+
+
+def test_a_tpus_write_is_the_same():
+    new = projections(2, 3)[..., :8].reshape(2, 2, 3, 4).copy()
+    new[0, 1, 1, 2] = np.nan
+    arguments = jnp.ones((2, 2, 9, 4)), new, jnp.array([[3, 4, ops.PADDING], [9, 0, 1]])
+    np.testing.assert_array_equal(_write_masked(*arguments), _write_scattered(*arguments))
+
+
+def ragged(backend, **heads):
+    """A prompt, and then a round over a rollback, with a short row and an idle one."""
+    qkv, none = projections(3, 140, size=128), ops.PADDING
+    positions = np.where(np.arange(140) < [[140], [1], [7]], np.arange(140), none)
+    _, cache = attend(backend, qkv, positions, dtype="bfloat16", **heads)
+    positions = np.array([[126, 127, 128], [none, 1, none], [none] * 3])
+    return attend(backend, qkv[:, 9:12], positions, cache, **heads)[0][positions < none]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("heads", [{}, {"window": 5, "cap": 2.0}])
+def test_the_arguments_for_the_tpu_kernel_are_right_by_its_reference(monkeypatch, heads):
+    from jax.experimental.pallas.ops.tpu import ragged_paged_attention as kernel
+
+    def reference(*arrays, num_kv_pages_per_block, num_queries_per_block, **options):
+        kernel.dynamic_validate_inputs(*arrays, num_kv_pages_per_block=num_kv_pages_per_block)
+        mixed = kernel.ref_ragged_paged_attention(*arrays, **options)
+        return jnp.full(arrays[0].shape, jnp.nan).at[: len(mixed)].set(mixed)
+
+    if jax.default_backend() != "tpu":
+        monkeypatch.setattr(kernel, "ragged_paged_attention", reference)
+    np.testing.assert_allclose(ragged("pallas", **heads), ragged("jax", **heads), atol=4e-2)
+
+
+@pytest.mark.real
+def test_the_arguments_for_cudnn_are_right_by_xlas_reading_of_them(monkeypatch):
+    if jax.default_backend() != "gpu":
+        fused = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, fused.__name__, lambda *a, **k: fused(*a, **k | {"implementation": "xla"})
+        )
+    heads = {"window": 50, "capacity": 512}
+    np.testing.assert_allclose(ragged("cudnn", **heads), ragged("jax", **heads), atol=4e-2)

@@ -1,5 +1,7 @@
 """Decoding through the public `init` and `step`, as a user's own program would."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
@@ -18,6 +20,11 @@ def rollout(key, target, draft, verifier, options, tokens, lengths, capacity):
 
 def repeated(prompt, rows):
     return jnp.tile(jnp.array(prompt), (rows, 1)), jnp.full(rows, len(prompt))
+
+
+def with_context(model, length):
+    config = replace(model.config, context_length=length)
+    return replace(model, description=replace(model.description, config=config))
 
 
 def logits_of(model, tokens):

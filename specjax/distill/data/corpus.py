@@ -11,6 +11,7 @@ import numpy as np
 from specjax.distill.data import prompts, responses
 from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard, read_shard, write_shard
 from specjax.distill.settings import Settings
+from specjax.hosts import Hosts
 from specjax.models import Pretrained
 
 
@@ -28,6 +29,7 @@ class Corpus:
     ) -> None:
         """Once the folder holds `limit` bytes, shards keep only their text."""
         self.target, self.settings, self.limit, self._given = target, settings, limit, given
+        self.hosts = Hosts.of(target.mesh)
         sizes = "sequence_length", "max_new_tokens", "held_out", "shard_size", "top"
         identity = [FORMAT_VERSION, target_digest, given and given.digest, settings.data == "text"]
         identity += [float(settings.temperature), *(getattr(settings, name) for name in sizes)]
@@ -89,15 +91,28 @@ class Corpus:
         top = self.settings.top
         return responses.respond(self.target, asked, self.settings, seed=seed, top_logprobs=top)
 
+    def _stored(self, path: Path) -> bool:
+        """Hosts may have a cache each, and a shard counts only if all have the same one."""
+
+        def contents() -> tuple[bool, bytes]:
+            samples = read_shard(path).samples
+            text = hashlib.sha256(b"".join(sample.tokens.tobytes() for sample in samples))
+            return samples[0].scores is None, text.digest()
+
+        everywhere = all(self.hosts.each(path.exists))
+        return everywhere and (not self.hosts.several or len(set(self.hosts.each(contents))) == 1)
+
     def _cached(self, name: str, make: Callable[[], list[Sample]]) -> Shard:
         path, start = self.folder / f"{name}.safetensors", perf_counter()
-        shard = read_shard(path) if (stored := path.exists()) else Shard(make(), 0.0)
+        stored = self._stored(path)
+        shard = read_shard(path) if stored else Shard(make(), 0.0)
         if stored and shard.samples[0].scores is not None:
             return shard
         used = sum(f.stat().st_size for f in self.folder.glob("*.safetensors") if f != path)
-        fits = used + self.size(shard) <= self.limit
+        fits = self.hosts.first(lambda: used + self.size(shard) <= self.limit)
         if stored and not fits:
             return shard
         samples = [self.scored(s) if fits else s._replace(scores=None) for s in shard.samples]
-        write_shard(path, Shard(samples, shard.seconds or perf_counter() - start))
+        seconds = self.hosts.first(lambda: shard.seconds or perf_counter() - start)
+        self.hosts.each(write_shard, path, Shard(samples, seconds))
         return read_shard(path)

@@ -33,7 +33,7 @@ class Feed:
         self._settings = corpus.settings
         position.uses += [0] * (shards - len(position.uses))
         # Only the draft of that time could write its responses again, so without them, move on.
-        begun = position.shard is not None or self._own_path().exists()
+        begun = position.shard is not None or corpus.hosts.first(self._own_path().exists)
         self._rows = self._arrange() if begun else []
 
     def next(self, draft: Callable[[], Model]) -> Batch:
@@ -66,7 +66,7 @@ class Feed:
                 seed=int(self._noise(purpose=0).integers(2**63)),
                 stop_tokens=self._corpus.target.stop_tokens,
             )
-            write_shard(self._own_path(), Shard(samples, 0.0))
+            self._corpus.hosts.first(write_shard, self._own_path(), Shard(samples, 0.0))
         else:
             uses = np.array(position.uses)
             position.shard = int(self._noise(purpose=0).choice(np.flatnonzero(uses == uses.min())))
@@ -74,8 +74,10 @@ class Feed:
         self._rows = self._arrange()
 
     def _arrange(self) -> list[list[Sample]]:
-        number = self.position.shard
-        shard = read_shard(self._own_path()) if number is None else self._corpus.shard(number)
+        if (number := self.position.shard) is None:
+            shard = self._corpus.hosts.first(read_shard, self._own_path())
+        else:
+            shard = self._corpus.shard(number)
         order = self._noise(purpose=1).permutation(len(shard.samples))
         return arrange((shard.samples[i] for i in order), self._settings.sequence_length)
 

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Bool, Float, Int
 
 from specjax.distill.data.shard import Sample
+from specjax.mesh import AXES, put, ways
 
 
 class Batch(NamedTuple):
@@ -18,6 +21,17 @@ class Batch(NamedTuple):
     response: Bool[Any, "*rows length"]
     top_tokens: Int[Any, "*rows length top"]
     top_logprobs: Float[Any, "*rows length top"]
+
+
+def deal(mesh: Mesh | None, batch: Batch) -> Batch:
+    """Gives each device its rows. Empty ones, which count for nothing, make up the number."""
+    if mesh is None:
+        return batch
+    axis = batch.tokens.ndim - 2
+    extra = -batch.tokens.shape[axis] % ways(mesh, "rows")
+    padded = (np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]) for x in batch)
+    rows = PartitionSpec(*[None] * axis, AXES["rows"])
+    return put(mesh, Batch(*padded), jax.tree.map(lambda _: rows, batch))
 
 
 def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:

@@ -1,0 +1,89 @@
+"""Whole completions, plain and at set rates of acceptance, against what the hardware allows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from accelerator.limits import peak_bytes
+from accelerator.stages import CAPACITY, CONTEXT, time_stages
+from specjax.generation.completion import total
+from specjax.mesh import bytes_each, put
+from specjax.sampling import Purpose
+
+RATES = 0.5, 0.7, 0.9
+
+_BLOCK = specjax.verify.verifier("block")
+_NEW = CAPACITY - CONTEXT
+
+
+class Synthetic(NamedTuple):
+    """Does `block`'s work, and then keeps each draft with a set chance. The text is nonsense."""
+
+    rate: float
+
+    exact = False
+    draw = _BLOCK.draw
+
+    def __call__(self, keys, evidence):
+        noise = jax.random.uniform(keys.key(Purpose.VERIFY, 1), evidence.draft_tokens.shape)
+        kept = jnp.cumprod(noise < self.rate).sum(dtype=jnp.int32)
+        return _BLOCK(keys, evidence)._replace(num_accepted=kept)
+
+
+def measure(target, draft, batch: int, ks: list[int], bandwidth: float) -> dict:
+    """Speeds are of one row. The synthetic runs use the middle one of `ks`."""
+    drafter, k = put(target.mesh, specjax.draft.drafter(draft, target)), ks[len(ks) // 2]
+    stages, compiling = time_stages(target, drafter, batch, ks)
+    rounds = {row["k"]: row["draft"] + row["verify"] + row["sampling"] for row in stages}
+    plain = complete(target, batch)
+    runs = [
+        complete(target, batch, draft=drafter, num_draft=k, verifier=Synthetic(r)) for r in RATES
+    ]
+    cost = max(0, rounds[k] / rounds[0] - 1) / k
+    synthetic = [
+        {
+            "acceptance": rate,
+            "k": k,
+            "tokens_per_second": run.tokens_per_second,
+            "tokens_per_round": run.tokens_per_round,
+            "speedup": run.tokens_per_second / plain.tokens_per_second,
+            "predicted": specjax.theory.speedup(rate, k, cost),
+        }
+        for rate, run in zip(RATES, runs, strict=True)
+    ]
+    return {
+        "batch": batch,
+        "plain_tokens_per_second": plain.tokens_per_second,
+        "share_of_roofline": plain.tokens_per_second * _traffic(target, batch) / bandwidth,
+        "stage_seconds": stages,
+        "peak_bytes": peak_bytes(),
+        "synthetic": synthetic,
+        "compile_seconds": {
+            "plain": plain.compile_seconds,
+            "speculative": runs[0].compile_seconds,
+            "stages": compiling,
+        },
+    }
+
+
+def complete(target, batch: int, **options) -> specjax.Stats:
+    """Several completions for each slot when there are few, since each has its own luck."""
+    count = max(batch, 6) if "draft" in options else batch
+    prompts = np.random.default_rng(0).integers(target.vocab_size, size=(count, CONTEXT))
+    options |= {"temperature": 1.0, "seed": 0, "stop_tokens": [], "batch_size": batch}
+    warm = specjax.generate_batch(target, prompts[:batch], max_new_tokens=2, **options)
+    outs = specjax.generate_batch(target, prompts, max_new_tokens=_NEW, **options)
+    stats = vars(total(out.stats for out in outs[: count - count % batch]))
+    return specjax.Stats(**stats | {"compile_seconds": warm[0].stats.compile_seconds})
+
+
+def _traffic(target, batch: int) -> float:
+    """The bytes that a device must read for one token: its weights, and the live cache."""
+    looked_up = {"positions.weight", "embedding.weight"} - {target.config.head_name}
+    read = [weight for name, weight in target.tensors().items() if name not in looked_up]
+    weights = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(read))
+    cache = jax.eval_shape(lambda: target.init_cache(batch, CONTEXT + _NEW // 2))
+    return weights + bytes_each(target.mesh, cache)

@@ -1,0 +1,67 @@
+"""The results as text and as a plot."""
+
+from pathlib import Path
+
+from specjax.measure.figures import panels
+
+_STAGES = "draft", "verify", "sampling"
+
+
+def decoding(run: dict) -> str:
+    lines = [
+        f"Batch {run['batch']}: plain decoding makes {run['plain_tokens_per_second']:.1f} tokens/s "
+        f"a row, {run['share_of_roofline']:.0%} of the memory roofline."
+    ]
+    for row in run["stage_seconds"]:
+        times = ", ".join(f"{name} {1e3 * row[name]:.2f}" for name in _STAGES)
+        lines += [f"  k = {row['k']}: {times} ms"]
+    for row in run["synthetic"]:
+        lines += [
+            f"  Synthetic acceptance {row['acceptance']}, k = {row['k']}: {row['speedup']:.2f} "
+            f"times plain; theory {row['predicted']:.2f}"
+        ]
+    compiling = ", ".join(f"{name} {s:.0f} s" for name, s in run["compile_seconds"].items())
+    return "\n".join([*lines, f"  Compiling: {compiling}"])
+
+
+def training(run: dict) -> str:
+    return (
+        f"Training the draft: {run['tokens_per_second']:,.0f} tokens/s, at "
+        f"{run['flop_utilisation']:.0%} of the peak FLOPs."
+    )
+
+
+def peer(run: dict) -> str:
+    if "skipped" in run:
+        return f"transformers was skipped: {run['skipped']}."
+    return f"transformers, plain, on {run['device']}: {run['tokens_per_second']:.1f} tokens/s."
+
+
+def real(run: dict) -> str:
+    return f"On real prompts, greedy: {run['speedup']:.2f} times plain."
+
+
+def plot(path: Path, pairs: list[dict]) -> None:
+    with panels(path, len(pairs), 2, width=5.5) as every:
+        for pair, stages, speed in zip(pairs, every[::2], every[1::2], strict=True):
+            for run in pair["decoding"]:
+                _draw(stages, speed, run)
+            stages.set(title=pair["target"], ylabel="milliseconds a round")
+            stages.tick_params(axis="x", labelsize=7)
+            speed.set(xlabel="acceptance (synthetic)", ylabel="speed over plain decoding")
+            speed.set_title("Points: measured. Lines: theory, from the stages' times.", size=10)
+            if pair["decoding"]:
+                stages.legend(stages.containers[: len(_STAGES)], _STAGES), speed.legend()
+
+
+def _draw(stages, speed, run: dict) -> None:
+    rows, synthetic = run["stage_seconds"], run["synthetic"]
+    names = [f"k = {row['k']}\nbatch {run['batch']}" for row in rows]
+    for i, stage in enumerate(_STAGES):
+        below = [1e3 * sum(row[name] for name in _STAGES[:i]) for row in rows]
+        stages.bar(names, [1e3 * row[stage] for row in rows], bottom=below, color=f"C{i}")
+    rates, measured, predicted = (
+        [row[key] for row in synthetic] for key in ("acceptance", "speedup", "predicted")
+    )
+    (line,) = speed.plot(rates, predicted, label=f"batch {run['batch']}")
+    speed.plot(rates, measured, "o", color=line.get_color())

@@ -1,0 +1,72 @@
+"""Random weights in the shapes of real models."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from specjax import ops
+from specjax.mesh import shardings
+from specjax.models import Pretrained
+from specjax.models.families import FAMILIES, Fields
+from specjax.models.loading import Storage
+from specjax.models.model import Description
+from specjax.ops.weights import quantize
+
+_KEYS = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
+)
+_SHAPES = {
+    "Llama-3.1-70B": ("llama", 128256, 8192, 28672, 80, 64, 8, 128, False),
+    "Llama-3.1-8B": ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
+    "Llama-3.2-1B": ("llama", 128256, 2048, 8192, 16, 32, 8, 64, True),
+    "Qwen3-8B": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, False),
+    "Qwen3-0.6B": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
+    "tiny target": ("llama", 1024, 256, 768, 3, 8, 2, 32, False),
+    "tiny draft": ("llama", 1024, 64, 192, 1, 4, 2, 16, True),
+}
+PAIRS = {
+    "llama": ("Llama-3.1-8B", "Llama-3.2-1B"),
+    "qwen": ("Qwen3-8B", "Qwen3-0.6B"),
+    "llama-70b": ("Llama-3.1-70B", "Llama-3.2-1B"),
+    "tiny": ("tiny target", "tiny draft"),
+}
+
+
+def fields(name: str) -> dict:
+    """As config.json has them."""
+    return dict(zip(_KEYS, _SHAPES[name], strict=True)) | {"max_position_embeddings": 32768}
+
+
+def random_model(name: str, storage: Storage) -> Pretrained:
+    """Made on the devices, each shard where it belongs."""
+    values, layout = fields(name), storage.layout
+    family = FAMILIES[values["model_type"]]
+    config = family.config(Fields(values, name))
+    description = Description(name, config, None, (), ())
+    if layout:
+        layout.check(config, name)
+    parts = {n: list(source.parts.values()) for n, source in family.sources(config).items()}
+    parts |= {} if config.tied else {"head.weight": parts["embedding.weight"]}
+    weights = {}
+    for seed, (tensor, shapes) in enumerate(parts.items()):
+        rows = sum(shape[0] for shape in shapes)
+        shape = len(layout.order(config, tensor, rows)) if layout else rows, *shapes[0][1:]
+        how = shape, storage.dtype, bool(storage.quantize)
+        specs = layout and layout.specs(tensor, _random.eval_shape(0, *how, None))
+        places = layout and shardings(layout.mesh, specs)
+        weights[tensor] = _random(seed, *how, places)
+    model = Pretrained.build(description, weights, "jax", storage.dtype, storage.quantize)
+    attention = storage.fused_attention(description, storage.dtype)
+    return replace(model, layout=layout, attention=attention)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _random(seed, shape, dtype, int8, places) -> ops.Weight:
+    weight = jnp.ones(shape, jnp.float32)
+    if len(shape) == 2:
+        weight = jax.random.uniform(jax.random.key(seed), shape, dtype, -0.03, 0.03)
+        weight = quantize(weight) if int8 else weight
+    return jax.lax.with_sharding_constraint(weight, places) if places else weight

@@ -1,0 +1,56 @@
+"""The train step's speed, on random rows, with the trainer's default settings."""
+
+from time import perf_counter
+
+import jax
+import numpy as np
+
+from accelerator.limits import fastest
+from specjax.distill import Settings, step
+from specjax.distill.data.packing import Batch, deal
+from specjax.distill.student import Student, master_weights, off_mesh
+from specjax.mesh import put, state_specs
+
+
+def measure(draft, mesh, flops: float) -> dict:
+    """Utilisation counts 6 operations a weight, and attention's, but nothing computed twice."""
+    settings, config, devices = Settings(), draft.config, mesh.size if mesh else 1
+    rows, length = settings.batch_size * devices, settings.sequence_length
+    how = settings.loss, 1.0, settings.compute_dtype, settings.remat
+    objective = step.Objective(config, *how, mesh)
+    student = Student(master_weights(off_mesh(draft), config.vocab_size), None)
+    weights = sum(
+        w.size for n, w in student.weights.items() if "layers" in n or n == config.head_name
+    )
+    state = step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh)
+    del student
+    batch = deal(mesh, _random_rows((1, rows, length), settings.top_logprobs, config.vocab_size))
+    batch = batch if mesh else jax.device_put(batch)
+
+    def update():
+        nonlocal state
+        state, sums, _ = step.train_step(objective, state, batch, np.float32(1e-5))
+        return state, sums
+
+    start = perf_counter()
+    jax.block_until_ready(update())
+    first, seconds = perf_counter() - start, fastest(update, turns=3)
+    each = 6 * weights + 6 * config.layers * config.heads * config.head_size * length
+    return {
+        "rows": rows,
+        "tokens_per_second": rows * length / seconds,
+        "flop_utilisation": each * rows * length / seconds / (flops * devices),
+        "compile_seconds": max(0, first - seconds),
+    }
+
+
+def _random_rows(shape: tuple[int, ...], top: int, vocab: int) -> Batch:
+    tokens = np.random.default_rng(0).integers(vocab, size=shape, dtype=np.int32)
+    return Batch(
+        tokens=tokens,
+        positions=np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape),
+        segments=np.zeros(shape, np.int32),
+        response=np.ones(shape, bool),
+        top_tokens=(tokens[..., None] + np.arange(top, dtype=np.int32)) % vocab,
+        top_logprobs=np.full((*shape, top), -np.log(2 * top), np.float32),
+    )

@@ -1,0 +1,77 @@
+"""The flags that join a command to its copies on other hosts."""
+
+import contextlib
+import functools
+import io
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, NoReturn
+
+import jax
+from typer import Option
+
+from specjax.cli.output import note
+from specjax.errors import OptionError, SpecjaxError
+
+_flag = functools.partial(Option, rich_help_panel="Several hosts")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    coordinator: Annotated[
+        str | None,
+        _flag(metavar="HOST:PORT", help="The first host, or auto on Cloud TPU, Slurm or Open MPI."),
+    ] = None
+    num_hosts: Annotated[int | None, _flag(min=1, help="How many processes there are.")] = None
+    host_index: Annotated[int | None, _flag(min=0, help="This one's number, from 0.")] = None
+
+    @contextlib.contextmanager
+    def joined(self, mesh: str | None) -> Iterator[str | None]:
+        """Gives the mesh, which by default splits the batch. Only the first host prints results."""
+        if self.coordinator is None:
+            if (self.num_hosts, self.host_index) != (None, None):
+                raise OptionError("--num-hosts and --host-index need --coordinator.")
+            yield mesh
+            return
+        self._connect()
+        try:
+            with contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout):
+                yield mesh or f"data={jax.device_count()}"
+        except SpecjaxError as error:
+            _leave(str(error))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
+                raise
+            _leave(f"Another host is gone ({error!s:.200}). Start all of them again.")
+
+    def _connect(self) -> None:
+        address = None if self.coordinator == "auto" else self.coordinator
+        if address is not None:
+            if not address.rpartition(":")[0] or not address.rpartition(":")[2].isdecimal():
+                raise OptionError(f"--coordinator takes HOST:PORT or auto, not {address!r}.")
+            if self.host_index is None or self.host_index >= (self.num_hosts or 0):
+                raise OptionError("--coordinator needs --num-hosts, and a --host-index below it.")
+        local = address if str(address).startswith(("127.", "localhost:")) else None
+        # It would swallow SIGTERM. And with a cache that only one host writes, GPUs that share
+        # out the tuning of a program would wait for that host, which has it already.
+        jax.config.update("jax_enable_preemption_service", False)
+        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+            jax.config.update("jax_enable_compilation_cache", False)
+        try:
+            jax.distributed.initialize(
+                address, self.num_hosts, self.host_index, coordinator_bind_address=local
+            )
+        except (ValueError, RuntimeError) as error:
+            raise OptionError(f"Cannot join the other hosts: {error}") from error
+        counts = jax.process_index(), jax.local_device_count(), jax.device_count()
+        note("Host {} has {} of the {} devices.".format(*counts))
+
+
+def _leave(message: str) -> NoReturn:
+    """An orderly exit would wait for the other hosts, which may be waiting for this one."""
+    note(f"Error: {message}")
+    time.sleep(1)  # for them to show the same error, if they have it
+    os._exit(1)

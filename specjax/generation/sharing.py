@@ -1,0 +1,39 @@
+"""One job for several hosts, which must all decode the same rows."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import jax
+
+from specjax.generation.request import Request
+from specjax.hosts import Hosts
+
+
+def pooled(hosts: Hosts, prepare: Callable[[], list[Request]]) -> tuple[list[Request], list[int]]:
+    """Every host's requests, and where this host's own are among them.
+
+    A host gets what it would get alone. What several ask for alike is decoded once.
+    """
+    lists = hosts.each(prepare)
+    if not hosts.several:
+        return lists[0], list(range(len(lists[0])))
+    names = [[(i, _digest(r, keyed=True)) for i, r in enumerate(requests)] for requests in lists]
+    pool = {n: r for ns, rs in zip(names, lists, strict=True) for n, r in zip(ns, rs, strict=True)}
+    places = {name: place for place, name in enumerate(pool)}
+    return list(pool.values()), [places[name] for name in names[hosts.index]]
+
+
+def agreed(hosts: Hosts, requests: Sequence[Request]) -> Sequence[Request]:
+    """The same requests from all, with the first host's noise where there was no seed."""
+    if not hosts.several:
+        return requests
+    hosts.require_alike("prompts or options", lambda: [_digest(r, keyed=False) for r in requests])
+    keys = hosts.first(lambda: [request.key for request in requests])
+    return [request._replace(key=key) for request, key in zip(requests, keys, strict=True)]
+
+
+def _digest(request: Request, keyed: bool) -> bytes:
+    noise = [request.key] if keyed and request.options.temperature else []
+    arrays, shapes = jax.tree.flatten([request.tokens, request.options, noise])
+    described = repr(([x.tolist() for x in arrays], shapes, sorted(request.stop)))
+    return hashlib.sha256(described.encode()).digest()

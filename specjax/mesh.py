@@ -1,0 +1,151 @@
+"""Where arrays live: one table from logical axes to the axes of a mesh."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from specjax.errors import OptionError
+
+DATA, MODEL = "data", "model"
+
+AXES: dict[str | None, tuple[str, ...]] = {
+    "batch": (DATA,),
+    "heads": (MODEL,),
+    "mlp": (MODEL,),
+    "vocab": (MODEL,),
+    # Training gives each device rows of its own, and a share of the weights and Adam's moments.
+    "rows": (DATA, MODEL),
+    "state": (DATA, MODEL),
+    None: (),
+}
+
+MeshLike = Mesh | Mapping[str, int] | str | None
+
+
+def make_mesh(given: MeshLike) -> Mesh | None:
+    """A mesh with both axes, from a `Mesh`, a dict of sizes, or text such as "data=2,model=4"."""
+    if given is None:
+        return None
+    sizes = _sizes(given)
+    shape = sizes.get(DATA, 1), sizes.get(MODEL, 1)
+    if isinstance(given, Mesh):
+        order = np.argsort([name == MODEL for name in given.axis_names])
+        return Mesh(given.devices.transpose(order).reshape(shape), (DATA, MODEL))
+    devices, size = jax.devices(), math.prod(shape)
+    if size > len(devices) or (size < len(devices) and jax.process_count() > 1):
+        raise OptionError(
+            f"The mesh {given} has {size} devices, but JAX has {len(devices)}. On several hosts it "
+            "must use all. To simulate devices on a CPU, set JAX_NUM_CPU_DEVICES."
+        )
+    if size < len(devices):
+        return Mesh(np.reshape(devices[:size], shape), (DATA, MODEL))
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, (DATA, MODEL))
+
+
+def _sizes(given: Any) -> dict[str, int]:
+    with contextlib.suppress(ValueError, TypeError):
+        pairs = list(given.items()) if isinstance(given, Mapping) else None
+        pairs = list(given.shape.items()) if isinstance(given, Mesh) else pairs
+        if isinstance(given, str):
+            parts = (part.split("=") for part in given.split(","))
+            pairs = [(name.strip(), int(size)) for name, size in parts]
+        sound = all(
+            n in (DATA, MODEL) and type(size) is int and size > 0 for n, size in pairs or ()
+        )
+        if pairs and sound and len(sizes := dict(pairs)) == len(pairs):
+            return sizes
+    raise OptionError(
+        f'A mesh has a size for the axes "data" and "model", as in data=2,model=4, not {given!r}.'
+    )
+
+
+def mesh_of(model: object) -> Mesh | None:
+    return getattr(model, "mesh", None)
+
+
+def ways(mesh: Mesh | None, axis: str | None) -> int:
+    """Into how many parts a logical axis is cut."""
+    return 1 if mesh is None else math.prod(mesh.shape[name] for name in AXES[axis])
+
+
+def spec(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> PartitionSpec:
+    """An axis that does not divide, such as a batch of one, stays whole on every device."""
+    cuts = zip(axes, shape, strict=False)
+    return PartitionSpec(*(AXES[a] or None if n % ways(mesh, a) == 0 else None for a, n in cuts))
+
+
+def row_specs(mesh: Mesh, tree: Any) -> Any:
+    """For arrays that lead with the batch. A cache names its own `logical_axes`."""
+
+    def specs(node: Any) -> Any:
+        axes = getattr(node, "logical_axes", ["batch"])
+        return jax.tree.map(lambda x: spec(mesh, axes, x.shape), node)
+
+    return jax.tree.map(specs, tree, is_leaf=lambda node: hasattr(node, "logical_axes"))
+
+
+def state_specs(mesh: Mesh, tree: Any) -> Any:
+    """Each array is cut along its first axis that divides."""
+
+    def specs(x: Any) -> PartitionSpec:
+        first = next((i for i, n in enumerate(x.shape) if n % ways(mesh, "state") == 0), 0)
+        return spec(mesh, [*[None] * first, "state"], x.shape)
+
+    return jax.tree.map(specs, tree)
+
+
+def shardings(mesh: Mesh, specs: Any) -> Any:
+    return jax.tree.map(lambda one: NamedSharding(mesh, one), specs)
+
+
+def by_rows(mesh: Mesh | None, tree: Any) -> Any:
+    """Inside `jax.jit`: keeps each row of a batch on its own devices."""
+    if mesh is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, shardings(mesh, row_specs(mesh, tree)))
+
+
+def bytes_each(mesh: Mesh | None, tree: Any) -> int:
+    """What a device holds of arrays that lie by rows."""
+    leaves = jax.tree.leaves(tree)
+    if mesh is None:
+        return sum(x.size * x.dtype.itemsize for x in leaves)
+    cuts = zip(leaves, jax.tree.leaves(shardings(mesh, row_specs(mesh, tree))), strict=True)
+    return sum(math.prod(cut.shard_shape(x.shape)) * x.dtype.itemsize for x, cut in cuts)
+
+
+def put(mesh: Mesh | None, tree: Any, specs: Any = None) -> Any:
+    """Places what every host holds alike: whole on each device, unless `specs` say otherwise.
+
+    A host sends only its own devices' parts. An array that is on the mesh already stays as it is.
+    """
+    if mesh is None:
+        return tree
+
+    def place(x: Any, sharding: NamedSharding) -> jax.Array:
+        if isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == mesh:
+            return x
+        if sharding.is_fully_addressable:
+            return jax.device_put(x, sharding)
+        array = np.asarray(x, jax.dtypes.result_type(x))
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    whole = jax.tree.map(lambda _: PartitionSpec(), tree)
+    return jax.tree.map(place, tree, shardings(mesh, whole if specs is None else specs))
+
+
+def fetch(tree: Any) -> Any:
+    """NumPy copies. Every host must call it, if an array lies on several."""
+
+    def copy(x: Any) -> np.ndarray:
+        local = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+        return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
+
+    return jax.tree.map(copy, tree)

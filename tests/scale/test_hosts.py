@@ -1,0 +1,108 @@
+"""Two real processes on loopback, with two simulated devices each."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+import specjax
+from specjax.text.chat import as_chat
+from tests.support.training import PROMPTS
+
+pytestmark = pytest.mark.real
+
+MESH = "--mesh", "data=2,model=2"
+OWN_PROMPTS = """
+import json, sys, jax, specjax
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+target = specjax.load(sys.argv[3], mesh="model=4")
+prompts = ["Both", *["Own", "More"][: 1 + jax.process_index()], f"Host {jax.process_index()}"]
+print(json.dumps([out.tokens for out in specjax.generate_batch(target, prompts, max_new_tokens=9)]))
+try:
+    specjax.generate_batch(target, ["Fine", "" if jax.process_index() else "Fine"])
+except specjax.PromptError as error:
+    print(error)
+"""
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    """Starts both. Each has a cache of its own, as on separate machines."""
+
+    def start(arguments):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return [launch(arguments(address, index), index) for index in range(2)]
+
+    def launch(arguments, index):
+        own = {"JAX_NUM_CPU_DEVICES": "2", "XDG_CACHE_HOME": str(tmp_path / f"cache{index}")}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [sys.executable, *map(str, arguments)]
+        process = stack.enter_context(subprocess.Popen(command, env=os.environ | own, **pipes))
+        stack.callback(process.kill)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def command(*flags):
+    joining = "--num-hosts", 2, "--coordinator"
+    return lambda address, i: ["-m", "specjax", *flags, *joining, address, "--host-index", i]
+
+
+def finish(processes):
+    outputs = [process.communicate(timeout=400) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], [err for _, err in outputs]
+    return [[line for line in out.splitlines() if "[Gloo]" not in line] for out, _ in outputs]
+
+
+def test_they_decode_a_file_with_the_first_ones_calibration(hosts, folders, tiny, tmp_path):
+    (tmp_path / "asked.txt").write_text("\n".join(PROMPTS[:5]))
+    flags = "--target", folders["llama"], "--draft", folders["near"], *MESH, "--batch-size", 2
+    flags += "--prompts", tmp_path / "asked.txt", "--out", tmp_path / "out.jsonl"
+    first, second = finish(hosts(command("generate", *flags, "--max-new-tokens", 20)))
+    assert ("Wrote 5" in first[0], second) == (True, [])
+    records = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    chats = list(map(as_chat, PROMPTS[:5]))
+    expected = specjax.generate_batch(tiny("llama", "jax"), chats, max_new_tokens=20)
+    assert [record["tokens"] for record in records] == [out.tokens for out in expected]
+    assert [path.parts[-4] for path in tmp_path.glob("*/specjax/calibration/*")] == ["cache0"]
+
+
+def test_each_gets_its_own_prompts_and_any_ones_error(hosts, folders, tiny):
+    outputs = finish(hosts(lambda address, i: ["-c", OWN_PROMPTS, address, i, folders["llama"]]))
+    asked = ["Both", "Own", "Host 0"], ["Both", "Own", "More", "Host 1"]
+    for (tokens, error), prompts in zip(outputs, asked, strict=True):
+        alone = specjax.generate_batch(tiny("llama", "jax"), prompts, max_new_tokens=9)
+        assert json.loads(tokens) == [out.tokens for out in alone]
+        assert "is empty" in error
+        assert "host 1" in error
+
+
+def test_they_train_and_resume_after_one_is_killed(hosts, folders, tmp_path):
+    (tmp_path / "asked.txt").write_text("\n".join(PROMPTS))
+    out, sizes = tmp_path / "out", "--held-out 4 --shard-size 8 --max-new-tokens 16 --epochs 99"
+    flags = "--target", folders["llama"], "--draft", folders["far"], "--out", out, *MESH
+    flags += "--prompts", tmp_path / "asked.txt", *sizes.split(), "--sequence-length", 128
+    run = command("distill", *flags, "--steps", 90, "--batch-size", 4, "--learning-rate", 2e-3)
+    first, second = hosts(run)
+    while not any(path.name.isdecimal() for path in out.glob("training/checkpoints/*")):
+        assert first.poll() is None, first.communicate()[1]
+        time.sleep(0.02)
+    second.kill()
+    first.communicate(timeout=200)
+    assert first.returncode
+
+    resumed = hosts(run)
+    assert "Resuming from step" in resumed[0].communicate(timeout=400)[1]
+    assert [process.wait(60) for process in resumed] == [0, 0]
+    metrics = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    assert [record["step"] for record in metrics if "loss" in record] == list(range(1, 91))
+    result = json.loads((out / "run.json").read_text())["result"]
+    assert result["held_out_alpha"] > result["held_out_alpha_start"] + 0.03

@@ -1,0 +1,121 @@
+"""On the 8 simulated devices that conftest.py asks for."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Options, verify
+from specjax.decode.loop import advance, refill
+from specjax.distill.student import fingerprint
+from tests.support import checkpoints
+from tests.support.rollout import logits_of, repeated
+
+MIXED = "data=2,model=4"
+SLOW = [pytest.param(mesh, marks=pytest.mark.real) for mesh in ("data=8", "model=2")]
+PROMPTS = ["Hi", "A longer one", "abcabcabc", "4", "And a fifth"]
+
+
+def bytes_on_a_device(tree):
+    return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("mesh", [MIXED, *SLOW])
+def test_greedy_tokens_are_those_of_one_device(tiny, mesh):
+    """The models have 2 key-value heads, and a vocabulary that nothing divides."""
+    expected = specjax.generate_batch(tiny("llama", "jax"), PROMPTS, max_new_tokens=30)
+    options = {"draft": [tiny("near", mesh=mesh), "lookup"], "num_draft": 3, "batch_size": 3}
+    found = specjax.generate_batch(tiny("llama", mesh=mesh), PROMPTS, max_new_tokens=30, **options)
+    assert [out.tokens for out in found] == [out.tokens for out in expected]
+    assert all(out.stats.accepted for out in found)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("held", [{}, {"backend": "jax"}, {"mesh": MIXED, "replicate": True}])
+def test_a_whole_draft_with_auto_a_stream_and_a_cache(tiny, held):
+    target, cache = tiny("llama", mesh=MIXED), specjax.PromptCache()
+    options = {"draft": tiny("near", **held), "cache": cache, "max_new_tokens": 20}
+    expected = specjax.generate(tiny("llama", "jax"), "Hello", max_new_tokens=20).tokens
+    assert specjax.generate(target, "Hello", **options).tokens == expected
+    *_, last = specjax.stream(target, "Hello", **options)
+    assert (last.completion.tokens, last.completion.stats.cached_tokens) == (expected, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "quantize"), [("gemma", "model=4", "int8"), ("gpt2", "model=2", None)]
+)
+def test_other_families_and_int8_give_the_same_logits(tiny, name, mesh, quantize):
+    whole, split = tiny(name, "jax", quantize=quantize), tiny(name, mesh=mesh, quantize=quantize)
+    tokens = [*range(0, 259, 13), 258]
+    np.testing.assert_allclose(logits_of(split, tokens), logits_of(whole, tokens), atol=5e-3)
+    assert fingerprint(split) == fingerprint(whole)
+
+
+def test_memory_on_a_device_falls_with_the_shards(tmp_path):
+    folder = checkpoints.write_llama(tmp_path)
+    models = [specjax.load(folder, mesh={"model": n}) for n in (1, 2, 4)]
+    one, two, four = (bytes_on_a_device(model) for model in models)
+    assert (two / one, four / one) == pytest.approx((0.5, 0.28), abs=0.02)
+    spread = specjax.load(folder, mesh="data=4,model=2")
+    whole, half, eighth = (bytes_on_a_device(m.init_cache(4, 64)) for m in (*models[:2], spread))
+    assert whole == 2 * half == 8 * eighth
+
+
+def moved(text):
+    """The sizes of the arrays that pass between devices."""
+    lines = re.findall(
+        r"= (.*?) (?:all-gather|all-to-all|collective-permute|all-reduce)\S*\(", text
+    )
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(lines))
+    return {math.prod(map(int, shape.split(","))) for shape in shapes}
+
+
+@pytest.mark.parametrize("replicate", [False, pytest.param(True, marks=pytest.mark.real)])
+def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, replicate):
+    target = tiny("llama", mesh=MIXED)
+    draft = specjax.draft.drafter(tiny("near", mesh=MIXED, replicate=replicate), target)
+    options, block = Options(num_draft=2).for_rows(2), verify.verifier("block")
+    start = jax.jit(specjax.init, static_argnames="capacity")
+    state = start(jax.random.key(0), target, draft, *repeated([1, 2], 2), options, capacity=509)
+    arrays = jax.tree.leaves((target, draft, state.cache, state.draft.cache))
+    sizes = {x.size // n for x in arrays if x.ndim > 1 for n in (1, 2, 4, 8)}
+    programs = [jax.jit(advance).lower(target, draft, block, options, state, 1)]
+    if replicate:
+        prompt = np.zeros(509, np.int32), 2, 0
+        programs += [jax.jit(refill).lower(target, draft, state, 1, jax.random.key(0), *prompt)]
+    found = [moved(program.compile().as_text()) for program in programs]
+    assert 3 * 260 in found[0], "the logits are gathered"
+    assert not sizes & set().union(*found)
+
+
+def test_a_mesh_that_does_not_divide_is_refused_with_those_that_do(folders):
+    with pytest.raises(specjax.OptionError, match=r"model=8 does not divide.*do: 1, 2, 4\."):
+        specjax.load(folders["llama"], mesh="model=8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mesh": "tensor=2"}, '"data" and "model"'),
+        ({"mesh": "data=0"}, '"data" and "model"'),
+        ({"mesh": "data=2,data=2"}, '"data" and "model"'),
+        ({"mesh": 8}, '"data" and "model"'),
+        ({"mesh": "data=16"}, "JAX has 8"),
+        ({"mesh": "data=2", "backend": "native"}, "needs jax"),
+        ({"attention": "cudnn"}, "needs a GPU"),
+        ({"attention": "flash"}, "must be xla"),
+    ],
+)
+def test_bad_options(folders, options, message):
+    with pytest.raises(specjax.OptionError, match=message):
+        specjax.load(folders["llama"], **options)
+
+
+def test_a_mesh_of_jax_will_do_and_a_draft_needs_the_same(tiny):
+    target = tiny("llama", mesh=jax.make_mesh((2, 4), ("model", "data")))
+    assert dict(target.mesh.shape) == {"data": 4, "model": 2}
+    with pytest.raises(specjax.OptionError, match="Give both the same"):
+        specjax.generate(target, "Hi", draft=tiny("near", mesh=MIXED))
