@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -110,6 +110,15 @@ def by_rows(mesh: Mesh | None, tree: Any) -> Any:
     if mesh is None:
         return tree
     return jax.lax.with_sharding_constraint(tree, shardings(mesh, row_specs(mesh, tree)))
+
+
+def each_row(mesh: Mesh | None, function: Callable[..., Any], whole: Any, *rows: Any) -> Any:
+    """`function(whole, *rows)`, with each device taking only its own rows of the batch."""
+    if mesh is None:
+        return function(whole, *rows)
+    own = spec(mesh, ["batch"], jax.tree.leaves(rows)[0].shape)
+    specs: Any = {"in_specs": (PartitionSpec(), *[own] * len(rows)), "out_specs": own}
+    return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(whole, *rows)
 
 
 def bytes_each(mesh: Mesh | None, tree: Any) -> int:

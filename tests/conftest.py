@@ -12,6 +12,7 @@ from specjax.generation import calibration
 from specjax.ops import native
 from tests.support import checkpoints
 from tests.support.costs import costs
+from tests.support.heads import write_head
 
 # Tiny models spend their time compiling, not running. This is read when the backend starts.
 # XLA aborts at a flag that it does not know, so the second is only for versions known to have it.
@@ -46,6 +47,7 @@ def folders(tmp_path_factory):
         "far": checkpoints.write_llama(root / "far", noise=0.4),
         "gemma": checkpoints.write_gemma(root / "gemma"),
         "gpt2": checkpoints.write_gpt2(root / "gpt2"),
+        "head": write_head(root / "head", fc_norm=True, norm_before_residual=True),
     }
 
 

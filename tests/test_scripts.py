@@ -36,6 +36,12 @@ def test_a_recipe_runs_without_prompts(script, name, out):
     assert specjax.load(f"checkpoints/{out}").tokenizer
 
 
+@pytest.mark.real
+def test_the_recipe_for_a_head_runs_without_prompts(script):
+    script("train_head")()
+    assert specjax.load("checkpoints/head").description.is_head
+
+
 def test_compare_drafts(script, capsys):
     script("compare_drafts")("a/target", ["a/135M"], task=["qa"])
     assert "| a/135M | 0." in capsys.readouterr().out

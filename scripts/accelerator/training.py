@@ -8,6 +8,7 @@ import numpy as np
 from accelerator.limits import fastest
 from specjax.distill import Settings, step
 from specjax.distill.data.packing import Batch, deal
+from specjax.distill.scoring import Objective
 from specjax.distill.student import Student, master_weights, off_mesh
 from specjax.mesh import put, state_specs
 
@@ -17,7 +18,7 @@ def measure(draft, mesh, flops: float) -> dict:
     settings, config, devices = Settings(), draft.config, mesh.size if mesh else 1
     rows, length = settings.batch_size * devices, settings.sequence_length
     how = settings.loss, 1.0, settings.compute_dtype, settings.remat
-    objective = step.Objective(config, *how, mesh)
+    objective = Objective(config, *how, mesh)
     student = Student(master_weights(off_mesh(draft), config.vocab_size), None)
     weights = sum(
         w.size for n, w in student.weights.items() if "layers" in n or n == config.head_name

@@ -71,6 +71,8 @@ def audit(
     check_level(level)
     plot, storage = unused(plot, "audit.png"), Storage.choose(dtype, None, backend)
     reference = Checkpoint.open(target, revision) if target else None
+    if reference:
+        reference.description.require_whole()
     if endpoint:
         if not (model and prompts):
             raise OptionError("--endpoint needs --model and --prompts.")

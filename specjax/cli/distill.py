@@ -13,8 +13,11 @@ from specjax.cli.output import print_json
 FORMAT_VERSION = 1
 
 
-def _flag(panel: str, text: str, default: Any = False) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, show_default=default and str(default))
+def _flag(panel: str, text: str, default: Any = False, name: str | None = None) -> Any:
+    names = [name] if name else []
+    return typer.Option(
+        *names, help=text, rich_help_panel=panel, show_default=default and str(default)
+    )
 
 
 @flags.grouped()
@@ -22,10 +25,14 @@ def distill(
     context: typer.Context,
     cluster: Cluster,
     target: flags.Target,
-    draft: Annotated[
-        str, _flag("Models", "The model to train. With --layers, the target will do.")
-    ],
     out: Annotated[Path, typer.Option(help="A new folder, or that of the run to resume.")],
+    draft: Annotated[
+        str | None,
+        _flag("Models", "The model or head to train. With --layers, the target will do."),
+    ] = None,
+    head: Annotated[
+        bool, _flag("Models", "With no --draft, train a new EAGLE-3 head.", name="--head")
+    ] = False,
     steps: Annotated[int | None, typer.Option(help="A budget of updates.")] = None,
     minutes: Annotated[
         float | None, typer.Option(help="Or a budget for the whole run.", show_default="30")
@@ -33,7 +40,7 @@ def distill(
     as_json: flags.Json = False,
     mesh: flags.Mesh = None,
     layers: Annotated[int | None, _flag("Models", "Cut the draft to this many layers.")] = None,
-    vocab: Annotated[int | None, _flag("Models", "Trim its head to this many tokens.")] = None,
+    vocab: Annotated[int | None, _flag("Models", "Draft only this many tokens.")] = None,
     prompts: Annotated[Path | None, _flag("Data", "Without it, the target writes its own.")] = None,
     field: Annotated[str | None, _flag("Data", "The field that holds each prompt.")] = None,
     raw: flags.Raw = False,
@@ -54,6 +61,7 @@ def distill(
         str | None, _flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "js")
     ] = None,
     learning_rate: Annotated[float | None, _flag("Training", "At its peak.", 1e-4)] = None,
+    unroll: Annotated[int | None, _flag("Training", "Slots that a head trains.", 3)] = None,
     seed: Annotated[int | None, _flag("Training", "Orders the data.", "0")] = None,
     sequence_length: Annotated[int | None, _flag("Training", "Tokens in a row.", 512)] = None,
     batch_size: Annotated[int | None, _flag("Training", "Rows in one pass.")] = None,
@@ -67,7 +75,7 @@ def distill(
     given = {n: v for n, v in context.params.items() if n not in ("as_json", *asdict(cluster))}
     with cluster.joined(mesh) as devices:
         given["mesh"] = devices
-        _report(train(**given), out, bool(layers or vocab), as_json)
+        _report(train(**given), out, bool(draft and (layers or vocab)), as_json)
 
 
 def _report(result: Any, out: Path, cut: bool, as_json: bool) -> None:
@@ -76,6 +84,12 @@ def _report(result: Any, out: Path, cut: bool, as_json: bool) -> None:
     else:
         if cut:
             print(f"Cut down, the draft began training at {result.held_out_alpha_start:.3f}.")
+        if result.held_out_slots:
+            for name, slots in (
+                ("training", result.held_out_slots),
+                ("decoding", result.decoded_slots),
+            ):
+                print(f"By slot, in {name}: {', '.join(f'{share:.3f}' for share in slots)}")
         print(
             f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after "
             f"{result.steps} steps and {result.seconds / 60:.1f} minutes.\n"

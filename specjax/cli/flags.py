@@ -37,7 +37,7 @@ class Models:
 
     target: Target
     draft: Annotated[
-        str | None, _model(help="A smaller model with the same tokenizer, lookup, or MODEL+lookup.")
+        str | None, _model(help="A smaller model, an EAGLE-3 head, lookup, or MODEL+lookup.")
     ] = None
     revision: Annotated[str | None, _model(help="The target's branch, tag or commit.")] = None
     dtype: Annotated[

@@ -6,7 +6,8 @@ from typing import Any
 
 from specjax.cli import flags
 from specjax.cli.output import note
-from specjax.draft.choice import LOOKUP, Choice, check_pair
+from specjax.draft.choice import LOOKUP, Choice
+from specjax.draft.pairing import check_pair
 from specjax.errors import ModelError, OptionError
 from specjax.generation.request import Request, prepare
 from specjax.generation.settings import is_lossy
@@ -39,12 +40,15 @@ class Pair:
             quantize = "none" if heavy.backend == "jax" else "int8"
         light = storage("--draft-quantize", quantize, replicate=not given.shard_draft)
         checkpoint = Checkpoint.open(given.target, given.revision)
+        checkpoint.description.require_whole()
         if checkpoint.description.tokenizer is None:
             raise ModelError(f"{given.target} has no tokenizer.json, so it cannot read text.")
         if given.draft in (None, LOOKUP):
             return cls((checkpoint, heavy), None, given.draft == LOOKUP)
         name = str(given.draft).removesuffix(f"+{LOOKUP}").removeprefix(f"{LOOKUP}+")
         small = Checkpoint.open(name)
+        if given.shard_draft and small.description.is_head:
+            raise OptionError(f"{name} is a head, which each device holds whole: no --shard-draft.")
         check_pair(checkpoint.description, small.description)
         return cls((checkpoint, heavy), (small, light), name != given.draft)
 

@@ -9,10 +9,13 @@ from jaxtyping import Array
 from specjax.draft import Drafter
 from specjax.errors import ModelError, OptionError
 from specjax.models import Model
+from specjax.models.eagle import EagleHead
 from specjax.sampling import Options
 
 
 def check_target(target: object) -> None:
+    if isinstance(target, EagleHead):
+        target.description.require_whole()
     if not isinstance(target, Model):
         raise OptionError(f"The target must be a model from specjax.load, not {target!r}.")
 

@@ -1,4 +1,4 @@
-"""The draft as an ordinary Hugging Face folder."""
+"""The draft as an ordinary Hugging Face folder, or a head as the `speculators` package has it."""
 
 import shutil
 from collections.abc import Mapping
@@ -13,9 +13,10 @@ from safetensors.numpy import save_file
 from specjax.distill.result import Result
 from specjax.distill.student import Student
 from specjax.errors import StorageError
-from specjax.files import check_version, replacing, write_json, write_text
+from specjax.files import check_version, read_json, replacing, write_json, write_text
 from specjax.models.checkpoint import HEAD
-from specjax.models.families import read_fields
+from specjax.models.config import Config, EagleConfig
+from specjax.models.families import Family, eagle, read_fields
 from specjax.models.families.llama import typed_layer_fields
 from specjax.models.model import Description
 from specjax.models.shortlist import write_shortlist
@@ -24,6 +25,12 @@ from specjax.text.loading import copy_tokenizer
 FORMAT_VERSION = 1
 
 _WEIGHTS = "model.safetensors"
+_HEAD_USE = "speculators", "load it with `speculators` or vLLM. It is an EAGLE-3 head."
+_MODEL_USE = (
+    "transformers",
+    "load it in transformers as an `assistant_model`.\n"
+    "If there is a `draft_vocab.json`, the figure is with its tokens; only specjax applies it.",
+)
 
 
 class Best(NamedTuple):
@@ -32,9 +39,47 @@ class Best(NamedTuple):
 
 
 def export(
-    folder: Path, student: Student, draft: Description, target: Description, dtype: str, best: Best
+    folder: Path,
+    student: Student,
+    draft: Description,
+    target: Description,
+    dtype: str,
+    slots: int,
+    best: Best,
 ) -> None:
     """Only the weights differ between two exports of a run, and they are written last."""
+    if isinstance(draft.config, EagleConfig):
+        tensors = _head(folder, student, draft.config, target, dtype, slots)
+    else:
+        tensors = _model(folder, student, draft, target, dtype)
+    metadata = {"format": "pt", "specjax_version": FORMAT_VERSION, **best._asdict()}
+    with replacing(folder / _WEIGHTS, SafetensorError) as temporary:
+        save_file(tensors, temporary, {key: str(value) for key, value in metadata.items()})
+        shutil.copymode(folder / "config.json", temporary)
+
+
+def _head(
+    folder: Path, student: Student, config: EagleConfig, target: Description, dtype: str, slots: int
+) -> dict[str, np.ndarray]:
+    """Writes the config, and returns the tensors. A head with every token has no lists."""
+    architectures = read_json(target.folders[0] / "config.json").get("architectures") or []
+    fields = eagle.speculators_fields(config, architectures, slots)
+    write_json(folder / "config.json", fields | {"dtype": dtype})
+    weights: Any = student.weights | {"embedding.weight": student.embedding}
+    tensors, tokens = (
+        _stored(eagle.SPECULATORS, config, weights, dtype),
+        np.array(student.shortlist),
+    )
+    if len(tokens) < config.vocab_size:
+        tensors["d2t"] = tokens.astype(np.int64) - np.arange(len(tokens))
+        tensors["t2d"] = np.isin(np.arange(config.vocab_size), tokens)
+    return tensors
+
+
+def _model(
+    folder: Path, student: Student, draft: Description, target: Description, dtype: str
+) -> dict[str, np.ndarray]:
+    """Writes the small files, and returns the tensors."""
     fields, family = read_fields(draft.folders[0], draft.name)
     config = dict(fields.values)
     ids = {"eos_token_id": list(target.stop_tokens) or None}
@@ -50,21 +95,23 @@ def export(
     copy_tokenizer(target.folders, folder)
     if student.shortlist is not None:
         write_shortlist(folder, np.asarray(student.shortlist))
+    tensors = _stored(family, draft.config, student.weights, dtype)
+    if not draft.config.tied:
+        tensors[HEAD] = np.asarray(student.weights["head.weight"]).astype(jnp.dtype(dtype))
+    return tensors
 
-    def stored(name: str, offset: float = 0.0) -> np.ndarray:
-        return (np.asarray(student.weights[name]) - offset).astype(jnp.dtype(dtype))
 
-    tensors = {} if draft.config.tied else {HEAD: stored("head.weight")}
-    for name, (parts, transposed, offset) in family.sources(draft.config).items():
+def _stored(
+    family: Family, config: Config, weights: Mapping[str, Any], dtype: str
+) -> dict[str, np.ndarray]:
+    """Under the family's own names."""
+    tensors = {}
+    for name, (parts, transposed, offset) in family.sources(config).items():
+        whole = (np.asarray(weights[name]) - offset).astype(jnp.dtype(dtype))
         sizes = [shape[-1 if transposed else 0] for shape in parts.values()]
-        for part, piece in zip(
-            parts, np.split(stored(name, offset), np.cumsum(sizes)[:-1]), strict=True
-        ):
+        for part, piece in zip(parts, np.split(whole, np.cumsum(sizes)[:-1]), strict=True):
             tensors[family.body + part] = np.ascontiguousarray(piece.T if transposed else piece)
-    metadata = {"format": "pt", "specjax_version": FORMAT_VERSION, **best._asdict()}
-    with replacing(folder / _WEIGHTS, SafetensorError) as temporary:
-        save_file(tensors, temporary, {key: str(value) for key, value in metadata.items()})
-        shutil.copymode(folder / "config.json", temporary)
+    return tensors
 
 
 def exported(folder: Path) -> Best | None:
@@ -84,9 +131,10 @@ def write_card(
     folder: Path, names: Mapping[str, str], settings: Mapping[str, Any], result: Result
 ) -> None:
     listed = "\n".join(f"| {name} | {value} |" for name, value in settings.items())
+    library, use = _HEAD_USE if result.held_out_slots else _MODEL_USE
     card = f"""\
 ---
-library_name: transformers
+library_name: {library}
 tags: [speculative-decoding, specjax]
 ---
 
@@ -101,8 +149,7 @@ step {result.best_step}, the best on held-out prompts.
 | Before, as given | {result.alpha_before:.3f} |
 | After | {result.alpha_after:.3f} |
 
-Give this folder to specjax as `--draft`, or load it in transformers as an `assistant_model`.
-If there is a `draft_vocab.json`, the figure is with its tokens; only specjax applies it.
+Give this folder to specjax as `--draft`, or {use}
 
 | Setting | Value |
 |---|---|

@@ -97,7 +97,8 @@ def _is_whole(record: dict[str, Any]) -> bool:
         if "before" in record:
             numbers += record["before"]["alpha"], record["before"]["seconds"]
         if record.get("result"):
-            numbers += *astuple(Result(**record["result"])), record["budget"]["minutes"] or 0
+            *figures, trained, decoded = astuple(Result(**record["result"]))
+            numbers += *figures, *trained, *decoded, record["budget"]["minutes"] or 0
         real = all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers)
         return real and isinstance(record["settings"], dict)
     except (KeyError, TypeError):

@@ -20,7 +20,8 @@ from specjax.distill.data.feed import Feed
 from specjax.distill.data.packing import Batch, arrange, deal, pack
 from specjax.distill.display import Display, plot_curve
 from specjax.distill.folder import Folder
-from specjax.distill.step import Objective, TrainState, evaluate, train_step
+from specjax.distill.scoring import Objective, Sums
+from specjax.distill.step import TrainState, evaluate, train_step
 from specjax.errors import NumericalError
 from specjax.mesh import fetch
 from specjax.models.model import Description, Pretrained
@@ -49,7 +50,7 @@ class Loop:
         self.settings = settings = self.corpus.settings
         how = settings.loss, float(settings.temperature), settings.compute_dtype, settings.remat
         self.mesh, self.hosts = self.corpus.target.mesh, self.corpus.hosts
-        self.objective = Objective(self.description.config, *how, self.mesh)
+        self.objective = Objective(self.description.config, *how, self.mesh, settings.unroll)
         self.held_out = _batches(self.corpus)
 
     def run(self, budget: Budget, shards: int, closing: float) -> None:
@@ -93,23 +94,26 @@ class Loop:
         batch = deal(self.mesh, feed.next(self.writer))
         self._longest["batch"] = max(self._longest.get("batch", 0), perf_counter() - start)
         self.state, *report = train_step(self.objective, self.state, batch, np.float32(rate))
-        (loss, alpha, tokens), norm = jax.tree.map(lambda x: x.item(), report)
+        sums, norm = jax.device_get(report)
+        loss, tokens, norm = float(sums.loss), int(sums.tokens), float(norm)
         self._require_finite(loss + norm, progress.step + 1)
         progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
         progress.seconds += perf_counter() - start
-        self._log(loss=loss / tokens, alpha=alpha / tokens, learning_rate=rate, gradient_norm=norm)
-        return alpha / tokens
+        self._log(loss=loss / tokens, alpha=sums.alpha, learning_rate=rate, gradient_norm=norm)
+        return sums.alpha
 
     def review(self) -> None:
         """Measures the held-out acceptance, and exports the draft if it is the best so far."""
         start, step, path = perf_counter(), self.progress.step, self.folder.path
-        loss, alpha = self._measure()
-        self._log(held_out_loss=loss, held_out_alpha=alpha)
+        sums = self._measure()
+        alpha, slots = sums.alpha, (sums.overlap / sums.judged.clip(1)).tolist()
+        by_slot = {"held_out_slots": slots} if self.description.is_head else {}
+        self._log(held_out_loss=float(sums.loss / sums.tokens), held_out_alpha=alpha, **by_slot)
         self.display.say(f"Step {step}: held-out acceptance {alpha:.3f}")
         if (best := self.hosts.first(export.exported, path)) is None or alpha > best.alpha:
             pupil = fetch(self.state.student) if self.mesh else self.state.student
-            models = self.description, self.corpus.target.description, self.dtype
-            self.hosts.first(export.export, path, pupil, *models, export.Best(step, alpha))
+            how = self.description, self.corpus.target.description, self.dtype, self.settings.unroll
+            self.hosts.first(export.export, path, pupil, *how, export.Best(step, alpha))
         self.hosts.first(plot_curve, path / "curve.png", self.folder.metrics())
         self._longest["review"] = perf_counter() - start
 
@@ -128,13 +132,13 @@ class Loop:
         self._require_sound()
         return student.beside(self.corpus.target, self.state.student, self.description, self.dtype)
 
-    def _measure(self) -> tuple[float, float]:
+    def _measure(self) -> Sums:
         parts = [evaluate(self.objective, self.state.student, batch) for batch in self.held_out]
-        loss, alpha, tokens = np.sum(np.array(parts, np.float64), 0).tolist()
-        self._require_finite(loss, self.progress.step)
-        return loss / tokens, alpha / tokens
+        sums = jax.tree.map(lambda *x: np.array(x, np.float64).sum(0), *parts)
+        self._require_finite(sums.loss, self.progress.step)
+        return sums
 
-    def _log(self, **values: float) -> None:
+    def _log(self, **values: Any) -> None:
         self.folder.log(step=self.progress.step, tokens=self.progress.tokens, **values)
 
     def _require_sound(self) -> None:

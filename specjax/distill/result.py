@@ -1,6 +1,6 @@
 """What a run achieved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +22,7 @@ class Result:
     """Response tokens trained on, repeats included."""
     seconds: float
     """The whole run, over all its starts."""
+    held_out_slots: list[float] = field(default_factory=list)
+    """For a head: its acceptance in each slot, as training measured it."""
+    decoded_slots: list[float] = field(default_factory=list)
+    """The same from the decoder."""

@@ -11,6 +11,10 @@ from specjax.distill.losses import BY_NAME
 from specjax.errors import OptionError
 
 SOURCES = "target", "draft", "mix", "text"
+NEW_HEAD = {"loss": "kl", "learning_rate": 1e-3}
+"""The defaults for a head that starts from noise."""
+
+_MOST_SLOTS = 15
 
 
 def _by_device(cpu: Any, accelerator: Any) -> Any:
@@ -28,6 +32,7 @@ class Settings:
     seed: int = 0
     layers: int | None = None
     vocab: int | None = None
+    unroll: int = 3
     batch_size: int = _by_device(1, 16)
     accumulate: int = 1
     sequence_length: int = 512
@@ -40,12 +45,12 @@ class Settings:
     remat: bool = _by_device(False, True)
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Settings":
+    def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Settings":
         """From keywords, where None stands for the default."""
         known = [f.name for f in fields(cls)]
         if unknown := sorted(given.keys() - set(known)):
             raise OptionError(f"There is no setting {unknown[0]}. They are: {', '.join(known)}.")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        return cls(**{**defaults, **{name: x for name, x in given.items() if x is not None}})
 
     def __post_init__(self) -> None:
         choices = {"loss": [*BY_NAME], "data": SOURCES, "compute_dtype": ["float32", "bfloat16"]}
@@ -56,10 +61,12 @@ class Settings:
         for name in "learning_rate", "epochs":
             check_number(name, getattr(self, name))
         least = {"seed": 0, "layers": 1, "vocab": 2, "sequence_length": 16}
-        counts = "batch_size accumulate max_new_tokens held_out shard_size top_logprobs"
+        counts = "batch_size accumulate max_new_tokens held_out shard_size top_logprobs unroll"
         for name in *least, *counts.split():
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least.get(name, 1))
+        if self.unroll > _MOST_SLOTS:
+            raise OptionError(f"unroll must be at most {_MOST_SLOTS}, not {self.unroll}.")
         if not isinstance(self.remat, bool):
             raise OptionError(f"remat must be True or False, not {self.remat!r}.")
 
@@ -72,6 +79,11 @@ class Settings:
     def slots(self) -> int:
         """Responses written at once."""
         return math.ceil(self.shard_size / 2)
+
+    @property
+    def head_vocab(self) -> int:
+        """The tokens of a new head, unless `vocab` is given."""
+        return 4096 if jax.default_backend() == "cpu" else 32000
 
     @property
     def top(self) -> int:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
-from specjax.distill import step, surgery
+from specjax.distill import head, step, surgery
 from specjax.distill.checkpoints import Checkpoints, Progress
+from specjax.distill.data import responses
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.display import Display
 from specjax.distill.folder import RECORD, Folder
@@ -14,6 +15,7 @@ from specjax.distill.student import Student, master_weights
 from specjax.errors import StorageError
 from specjax.mesh import put, state_specs
 from specjax.models import Pretrained
+from specjax.models.eagle import EagleHead
 
 _VOCAB_SHARDS = 32
 
@@ -33,24 +35,30 @@ def cut(folder: Folder, corpus: Corpus, draft: Pretrained, display: Display) -> 
 
 
 def starting_point(
-    checkpoints: Checkpoints, corpus: Corpus, draft: Pretrained, shards: int, display: Display
+    checkpoints: Checkpoints, corpus: Corpus, draft: Any, shards: int, display: Display
 ) -> tuple[step.TrainState, Progress]:
-    settings, target = corpus.settings, corpus.target.description
+    target, mesh, saved = corpus.target, corpus.target.mesh, checkpoints.latest()
+    new_head = isinstance(draft, EagleHead) and not draft.description.folders
+    count, kept = len(draft.tokens) if new_head else corpus.settings.vocab, None
+    if count and saved is None:
+        shown = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
+        scored = (responses.score(target, sample, corpus.settings) for sample in shown)
+        kept = surgery.choose_tokens(scored, count, target.description)
+    elif count:
+        kept = np.zeros(count, np.int32)
+    if isinstance(draft, EagleHead):
+        student = head.enrol(draft, target, kept)
+    else:
+        student = _enrol(draft, target.vocab_size, kept)
+    if saved is None:
+        return step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh), Progress()
+    display.say(f"Resuming from step {saved}.")
+    shapes = step.start.eval_shape(student)
+    del student
+    return checkpoints.restore(shapes)
 
-    def enrol(model: Pretrained, kept: Any) -> Student:
-        return Student(master_weights(model, target.vocab_size), kept)
 
-    kept = None
-    if draft.shortlist is not None:  # a draft that was trimmed stays so
-        kept = draft.shortlist.tokens[draft.shortlist.tokens < target.vocab_size]
-    if (saved := checkpoints.latest()) is not None:
-        display.say(f"Resuming from step {saved}.")
-        kept = jnp.zeros(settings.vocab, jnp.int32) if settings.vocab else kept
-        return checkpoints.restore(step.start.eval_shape(jax.eval_shape(enrol, draft, kept)))
-    if settings.vocab:
-        samples = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
-        kept = jnp.asarray(
-            surgery.choose_tokens(map(corpus.scored, samples), settings.vocab, target)
-        )
-    student, mesh = enrol(draft, kept), corpus.target.mesh
-    return step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh), Progress()
+def _enrol(draft: Pretrained, vocab_size: int, kept: Any) -> Student:
+    if kept is None and draft.shortlist is not None:  # a draft that was trimmed stays so
+        kept = draft.shortlist.tokens[draft.shortlist.tokens < vocab_size]
+    return Student(master_weights(draft, vocab_size), None if kept is None else jnp.asarray(kept))

@@ -18,6 +18,8 @@ class Student(NamedTuple):
     weights: dict[str, Array]
     shortlist: Int[Array, " kept"] | None
     """The ids of a trimmed vocabulary, in order."""
+    embedding: Array | None = None
+    """A head's, which does not train."""
 
 
 def describe(draft: Description, target: Description) -> Description:
@@ -36,20 +38,21 @@ def master_weights(draft: Pretrained, vocab_size: int) -> dict[str, Array]:
     return weights
 
 
+def held(weight: Any, backend: str, dtype: str) -> ops.Weight:
+    """A master weight as the decoder would load it."""
+    narrow = weight.astype(jnp.dtype(dtype))
+    if weight.ndim == 1:
+        return jnp.array(narrow, jnp.float32)
+    return ops.prepare(np.array(narrow), backend)
+
+
 def to_model(student: Student, description: Description, backend: str, dtype: str) -> Pretrained:
     """The student as the decoder would load it."""
-
-    def convert(weight: Array) -> ops.Weight:
-        narrow = weight.astype(dtype)
-        if weight.ndim == 1:
-            return jnp.array(narrow, jnp.float32)
-        return ops.prepare(np.array(narrow), backend)
-
-    weights = {name: convert(weight) for name, weight in student.weights.items()}
+    weights = {name: held(weight, backend, dtype) for name, weight in student.weights.items()}
     model = Pretrained.build(description, weights, backend, dtype)
     if (kept := student.shortlist) is None:
         return model
-    head = convert(student.weights[description.config.head_name][kept])
+    head = held(student.weights[description.config.head_name][kept], backend, dtype)
     return replace(model, shortlist=Shortlist(kept.copy(), head))
 
 

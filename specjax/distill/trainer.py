@@ -6,32 +6,33 @@ from time import perf_counter
 from typing import Any
 
 from specjax.distill import export, student
+from specjax.distill import head as heads
 from specjax.distill.budget import Budget
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.data import prompts as prompting
 from specjax.distill.data.corpus import Corpus
-from specjax.distill.data.responses import complete
 from specjax.distill.display import Display
 from specjax.distill.folder import Folder, open_folder
 from specjax.distill.loop import Loop
+from specjax.distill.measuring import decode
 from specjax.distill.models import Models, Named
 from specjax.distill.result import Result
-from specjax.distill.settings import Settings, check_number
+from specjax.distill.settings import NEW_HEAD, Settings, check_number
 from specjax.distill.start import cut, starting_point
 from specjax.distill.supply import write_data
 from specjax.errors import OptionError, StorageError
 from specjax.files import cache_folder
-from specjax.generation.completion import total
 from specjax.hosts import Hosts
 from specjax.mesh import MeshLike
-from specjax.models import Pretrained, load
+from specjax.models import load
 
 
 def train(
     target: Named,
-    draft: Named,
-    out: str | Path,
+    draft: Named | None = None,
+    out: str | Path | None = None,
     *,
+    head: bool = False,
     prompts: prompting.Source | None = None,
     steps: int | None = None,
     minutes: float | None = None,
@@ -47,8 +48,9 @@ def train(
 
     Args:
         target: A hub id, a folder, or a model from `load`.
-        draft: The same. With `layers`, it may be the target itself.
+        draft: The same. With `layers`, it may be the target itself. An EAGLE-3 head is fine-tuned.
         out: A new folder, or that of the run to resume.
+        head: With no `draft`, train a new EAGLE-3 head.
         prompts: A file or a list. Without one, the target writes its own.
         steps: A budget of updates. The weights then depend on nothing but the arguments.
         minutes: Or a budget for the whole run, data included; 30 by default.
@@ -61,11 +63,16 @@ def train(
         **settings: The fields of `Settings`, such as `temperature`, `loss` and `layers`.
     """
     started = perf_counter()
-    chosen, budget = Settings.of(settings), Budget.of(steps, minutes)
+    if out is None or (draft is None and not head):
+        raise OptionError(
+            "Training needs a draft (--draft) or a new head (--head), and out (--out)."
+        )
+    chosen = Settings.of(settings, NEW_HEAD if draft is None else {})
+    budget = Budget.of(steps, minutes)
     check_number("cache_limit", cache_limit, zero=True)
     if prompts is None and (chosen.data == "text" or field):
         raise OptionError("Given text, or a field of it, needs a file: give prompts (--prompts).")
-    models = Models(target, draft, chosen, mesh)
+    models = Models(target, draft, head, chosen, mesh)
     hosts = Hosts.of(models.mesh)
     display = Display(quiet or hosts.index > 0)
     given = None if prompts is None else prompting.read(prompts, models.target, chosen, field, raw)
@@ -78,13 +85,15 @@ def train(
     with open_folder(Path(out).expanduser(), started, hosts) as folder:
         folder.claim(asked)
         teacher, pupil = models.load(chosen)
-        digests = {"target": student.fingerprint(teacher), "draft": student.fingerprint(pupil)}
+        kind = heads if pupil.description.is_head else student
+        digests = {"target": student.fingerprint(teacher), "draft": kind.fingerprint(pupil)}
         hosts.require_alike("drafts", lambda: digests)
         folder.claim(digests)
         if (result := hosts.first(_finished, folder, budget)) is None:
             _reopen(folder, Checkpoints(folder.checkpoints, models.mesh))
             store = Path(cache or cache_folder() / "distill").expanduser()
-            corpus = Corpus(teacher, digests["target"], given, chosen, store, cache_limit * 1e9)
+            limit, layers = cache_limit * 1e9, getattr(pupil.config, "features", ())
+            corpus = Corpus(teacher, digests["target"], given, chosen, store, limit, layers)
             result = _run(folder, corpus, pupil, budget, display)
             names = {"target": teacher.name, "draft": pupil.name, "prompts": _title(prompts)}
             hosts.first(export.write_card, folder.path, names, asdict(chosen), result)
@@ -116,13 +125,11 @@ def _reopen(folder: Folder, checkpoints: Checkpoints) -> None:
     folder.save(result=None)
 
 
-def _run(
-    folder: Folder, corpus: Corpus, draft: Pretrained, budget: Budget, display: Display
-) -> Result:
+def _run(folder: Folder, corpus: Corpus, draft: Any, budget: Budget, display: Display) -> Result:
     if "before" not in folder.record:
         display.say("Measuring the draft on held-out prompts.")
         corpus.held_out()
-        start, alpha = perf_counter(), _decoded_alpha(corpus, draft)
+        start, alpha = perf_counter(), decode(corpus, draft).alpha
         folder.save(before={"alpha": alpha, "seconds": perf_counter() - start})
     closing = 1.25 * folder.record["before"]["seconds"]
     shards = write_data(folder, corpus, budget, closing, display)
@@ -134,28 +141,26 @@ def _run(
     loop = Loop(folder, corpus, checkpoints, display, description, draft.dtype, state, progress)
     del state
     loop.run(budget, shards, closing)
-    first = loop.reviews()[0]["held_out_alpha"]
+    reviews = {review["step"]: review for review in loop.reviews()}
     del loop
 
     display.say("Measuring the trained draft.")
     best = folder.hosts.first(export.exported, folder.path)
     assert best is not None
+    after = decode(corpus, load(folder.path, backend=corpus.target.backend))
+    slots = reviews.get(best.step, {}).get("held_out_slots", [])
     return Result(
         alpha_before=folder.record["before"]["alpha"],
-        alpha_after=_decoded_alpha(corpus, load(folder.path, backend=corpus.target.backend)),
-        held_out_alpha_start=first,
+        alpha_after=after.alpha,
+        held_out_alpha_start=reviews[min(reviews)]["held_out_alpha"],
         held_out_alpha=best.alpha,
         best_step=best.step,
         steps=progress.step,
         tokens=progress.tokens,
         seconds=folder.hosts.first(float, folder.seconds),
+        held_out_slots=slots,
+        decoded_slots=after.slots if slots else [],
     )
-
-
-def _decoded_alpha(corpus: Corpus, draft: Pretrained) -> float:
-    asked = [sample.tokens[: sample.start] for sample in corpus.held_out().samples]
-    outputs = complete(corpus.target, asked, corpus.settings, draft=draft, num_draft=2, seed=1)
-    return total(out.stats for out in outputs).alpha or 0.0
 
 
 def _title(prompts: object) -> str:

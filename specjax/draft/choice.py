@@ -4,27 +4,34 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from specjax.draft.eagle import EagleDrafter
 from specjax.draft.lookup import Lookup, WithLookup
 from specjax.draft.model import ModelDrafter
+from specjax.draft.pairing import check_pair
 from specjax.draft.protocol import Drafter
-from specjax.errors import ModelError, OptionError
+from specjax.errors import OptionError
 from specjax.mesh import mesh_of
 from specjax.models import Model, Pretrained
+from specjax.models.eagle import EagleHead
 from specjax.models.sharding import Layout
 from specjax.models.shortlist import for_drafting
 
 LOOKUP = "lookup"
 
-Choice = Model | Drafter | str | Sequence[Model | Drafter | str] | None
+Part = Model | EagleHead | Drafter | str
+Choice = Part | Sequence[Part] | None
 
 
-def drafter(choice: object, target: object) -> Drafter | None:
+def drafter(choice: object, target: Any) -> Drafter | None:
     """The drafter for a target: a model drafts by sampling, and a `Drafter` stands for itself."""
     if isinstance(choice, list | tuple) and not isinstance(choice, Drafter | Model):
         return _combined(choice, target)
     if isinstance(choice, Model):
         check_pair(target, choice)
         return ModelDrafter(for_drafting(_beside(choice, target)))
+    if isinstance(choice, EagleHead):
+        check_pair(target, choice)
+        return EagleDrafter.of(_beside(choice, target), target)
     if isinstance(choice, ModelDrafter):
         check_pair(target, choice.model)
     if isinstance(choice, Lookup):
@@ -34,16 +41,16 @@ def drafter(choice: object, target: object) -> Drafter | None:
     if isinstance(choice, str) and choice == LOOKUP:
         return Lookup()
     raise OptionError(
-        f'draft must be a model from specjax.load, "lookup" or a Drafter, not {choice!r}.'
+        f'draft must be a model or a head from specjax.load, "lookup" or a Drafter, not {choice!r}.'
     )
 
 
-def _beside(model: Model, target: object) -> Model:
+def _beside(model: Any, target: object) -> Any:
     """A draft that has no mesh runs whole on each device of the target's."""
     mesh = mesh_of(target)
     if mesh_of(model) not in (None, mesh):
         raise OptionError("The draft is on a mesh that the target is not on. Give both the same.")
-    if mesh is None or not isinstance(model, Pretrained) or model.layout:
+    if mesh is None or not isinstance(model, Pretrained | EagleHead) or model.layout:
         return model
     return replace(model, layout=Layout.of(mesh, replicate=True))
 
@@ -57,17 +64,3 @@ def _combined(choices: list[Any] | tuple[Any, ...], target: object) -> Drafter |
         raise OptionError(f'A list of drafts must be [model, "lookup"], not {choices!r}.')
     tuned = [choice for choice in choices if isinstance(choice, Lookup)]
     return WithLookup(others[0], *tuned)
-
-
-def check_pair(target: Any, draft: Any) -> None:
-    """Refuses a draft whose ids mean other tokens than the target's.
-
-    Padded embeddings and tokens that only one of the two has are harmless.
-    """
-    mine, theirs = getattr(target, "tokenizer", None), getattr(draft, "tokenizer", None)
-    if mine and theirs and (conflict := mine.conflict_with(theirs)):
-        token, ours, other = conflict
-        raise ModelError(
-            f"{draft.name} cannot draft for {target.name}: their tokenizers differ (id {token} is "
-            f"{ours!r} to the target and {other!r} to the draft). Use a draft of the same family."
-        )

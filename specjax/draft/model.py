@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.draft.protocol import Context, Proposal, Span
+from specjax.draft.steps import from_the_end, one_by_one, starting
 from specjax.models import Model
 from specjax.ops import PADDING
 
@@ -45,30 +46,23 @@ class ModelDrafter:
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         """Each pass is two tokens wide, since the last draft of a round that kept every draft is
         not in the cache yet. The first of the two is padding whenever it is."""
-        lengths, shape = context.lengths, (len(context.lengths), context.num_draft)
+        lengths = context.lengths
         limits = jnp.clip(self.model.context_length - lengths + 1, 0, context.limits)
-        offsets = jnp.array([[-2, -1]], jnp.int32)
+        context = context._replace(limits=limits)
 
-        def extend(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            slot, going, pair, drafts, state = carry
-            positions = (lengths + slot)[:, None] + offsets
+        def predict(carry: Any, token: Array, position: Array, going: Array) -> tuple[Array, Any]:
+            previous, state = carry
+            pair, positions = (
+                jnp.stack([previous, token], 1),
+                jnp.stack([position - 1, position], 1),
+            )
             live = (positions >= state.filled[:, None]) & going[:, None]
             logits, state = self._read(state, pair, jnp.where(live, positions, PADDING))
-            token, q = context.sample(logits[:, 1], drafts.tokens, slot)
-            confidence = drafts.confidence.at[:, slot].set(_confidence(logits[:, 1]))
-            tokens, probs = drafts.tokens.at[:, slot].set(token), drafts.probs.at[:, slot].set(q)
-            drafts = Proposal(tokens, probs, drafts.counts + going, confidence)
-            going = context.worth(confidence, slot + 1, going & (slot + 1 < limits))
-            return slot + 1, going, jnp.stack([pair[:, 1], token], 1), drafts, state
+            return logits[:, 1], (token, state)
 
-        probs, unknown = (jnp.zeros(s, jnp.float32) for s in ((*shape, context.vocab_size), shape))
-        drafts = Proposal(jnp.zeros(shape, jnp.int32), probs, jnp.zeros_like(limits), unknown)
-        going = context.worth(unknown, first := jnp.int32(0), limits > 0)
         state = state._replace(filled=jnp.clip(lengths - 1, 0, state.filled))
-        state = self._catch_up(state, context.tokens, jnp.where(going, lengths - 2, 0))
-        pair = jnp.take_along_axis(context.tokens, jnp.maximum(lengths[:, None] + offsets, 0), 1)
-        carry = first, going, pair, drafts, state
-        *_, drafts, state = lax.while_loop(lambda carry: carry[1].any(), extend, carry)
+        state = self._catch_up(state, context.tokens, jnp.where(starting(context), lengths - 2, 0))
+        drafts, (_, state) = one_by_one(context, predict, (from_the_end(context, 2), state))
         return drafts, state
 
     def commit(self, state: DraftState, span: Span) -> DraftState:
@@ -93,8 +87,3 @@ def _ends(positions: Array, state: DraftState) -> Array:
     """One past each row's last position, or where its cache ends if it has none."""
     ends = jnp.where(positions < PADDING, positions + 1, 0).max(-1)
     return jnp.where(ends > 0, ends, state.filled).astype(jnp.int32)
-
-
-def _confidence(logits: Array) -> Array:
-    """A draft that is sure of itself is usually kept, and an unsure one still sometimes."""
-    return 0.25 + 0.73 * jnp.exp(logits.max(-1) - jax.nn.logsumexp(logits, -1))

@@ -22,8 +22,8 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
     Args:
         target: A model from `load`.
         prompt: Raw text, a list of chat messages, or a list of token ids.
-        draft: A smaller model with the same tokenizer, "lookup", both in a list, or a `Drafter`.
-            None decodes plainly.
+        draft: A smaller model with the same tokenizer, an EAGLE-3 head, "lookup", a list of either
+            and "lookup", or a `Drafter`. None decodes plainly.
         num_draft: Tokens drafted in each round. By default "auto": as many as pay, down to none.
         verifier: "block" (the default), "rejection" or "coupled", which are exact; "top-k:3",
             "lenience:0.5", "gap:0.6" or "typical:0.09", which change the output and draft 4 tokens

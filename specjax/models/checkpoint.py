@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from specjax.errors import ModelError, SpecjaxError
@@ -20,6 +21,7 @@ from specjax.models.hub import Location, locate
 from specjax.models.model import Description
 from specjax.models.tensors import (
     DTYPES,
+    Stored,
     Tensor,
     has_weights,
     list_tensors,
@@ -68,41 +70,47 @@ class Checkpoint:
         """Where each of the decoder's tensors comes from."""
         config = self.description.config
         head = {"head.weight": Source({HEAD: (config.vocab_size, config.width)})}
-        return self.family.sources(config) | ({} if config.tied else head)
+        table = self.family.sources(config)
+        return table if config.head_name in table else table | head
 
     @property
     def parameters(self) -> int:
         shapes = (shape for source in self.sources.values() for shape in source.parts.values())
         return sum(map(math.prod, shapes))
 
+    @property
+    def stored(self) -> list[Stored]:
+        """Every tensor in its files, used or not."""
+        folder = self.location.folder
+        return list_tensors([folder / file for file in weight_files(folder)])
+
     def fetched(self) -> "Checkpoint":
         """This checkpoint with its weights on disk, and checked against its config."""
         if self.tensors is not None:
             return self
-        files = weight_files(self.location.folder)
-        self.location.fetch(files)
+        self.location.fetch(weight_files(self.location.folder))
         tensors: dict[str, Tensor] = {
             self.family.short_name(tensor.name): tensor
-            for tensor in list_tensors([self.location.folder / file for file in files])
+            for tensor in self.stored
             if not re.fullmatch(self.family.unused, tensor.name)
         }
         if self.description.config.tied and (head := tensors.get(HEAD)):
             tensors.setdefault(self._embedding, head)
         if self.adapter:
             self._adapt(self.adapter, tensors)
-        checkpoint = self._settle_head(tensors)
+        checkpoint = self._with(**vars(self.family.settle(self.description.config, tensors)))
+        checkpoint = checkpoint._settle_head(tensors)
         checkpoint._check(tensors)
         dtype = main_dtype(list(tensors.values()))
-        return dataclasses.replace(checkpoint, tensors=tensors, dtype=dtype)
+        return dataclasses.replace(checkpoint, tensors=tensors, dtype=dtype)._marked()
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart wherever they are, by their settings and part of each tensor."""
-        folder, tokenizer = self.location.folder, self.description.tokenizer
+        tokenizer, tensors = self.description.tokenizer, self.stored
         digest = hashlib.sha256(tokenizer.digest if tokenizer else b"")
         digest.update(
             f"{self.description.config.essentials}{self.description.stop_tokens}".encode()
         )
-        tensors = list_tensors([folder / file for file in weight_files(folder)])
         if self.adapter:
             digest.update(repr(self.adapter.scales).encode())
             tensors += [t for parts in self.adapter.modules.values() for t in parts.values()]
@@ -131,6 +139,13 @@ class Checkpoint:
         description = dataclasses.replace(self.description, config=config, stop_tokens=stops)
         return dataclasses.replace(self, description=description)
 
+    def _marked(self) -> "Checkpoint":
+        scale = self.read(self.sources["norm.weight"]._replace(offset=0)).astype(jnp.bfloat16)
+        mark = hashlib.sha256(scale.tobytes()).hexdigest()[:16]
+        return dataclasses.replace(
+            self, description=dataclasses.replace(self.description, mark=mark)
+        )
+
     def _settle_vocabulary(self) -> "Checkpoint":
         """An adapter that was trained with new tokens holds the whole of the longer embedding."""
         for module, parts in self.adapter.modules.items() if self.adapter else ():
@@ -155,8 +170,10 @@ class Checkpoint:
 
     def _settle_head(self, tensors: dict[str, Tensor]) -> "Checkpoint":
         """A tied head may be stored too. If it differs, it was trained on its own."""
+        if not self.description.config.tied:
+            return self
         head, embedding = tensors.get(HEAD), tensors.get(self._embedding)
-        if not (self.description.config.tied and head and embedding and head.dtype in DTYPES):
+        if not (head and embedding and head.dtype in DTYPES):
             return self
         if head is embedding or np.array_equal(embedding.read(), head.read()):
             del tensors[HEAD]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 import numpy as np
@@ -75,8 +75,8 @@ class Config:
     @property
     def essentials(self) -> dict[str, object]:
         """For fingerprints. Without the defaults, so that a release may add a field."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return {field.name: value for field, value in values if value != field.default}
+        values = ((part, getattr(self, part.name)) for part in fields(self) if part.compare)
+        return {part.name: value for part, value in values if value != part.default}
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
@@ -93,3 +93,28 @@ class Config:
     def head_name(self) -> str:
         """The tensor that makes the logits."""
         return "embedding.weight" if self.tied else "head.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleConfig(Config):
+    """An EAGLE-3 head: its one layer, with the target's vocabulary, and what is around that."""
+
+    draft_vocab: int
+    target_width: int
+    features: tuple[int, ...] | None
+    """The target's hidden states that it reads: 0 is the embedding, i the output of layer i."""
+    feature_norm: Literal["each", "joint"] | None = None
+    normed_residual: bool = False
+    """Whether the layer adds to the state as it normed it."""
+    final_norm: Literal["logits", "state"] | None = "logits"
+    """With "state", the next step gets the normed state too."""
+    own_embedding: bool = False
+    made_for: str | None = field(default=None, compare=False)
+    target_mark: str | None = field(default=None, compare=False)
+
+    @property
+    def feature_count(self) -> int:
+        return 3 if self.features is None else len(self.features)
+
+    def features_in(self, target: Config) -> tuple[int, ...]:
+        return self.features or (2, target.layers // 2, target.layers - 3)

@@ -84,8 +84,14 @@ class Layer(nnx.Module):
         live: Bool[Array, "batch tokens"],
         cache: Any,
     ) -> tuple[Float[Array, "batch tokens width"], Any]:
+        qkv = self.qkv(x, live, before=self._norm(self.attention_norm))
+        return self.finish(x, qkv, positions, live, cache)
+
+    def finish(
+        self, x: Array, qkv: Array, positions: Array, live: Array, cache: Any
+    ) -> tuple[Array, Any]:
+        """The layer, from its projections on."""
         with jax.named_scope("attention"):
-            qkv = self.qkv(x, live, before=self._norm(self.attention_norm))
             mixed, cache = ops.attention(qkv, positions, cache, self._heads())
             x = self.output(mixed, live, after=self._norm(self.attention_post_norm), residual=x)
         with jax.named_scope("mlp"):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,11 @@ from specjax.hosts import Hosts
 from specjax.machine import require_memory
 from specjax.mesh import MeshLike, make_mesh, mesh_of, put, shardings
 from specjax.models.checkpoint import Checkpoint
+from specjax.models.config import EagleConfig
+from specjax.models.eagle import EagleHead
 from specjax.models.model import Description, Pretrained, Shortlist
 from specjax.models.sharding import Layout
-from specjax.models.shortlist import read_shortlist
+from specjax.models.shortlist import read_head_tokens, read_shortlist
 from specjax.models.tensors import DTYPES
 from specjax.ops import paged
 from specjax.ops.native import choose_backend
@@ -33,8 +36,8 @@ def load(
     mesh: MeshLike = None,
     replicate: bool = False,
     attention: str | None = None,
-) -> Pretrained:
-    """Loads a model and its tokenizer.
+) -> Pretrained | Any:
+    """Loads a model and its tokenizer, or an EAGLE-3 head.
 
     Args:
         name: A Hugging Face hub id, or a folder with config.json and safetensors. A PEFT LoRA
@@ -47,11 +50,15 @@ def load(
         mesh: A `jax.sharding.Mesh` or its sizes, such as "data=2,model=4". The model is split over
             "model", and a batch over "data".
         replicate: Put the whole model on each device of the mesh, as suits a small draft.
+            A head always is.
         attention: "xla", or a fused kernel: "pallas" on a TPU, where it is the default for the
             models that it supports, or "cudnn" on a GPU. Only "xla" can be differentiated.
     """
     storage = Storage.choose(dtype, quantize, backend, mesh, replicate, attention)
-    return read_model(Checkpoint.open(name, revision), storage)
+    checkpoint = Checkpoint.open(name, revision)
+    if storage.layout and checkpoint.description.is_head:
+        storage = replace(storage, layout=Layout.of(storage.layout.mesh, replicate=True))
+    return read_model(checkpoint, storage)
 
 
 @dataclass(frozen=True)
@@ -136,7 +143,7 @@ def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
     )
 
 
-def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
+def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     """Downloads the weights if need be, and reads them one matrix at a time."""
     hosts = Hosts.of(mesh_of(storage.layout))
     hosts.each(require_room, (checkpoint, storage))
@@ -160,9 +167,11 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained:
 
     sources = checkpoint.sources
     weights = {name: convert(name, *checkpoint.blocks(sources[name])) for name in sources}
-    model = Pretrained.build(
-        checkpoint.description, weights, storage.backend, dtype, storage.quantize
-    )
+    held = storage.backend, dtype, storage.quantize
+    if isinstance(config, EagleConfig):
+        tokens = put(mesh_of(layout), jnp.asarray(read_head_tokens(checkpoint, config.draft_vocab)))
+        return EagleHead(weights, tokens, checkpoint.description, *held, layout, attention)
+    model = Pretrained.build(checkpoint.description, weights, *held)
     model = replace(model, layout=layout, attention=attention)
     if kept is None:
         return model

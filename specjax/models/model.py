@@ -11,8 +11,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from specjax import ops
+from specjax.errors import ModelError
 from specjax.mesh import by_rows, fetch
-from specjax.models.config import Config
+from specjax.models.config import Config, EagleConfig
 from specjax.models.decoder import Cache, Decoder, Weights
 from specjax.models.sharding import Layout
 from specjax.text.tokenizer import Tokenizer
@@ -56,6 +57,9 @@ class Description:
     stop_tokens: tuple[int, ...]
     folders: tuple[Path, ...] = field(compare=False)
     """The checkpoint's, and then its adapter's if it has one."""
+    mark: str | None = field(default=None, compare=False)
+    """Once the weights are on disk: a digest of the final norm, by which a head knows its target.
+    Neither a precision nor a LoRA changes it."""
 
     @property
     def vocab_size(self) -> int:
@@ -64,6 +68,14 @@ class Description:
     @property
     def context_length(self) -> int:
         return self.config.context_length
+
+    @property
+    def is_head(self) -> bool:
+        return isinstance(self.config, EagleConfig)
+
+    def require_whole(self) -> None:
+        if self.is_head:
+            raise ModelError(f"{self.name} is an EAGLE-3 head: it can be a draft, but no target.")
 
 
 class Shortlist(NamedTuple):
@@ -157,7 +169,7 @@ class Pretrained:
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache for `capacity` positions in each of `batch` rows."""
-        empty = _empty_cache if self.layout is None else _empty_cache_on_mesh
+        empty = empty_cache if self.layout is None else _empty_cache_on_mesh
         kind = self.dtype, self.attention or self.backend
         return empty(self.config, self.layout, batch, capacity, *kind)
 
@@ -200,7 +212,7 @@ class Pretrained:
         return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}{spread}>"
 
 
-def _empty_cache(
+def empty_cache(
     config: Config, layout: Layout | None, batch: int, capacity: int, *kind: str
 ) -> Cache:
     shards = layout.shards if layout else 1
@@ -210,7 +222,7 @@ def _empty_cache(
     return by_rows(layout.mesh if layout else None, tuple(caches))
 
 
-_empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(6))
+_empty_cache_on_mesh = jax.jit(empty_cache, static_argnums=range(6))
 _take_rows = jax.jit(ops.take_rows)
 
 

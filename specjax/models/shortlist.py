@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from specjax.errors import ModelError
 from specjax.files import check_version, read_json, write_json
+from specjax.models.checkpoint import Checkpoint
 from specjax.models.decoder import Cache
 from specjax.models.model import Description, Model, Pretrained
 
@@ -39,8 +40,13 @@ class Trimmed:
         assert self.model.shortlist is not None
         kept, head = self.model.shortlist
         logits, _, cache = self.model.with_hidden(tokens, positions, cache, head)
-        whole = jnp.full((*tokens.shape, self.vocab_size), -jnp.inf)
-        return whole.at[..., kept].set(logits, indices_are_sorted=True, unique_indices=True), cache
+        return over_vocabulary(logits, kept, self.vocab_size), cache
+
+
+def over_vocabulary(logits: Array, kept: Array, vocab_size: int) -> Array:
+    """The logits of some ids, which are in order, as those of all."""
+    whole = jnp.full((*logits.shape[:-1], vocab_size), -jnp.inf)
+    return whole.at[..., kept].set(logits, indices_are_sorted=True, unique_indices=True)
 
 
 def for_drafting(model: Model) -> Model:
@@ -58,6 +64,22 @@ def read_shortlist(description: Description) -> np.ndarray | None:
     if not listed or not all(type(token) is int and 0 <= token < vocab for token in listed):
         raise ModelError(f"{path} must list token ids below {vocab}. Delete it to use them all.")
     return np.unique(listed).astype(np.int32)
+
+
+def read_head_tokens(checkpoint: Checkpoint, count: int) -> np.ndarray:
+    """The ids that an EAGLE-3 head drafts. Its `d2t` holds their offsets, and `t2d` their mask."""
+    stored, vocab = {t.name: t for t in checkpoint.stored}, checkpoint.description.vocab_size
+    fault = f"The head {checkpoint.description.name} is damaged:"
+    tokens, offsets = np.arange(count), stored.get("d2t")
+    if offsets and offsets.shape == (count,) and offsets.dtype in ("I32", "I64"):
+        tokens += offsets.read()
+    elif offsets or count < vocab:
+        raise ModelError(f"{fault} it needs a tensor d2t of {count} integers.")
+    if (np.diff(tokens, prepend=-1, append=vocab) <= 0).any():
+        raise ModelError(f"{fault} its d2t must give rising ids below {vocab}.")
+    if (mask := stored.get("t2d")) and not np.array_equal(np.flatnonzero(mask.read()), tokens):
+        raise ModelError(f"{fault} its t2d and its d2t give different tokens.")
+    return tokens.astype(np.int32)
 
 
 def write_shortlist(folder: Path, tokens: np.ndarray) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.ops import native, paged
+from specjax.ops import native, paged, unrolled
 from specjax.ops.caches import PADDING, KeyValues, Segments, distinct, storable, write
 from specjax.ops.paged import Pages
 from specjax.ops.pointwise import Norm, apply, soft_cap
@@ -52,6 +52,8 @@ def attention(
         queries, keys, values = _split(qkv, positions, cache.kv_heads, cache.head_size, heads)
         same = cache.ids[:, None] == cache.ids[..., None]
         visible = same & _visible(positions, positions, heads.window)
+        if isinstance(cache, unrolled.Unrolled):
+            return unrolled.attend(queries * heads.scale, keys, values, visible, cache)
         keys, values = keys.astype(cache.dtype), values.astype(cache.dtype)
         return _attend(queries, keys, values, visible, heads), cache
     if isinstance(cache, Pages):

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.distill import Settings, losses, step
+from specjax.distill import Settings, losses, scoring, step
 from specjax.distill.data import responses
 from specjax.distill.data.packing import arrange, pack
 from specjax.distill.data.shard import Sample
@@ -23,7 +23,7 @@ def samples(target, temperature=1.0, top=VOCAB):
 
 def setup(tiny, name="far", temperature=1.0, **how):
     scored, draft = samples(tiny("llama"), temperature), tiny(name)
-    objective = step.Objective(draft.config, "kl", temperature, **how)
+    objective = scoring.Objective(draft.config, "kl", temperature, **how)
     student = Student(master_weights(draft, VOCAB), None)
     return objective, student, pack(arrange(scored, LENGTH), LENGTH), scored
 
@@ -36,6 +36,10 @@ def gradient(objective, student, batch):
     return jnp.concatenate([g.ravel() for g in jax.grad(loss)(student.weights).values()])
 
 
+def totals(sums):
+    return sums.loss, sums.overlap.sum(), sums.tokens
+
+
 def logprobs(model, scored, temperature=1.0, kept=True):
     logits = jnp.concatenate([logits_of(model, s.tokens)[s.start - 1 : -1] for s in scored])
     return jax.nn.log_softmax(jnp.where(kept, logits, -jnp.inf) / temperature)
@@ -44,17 +48,19 @@ def logprobs(model, scored, temperature=1.0, kept=True):
 @pytest.mark.parametrize(("name", "temperature"), [("far", 1.0), ("gpt2", 0.7)])
 def test_packed_and_chunked_sums_are_those_of_the_decoder(tiny, name, temperature):
     objective, student, batch, scored = setup(tiny, name, temperature)
-    assert batch.tokens.size > step.CHUNK
+    assert batch.tokens.size > scoring.CHUNK
     log_p, log_q = (logprobs(tiny(n), scored, temperature) for n in ("llama", name))
     expected = losses.forward_kl(log_p, log_q).sum(), losses.acceptance(log_p, log_q).sum()
-    np.testing.assert_allclose(step.evaluate(objective, student, batch), (*expected, 153), 1e-3)
+    np.testing.assert_allclose(
+        totals(step.evaluate(objective, student, batch)), (*expected, 153), 1e-3
+    )
 
 
 def test_greedy_acceptance_is_the_share_of_equal_choices(tiny):
     objective, student, batch, scored = setup(tiny, temperature=0.0)
     log_p, log_q = (logprobs(tiny(name), scored) for name in ("llama", "far"))
     sums, labels = step.evaluate(objective, student, batch), log_p.argmax(-1)
-    assert sums.alpha == (labels == log_q.argmax(-1)).sum()
+    assert sums.overlap.sum() == (labels == log_q.argmax(-1)).sum()
     np.testing.assert_allclose(sums.loss, -log_q[jnp.arange(153), labels].sum(), 1e-3)
 
 
@@ -64,17 +70,18 @@ def test_a_trimmed_head(tiny):
     student = student._replace(shortlist=jnp.flatnonzero(kept))
     log_p, log_q = logprobs(tiny("llama"), scored), logprobs(tiny("far"), scored, kept=kept)
     expected = losses.forward_kl(log_p, log_q).sum(), losses.acceptance(log_p, log_q).sum()
-    np.testing.assert_allclose(step.evaluate(objective, student, batch)[:2], expected, 1e-3)
+    np.testing.assert_allclose(totals(step.evaluate(objective, student, batch))[:2], expected, 1e-3)
 
 
 @pytest.mark.parametrize("loss", losses.BY_NAME)
 def test_masked_tokens_have_no_gradient_whatever_their_labels(loss):
-    objective = step.Objective(None, loss, 1.0)
+    objective = scoring.Objective(None, loss, 1.0)
     logits = jax.random.normal(jax.random.key(0), (4, 9))
     columns = jnp.array([[1, 2], [-1, 3], [-1, -1], [0, 0]])
     labels = jnp.log(jnp.array([[0.6, 0.4], [0.5, 0.2], [0.5, 0.2], [jnp.nan, 0.0]]))
     response = jnp.array([True, True, True, False])
-    found = jax.grad(lambda x: step._score(objective, x, columns, labels, response).loss)(logits)
+    rest = columns, labels, columns == 1, response
+    found = jax.grad(lambda x: scoring._score(objective, x, *rest).loss.sum())(logits)
     assert jnp.isfinite(found).all()
     assert found[0].any()
     assert not found[3].any()
@@ -95,7 +102,7 @@ def test_accumulating_is_the_same_as_one_larger_batch(tiny):
         objective, student, batch, _ = setup(tiny)
         batches = jax.tree.map(lambda x, axis=axis: np.expand_dims(x, axis), batch)
         state, sums, norm = step.train_step(objective, step.start(student), batches, 1e-3)
-        outcomes.append([*sums, norm, step.evaluate(objective, state.student, batch).loss])
+        outcomes.append([*totals(sums), norm, step.evaluate(objective, state.student, batch).loss])
     np.testing.assert_allclose(*outcomes, rtol=1e-4)
     assert outcomes[0][-1] < outcomes[0][0]
 
@@ -104,5 +111,5 @@ def test_memory_never_holds_all_the_logits(tiny):
     objective, student, _, _ = setup(tiny)
     batch = pack([samples(tiny("llama"), top=4)[:1]] * 32, 64)
     text = gradient.lower(objective, student, batch).as_text()
-    assert f"<{step.CHUNK}x{VOCAB}xf32>" in text
+    assert f"<{scoring.CHUNK}x{VOCAB}xf32>" in text
     assert not any(f"<{rows}x{VOCAB}xf32>" in text for rows in ("2048", "32x64", "8x256"))

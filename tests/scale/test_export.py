@@ -24,13 +24,14 @@ from specjax.distill.data.packing import deal
 from specjax.mesh import make_mesh
 from specjax.models.loading import Storage
 from specjax.models.model import Shortlist
+from tests.distill import test_head
 from tests.distill.test_step import setup
 from tests.support.costs import costs
 from tests.support.rollout import repeated, with_context
 
 ROOT = Path(__file__).parents[2]
 VERIFIERS = "block", "rejection", "coupled", "top-k:3", "lenience:0.5", "gap:0.6", "typical:0.09"
-DRAFTERS = "none", "model", "lookup", "both", "trimmed", "auto"
+DRAFTERS = "none", "model", "lookup", "both", "trimmed", "head", "auto"
 platforms = pytest.mark.parametrize("platform", ["cuda", "tpu"])
 
 
@@ -74,6 +75,7 @@ def test_the_round_exports(tiny, platform, draft, verifier):
     target, small = tiny("gemma", "jax", dtype="bfloat16"), tiny("gpt2", "jax", quantize="int8")
     trimmed = replace(small, shortlist=Shortlist(np.arange(9), np.ones((9, 32), np.float32)))
     choices = {"none": None, "model": small, "lookup": "lookup", "trimmed": trimmed}
+    choices["head"] = tiny("head", "jax", dtype="bfloat16")
     choice = choices.get(draft, [small, "lookup"])
     text = rounds(platform, with_context(target, 600), choice, verifier, auto=draft == "auto")
     assert re.search(r"dot_general.*xbf16>, tensor<[\dx]+xbf16>\) -> tensor<[\dx]+xf32>", text)
@@ -94,6 +96,16 @@ def test_the_check_sees_a_cpu_kernel(tiny, isa):
 def test_the_train_step_exports(tiny, platform, mesh):
     objective, student, batch, _ = setup(tiny, dtype="bfloat16", remat=True, mesh=make_mesh(mesh))
     batches = deal(objective.mesh, jax.tree.map(lambda x: np.stack([x, x]), batch))
+    state = step.start.eval_shape(student, objective.mesh)
+    assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
+
+
+@pytest.mark.real
+@platforms
+def test_a_heads_train_step_exports(tiny, platform):
+    how = {"dtype": "bfloat16", "remat": True, "mesh": make_mesh("data=2,model=4")}
+    objective, student, batch, _ = test_head.setup(tiny("llama"), tiny("head"), **how)
+    batches = deal(objective.mesh, jax.tree.map(lambda x: x[None], batch))
     state = step.start.eval_shape(student, objective.mesh)
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
 

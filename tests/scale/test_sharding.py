@@ -44,6 +44,17 @@ def test_a_whole_draft_with_auto_a_stream_and_a_cache(tiny, held):
     assert (last.completion.tokens, last.completion.stats.cached_tokens) == (expected, 4)
 
 
+@pytest.mark.real
+@pytest.mark.parametrize("held", [{}, {"mesh": MIXED}])
+def test_a_head_drafts_as_on_one_device(tiny, held):
+    options = {"temperature": 2.0, "seed": 0, "num_draft": 3, "max_new_tokens": 20, "batch_size": 4}
+    expected = specjax.generate_batch(tiny("llama", "jax"), PROMPTS, draft=tiny("head"), **options)
+    target, head = tiny("llama", mesh=MIXED), tiny("head", **held)
+    found = specjax.generate_batch(target, PROMPTS, draft=head, **options)
+    assert [out.tokens for out in found] == [out.tokens for out in expected]
+    assert any(out.stats.accepted for out in found)
+
+
 @pytest.mark.parametrize(
     ("name", "mesh", "quantize"), [("gemma", "model=4", "int8"), ("gpt2", "model=2", None)]
 )
@@ -73,14 +84,17 @@ def moved(text):
     return {math.prod(map(int, shape.split(","))) for shape in shapes}
 
 
-@pytest.mark.parametrize("replicate", [False, pytest.param(True, marks=pytest.mark.real)])
-def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, replicate):
+@pytest.mark.parametrize(
+    ("name", "replicate"),
+    [("near", False), *(pytest.param(n, True, marks=pytest.mark.real) for n in ("near", "head"))],
+)
+def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, name, replicate):
     target = tiny("llama", mesh=MIXED)
-    draft = specjax.draft.drafter(tiny("near", mesh=MIXED, replicate=replicate), target)
+    draft = specjax.draft.drafter(tiny(name, mesh=MIXED, replicate=replicate), target)
     options, block = Options(num_draft=2).for_rows(2), verify.verifier("block")
     start = jax.jit(specjax.init, static_argnames="capacity")
     state = start(jax.random.key(0), target, draft, *repeated([1, 2], 2), options, capacity=509)
-    arrays = jax.tree.leaves((target, draft, state.cache, state.draft.cache))
+    arrays = jax.tree.leaves((target, draft, state.cache, state.draft))
     sizes = {x.size // n for x in arrays if x.ndim > 1 for n in (1, 2, 4, 8)}
     programs = [jax.jit(advance).lower(target, draft, block, options, state, 1)]
     if replicate:

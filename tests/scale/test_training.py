@@ -7,7 +7,7 @@ import pytest
 from specjax.distill import step
 from specjax.distill.data.packing import deal
 from specjax.mesh import make_mesh, put, state_specs
-from tests.distill.test_step import setup
+from tests.distill.test_step import setup, totals
 from tests.scale.test_sharding import MIXED, SLOW, bytes_on_a_device
 from tests.support.training import train
 
@@ -18,7 +18,7 @@ def two_steps(tiny, mesh):
     batches, seen = deal(mesh, jax.tree.map(lambda x: x[None], batch)), []
     for _ in range(2):
         state, sums, norm = step.train_step(objective, state, batches, 1e-3)
-        seen += [*sums, norm]
+        seen += [*totals(sums), norm]
     return np.array(seen), bytes_on_a_device(state)
 
 
@@ -41,3 +41,15 @@ def test_a_run_moves_from_layout_to_layout(folders, tmp_path):
     moved = losses("moved", MIXED, None, "model=2")
     assert len(moved) == 6
     np.testing.assert_allclose(moved, losses("still", None, None, None), rtol=2e-3)
+
+
+@pytest.mark.real
+def test_a_head_trains_as_on_one_device(folders, tmp_path):
+    whole, spread = (
+        train(
+            folders["llama"], None, tmp_path / str(n), head=True, mesh=mesh, steps=3, batch_size=2
+        )
+        for n, mesh in enumerate([None, MIXED])
+    )
+    np.testing.assert_allclose(spread.held_out_slots, whole.held_out_slots, atol=2e-3)
+    assert spread.alpha_after == pytest.approx(whole.alpha_after, abs=2e-3)

@@ -26,13 +26,16 @@ class Corpus:
         settings: Settings,
         cache: Path,
         limit: float,
+        layers: tuple[int, ...] = (),
     ) -> None:
-        """Once the folder holds `limit` bytes, shards keep only their text."""
+        """Once the folder holds `limit` bytes, shards keep only their text. `layers` are the
+        hidden states that a head reads."""
         self.target, self.settings, self.limit, self._given = target, settings, limit, given
-        self.hosts = Hosts.of(target.mesh)
+        self.hosts, self.layers = Hosts.of(target.mesh), layers
         sizes = "sequence_length", "max_new_tokens", "held_out", "shard_size", "top"
         identity = [FORMAT_VERSION, target_digest, given and given.digest, settings.data == "text"]
         identity += [float(settings.temperature), *(getattr(settings, name) for name in sizes)]
+        identity += layers
         self.folder = cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
     @property
@@ -67,7 +70,8 @@ class Corpus:
     def size(self, shard: Shard) -> int:
         """Bytes in its file with its scores, but for the header."""
         scored = sum(len(sample.tokens) - sample.start for sample in shard.samples)
-        return 4 * shard.tokens + 8 * self.settings.top * scored
+        features = 2 * len(self.layers) * self.target.config.width
+        return (4 + features) * shard.tokens + 8 * self.settings.top * scored
 
     def prompts(self, number: int) -> list[np.ndarray]:
         """Those of a shard."""
@@ -78,7 +82,7 @@ class Corpus:
         return [prompt for prompt in new if prompt.tobytes() not in held] or new
 
     def scored(self, sample: Sample) -> Sample:
-        return responses.score(self.target, sample, self.settings)
+        return responses.score(self.target, sample, self.settings, self.layers)
 
     def _entries(self, number: int) -> list[Sample]:
         assert self._given is not None

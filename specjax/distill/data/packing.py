@@ -13,7 +13,7 @@ from specjax.mesh import AXES, put, ways
 
 
 class Batch(NamedTuple):
-    """The last three fields describe the token that follows each position."""
+    """`response` and the `top` fields describe the token that follows each position."""
 
     tokens: Int[Any, "*rows length"]
     positions: Int[Any, "*rows length"]
@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     response: Bool[Any, "*rows length"]
     top_tokens: Int[Any, "*rows length top"]
     top_logprobs: Float[Any, "*rows length top"]
+    features: Float[Any, "*rows length layers width"] | None = None
 
 
 def deal(mesh: Mesh | None, batch: Batch) -> Batch:
@@ -29,9 +30,11 @@ def deal(mesh: Mesh | None, batch: Batch) -> Batch:
         return batch
     axis = batch.tokens.ndim - 2
     extra = -batch.tokens.shape[axis] % ways(mesh, "rows")
-    padded = (np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]) for x in batch)
+    padded = jax.tree.map(
+        lambda x: np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]), batch
+    )
     rows = PartitionSpec(*[None] * axis, AXES["rows"])
-    return put(mesh, Batch(*padded), jax.tree.map(lambda _: rows, batch))
+    return put(mesh, padded, jax.tree.map(lambda _: rows, batch))
 
 
 def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:
@@ -51,8 +54,8 @@ def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:
 
 def pack(rows: Sequence[Sequence[Sample]], length: int) -> Batch:
     """The arrays of rows of scored samples."""
-    top = next(s.scores.tokens.shape[1] for row in rows for s in row if s.scores)
-    shape = len(rows), length
+    first: Any = next(sample for row in rows for sample in row)
+    shape, top, like = (len(rows), length), first.scores.tokens.shape[1], first.features
     batch = Batch(
         tokens=np.zeros(shape, np.int32),
         positions=np.zeros(shape, np.int32),
@@ -60,15 +63,18 @@ def pack(rows: Sequence[Sequence[Sample]], length: int) -> Batch:
         response=np.zeros(shape, bool),
         top_tokens=np.zeros((*shape, top), np.int32),
         top_logprobs=np.zeros((*shape, top), np.float32),
+        features=None if like is None else np.zeros((*shape, *like.shape[1:]), like.dtype),
     )
     for row, samples in enumerate(rows):
         begin = 0
-        for segment, (tokens, start, scores) in enumerate(samples):
+        for segment, (tokens, start, scores, features) in enumerate(samples):
             assert scores is not None
             end = begin + len(tokens) - 1
             inputs, scored = np.s_[row, begin:end], np.s_[row, begin + start - 1 : end]
             batch.tokens[inputs], batch.positions[inputs] = tokens[:-1], np.arange(end - begin)
             batch.segments[inputs], batch.response[scored] = segment, True
             batch.top_tokens[scored], batch.top_logprobs[scored] = scores
+            if batch.features is not None:
+                batch.features[inputs] = features
             begin = end
     return batch

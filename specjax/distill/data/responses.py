@@ -1,4 +1,4 @@
-"""Writing responses with the batched decoder, and scoring text that the target did not write."""
+"""Writing responses with the batched decoder, and scoring text in one pass of the target."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,26 +18,18 @@ from specjax.ops import PADDING
 _IMPOSSIBLE = -100.0  # Below float32's least probability, yet finite for the reverse KL.
 
 
-def complete(
-    model: Model, prompts: Sequence[np.ndarray], settings: Settings, **options: Any
-) -> list[Completion]:
-    """Completions that fit in a training row."""
+def options_for(prompts: Sequence[np.ndarray], settings: Settings) -> dict[str, Any]:
+    """Those of completions that fit in a training row."""
     budgets = [min(settings.max_new_tokens, settings.sequence_length - len(p)) for p in prompts]
-    return generate_batch(
-        model,
-        prompts,
-        batch_size=settings.slots,
-        temperature=settings.temperature,
-        max_new_tokens=PerPrompt(budgets),
-        **options,
-    )
+    return {"temperature": settings.temperature, "max_new_tokens": PerPrompt(budgets)}
 
 
 def respond(
     model: Model, prompts: Sequence[np.ndarray], settings: Settings, **options: Any
 ) -> list[Sample]:
     """With `top_logprobs`, the scores come from the very passes that wrote the text."""
-    completions = complete(model, prompts, settings, **options)
+    options |= options_for(prompts, settings)
+    completions = generate_batch(model, prompts, batch_size=settings.slots, **options)
     return [
         Sample(
             np.concatenate([prompt, out.tokens]).astype(np.int32),
@@ -48,32 +40,42 @@ def respond(
     ]
 
 
-def score(target: Model, sample: Sample, settings: Settings) -> Sample:
-    """The sample with its scores, from a teacher-forced pass unless it has them."""
-    if sample.scores is not None:
+def score(target: Any, sample: Sample, settings: Settings, layers: tuple[int, ...] = ()) -> Sample:
+    """The sample with its scores and those hidden states. One pass makes what it lacks."""
+    top = min(settings.top, target.vocab_size) if sample.scores is None else 0
+    layers = layers if sample.features is None else ()
+    if not top and not layers:
         return sample
-    count, top = len(sample.tokens) - 1, min(settings.top, target.vocab_size)
+    count = len(sample.tokens) - 1
     padding = 0, -count % CHUNK
     tokens = np.pad(sample.tokens[:-1], padding).reshape(-1, 1, CHUNK)
     positions = np.pad(np.arange(count), padding, constant_values=PADDING).reshape(tokens.shape)
     cache, parts = target.init_cache(1, settings.sequence_length), []
     for chunk in zip(tokens, positions, strict=True):
-        part, cache = _score_chunk(target, *chunk, cache, top, settings.temperature)
+        part, cache = _score_chunk(target, *chunk, cache, top, settings.temperature, layers)
         parts.append(part)
-    logprobs, ids = (np.concatenate(x)[sample.start - 1 : count] for x in zip(*parts, strict=True))
-    if np.isnan(logprobs).any():
-        raise NumericalError("The target's logits were NaN or infinite. Try bfloat16 or float32.")
-    return sample._replace(scores=_scores(ids, logprobs))
+    scores, features = jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
+    if top:
+        logprobs, ids = (x[sample.start - 1 :] for x in scores)
+        if np.isnan(logprobs).any():
+            raise NumericalError(
+                "The target's logits were NaN or infinite. Try bfloat16 or float32."
+            )
+        sample = sample._replace(scores=_scores(ids, logprobs))
+    return sample._replace(features=features) if layers else sample
 
 
-@jax.jit(static_argnames=("top", "temperature"), donate_argnames="cache")
+@jax.jit(static_argnames=("top", "temperature", "layers"), donate_argnames="cache")
 def _score_chunk(
-    target: Model, tokens: Any, positions: Any, cache: Any, top: int, temperature: float
+    target: Any, tokens: Any, positions: Any, cache: Any, top: int, temperature: float, layers: Any
 ) -> tuple[Any, Any]:
-    logits, cache = target(tokens, positions, cache)
+    logits, hidden, cache = target.with_hidden(tokens, positions, cache)
+    features = jnp.stack([hidden[i][0] for i in layers], 1).astype(jnp.bfloat16) if layers else None
+    if not top:
+        return (None, features), cache
     logprobs, ids = jax.lax.top_k(jax.nn.log_softmax(logits[0] / (temperature or 1)), top)
     certain = jnp.where(jnp.isnan(logprobs), jnp.nan, 0)
-    return (logprobs if temperature else certain, ids), cache
+    return ((logprobs if temperature else certain, ids), features), cache
 
 
 def _scores_of(out: Completion, temperature: float) -> Scores:

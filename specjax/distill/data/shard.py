@@ -25,6 +25,8 @@ class Sample(NamedTuple):
     start: int
     """Where the prompt ends and the response begins."""
     scores: Scores | None = None
+    features: np.ndarray | None = None
+    """For a head: the target's states at all tokens but the last, [tokens, layers, width]."""
 
 
 class Shard(NamedTuple):
@@ -48,6 +50,8 @@ def write_shard(path: Path, shard: Shard) -> None:
         arrays["top_tokens"], arrays["top_logprobs"] = map(
             np.concatenate, zip(*scores, strict=True)
         )
+    if features := [sample.features for sample in samples if sample.features is not None]:
+        arrays["features"] = np.concatenate(features)
     with replacing(path) as temporary:
         metadata = {"version": str(FORMAT_VERSION), "seconds": repr(shard.seconds)}
         temporary.write_bytes(save(arrays, metadata))
@@ -74,6 +78,9 @@ def _samples(arrays: dict[str, np.ndarray]) -> list[Sample]:
 
     lengths, starts = arrays["lengths"], arrays["starts"]
     samples = list(map(Sample, split("tokens", lengths), starts.tolist()))
+    if "features" in arrays:
+        features = zip(samples, split("features", lengths - 1), strict=True)
+        samples = [sample._replace(features=x) for sample, x in features]
     if "top_tokens" not in arrays:
         return samples
     scores = map(Scores, *(split(n, lengths - starts) for n in ("top_tokens", "top_logprobs")))

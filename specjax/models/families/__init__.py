@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from specjax.files import read_json
-from specjax.models.families import gemma, gpt2, llama, mistral, qwen
+from specjax.models.families import eagle, gemma, gpt2, llama, mistral, qwen
 from specjax.models.families.family import Family, Fields, Source
 
 FAMILIES: dict[str, Family] = {
@@ -24,6 +24,8 @@ def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
     fields = Fields(read_json(folder / "config.json"), origin)
     if fields.get("quantization_config"):
         fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")
+    if head := eagle.recognise(fields):
+        return fields, head
     if (kind := fields.get("model_type")) == "gemma3":
         return gemma.text_fields(fields), gemma.WITH_VISION
     if not isinstance(kind, str) or kind not in FAMILIES:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -54,6 +54,11 @@ class Fields:
             self.refuse(name, "it must be a positive number")
         return float(value)
 
+    def text(self, name: str) -> str:
+        if not isinstance(value := self.get(name), str):
+            self.refuse(name, "it must be a string")
+        return value
+
     def flag(self, name: str, default: bool) -> bool:
         return self.choice(name, default, not default)
 
@@ -68,6 +73,9 @@ class Fields:
         if not isinstance(value := self.get(name, {}), dict):
             self.refuse(name, "it must be an object")
         return value
+
+    def inner(self, name: str) -> "Fields":
+        return Fields(self.section(name), self.origin)
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         found = f"{name} = {self.values[name]!r:.100}" if name in self.values else f"no {name}"
@@ -88,6 +96,8 @@ class Family(NamedTuple):
     """A pattern for the names of stored tensors that the decoder does not need."""
     layer_fields: Callable[[Config], dict[str, Any]]
     """What a config.json says of the layers, for a model that has lost some."""
+    settle: Callable[[Config, Collection[str]], Config] = lambda config, stored: config
+    """The config, once the names of the stored tensors are known."""
 
     def short_name(self, name: str) -> str:
         """A stored tensor's name, as `sources` has it."""

@@ -79,6 +79,33 @@ def typed_layer_fields(config: Config) -> dict[str, Any]:
     return {"num_hidden_layers": config.layers, "layer_types": kinds}
 
 
+def body_fields(config: Config) -> dict[str, Any]:
+    """The other way from `read_body`."""
+    rotary = config.rotary
+    assert rotary is not None
+    scaling: Any = {"rope_type": "linear", "factor": rotary.factor} if rotary.factor != 1 else None
+    if rotary.ramp:
+        names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+        scaling = dict(
+            zip(names, rotary.ramp, strict=True), rope_type="llama3", factor=rotary.factor
+        )
+    return {
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.context_length,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.epsilon,
+        "rope_theta": rotary.theta,
+        "rope_scaling": scaling,
+        "tie_word_embeddings": config.tied,
+    }
+
+
 def sources(config: Config, norms: Mapping[str, str] = _NORMS) -> dict[str, Source]:
     width, mlp = config.width, config.mlp_width
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size

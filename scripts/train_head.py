@@ -1,0 +1,29 @@
+"""Train an EAGLE-3 head from nothing, for greedy decoding in one domain."""
+
+from pathlib import Path
+
+import specjax
+from specjax.cli import run
+
+
+def main(
+    prompts: Path | None = None,
+    out: Path = Path("checkpoints/head"),
+    minutes: float = 40,
+) -> None:
+    """Without --prompts, the target writes its own. The same command again resumes."""
+    result = specjax.distill.train(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        out=out,
+        head=True,
+        prompts=prompts,
+        minutes=minutes,
+        temperature=0.0,
+    )
+    for name, slots in ("training", result.held_out_slots), ("decoding", result.decoded_slots):
+        print(f"Acceptance by slot in {name}: {', '.join(f'{share:.3f}' for share in slots)}")
+    print(f"The head is in {out}, with its curve.")
+
+
+if __name__ == "__main__":
+    run(main)

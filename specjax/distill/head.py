@@ -1,0 +1,83 @@
+"""An EAGLE-3 head for training: a new one, and what a run needs to know of any."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import ops
+from specjax.distill.settings import Settings
+from specjax.distill.student import Student, held
+from specjax.mesh import fetch
+from specjax.models.config import EagleConfig, Rotary
+from specjax.models.eagle import EagleHead
+from specjax.models.families.eagle import SPECULATORS
+from specjax.models.model import Description, Pretrained
+
+
+def design(target: Description, settings: Settings) -> Description:
+    """A Llama layer of the target's sizes. vLLM takes three features, and not the last layer's."""
+    theirs, depth = target.config, target.config.layers
+    sizes = "vocab_size context_length width mlp_width heads kv_heads head_size epsilon"
+    config = EagleConfig(
+        **{name: getattr(theirs, name) for name in sizes.split()},
+        layers=1,
+        norm="rms",
+        activation="swiglu",
+        rotary=theirs.rotary or Rotary(10000.0),
+        tied=False,
+        draft_vocab=settings.vocab or min(settings.head_vocab, theirs.vocab_size),
+        target_width=theirs.width,
+        features=(2, depth // 2, depth - 1) if depth >= 6 else tuple(range(depth + 1))[-3:],
+        feature_norm="each",
+        normed_residual=True,
+        final_norm="state",
+    )
+    return Description("a new head", config, None, (), ())
+
+
+def adopted(head: EagleHead, target: Description) -> EagleHead:
+    """The head as this target's, whichever it was made for, and on no mesh."""
+    name = str(Path(target.name).resolve()) if Path(target.name).is_dir() else target.name
+    features = head.config.features_in(target.config)
+    config = replace(head.config, features=features, made_for=name, target_mark=target.mark)
+    head = replace(fetch(head), layout=None) if head.mesh else head
+    return replace(head, description=replace(head.description, config=config))
+
+
+def new_head(target: Pretrained, settings: Settings) -> EagleHead:
+    """With the target's final norm and output rows. Its tokens stand in until there is data."""
+    description = design(target.description, settings)
+    config: Any = description.config
+    random, weights = np.random.default_rng(settings.seed), {}
+    for name, source in SPECULATORS.sources(config).items():
+        shapes = list(source.parts.values())
+        shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
+        noise = random.standard_normal(shape, np.float32) / np.sqrt(np.float32(shape[-1]))
+        weights[name] = noise if len(shape) == 2 else np.ones(shape, np.float32)
+    weights["norm.weight"] = target.unpacked("norm.weight")
+    weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
+    ready = {name: held(w, target.backend, target.dtype) for name, w in weights.items()}
+    tokens = jnp.arange(config.draft_vocab, dtype=jnp.int32)
+    head = EagleHead(ready, tokens, description, target.backend, target.dtype)
+    return adopted(head, target.description)
+
+
+def enrol(head: EagleHead, target: Pretrained, kept: np.ndarray | None) -> Student:
+    """Tokens that are `kept` take the place of the head's, with the target's rows."""
+    weights = {name: ops.unpack(weight) for name, weight in head.weights.items()}
+    own = weights.pop("embedding.weight", None)
+    embedding = jnp.asarray(target.unpacked("embedding.weight") if own is None else own, head.dtype)
+    if kept is not None:
+        weights["head.weight"] = jnp.asarray(target.unpacked(target.config.head_name)[kept])
+    return Student(weights, jnp.array(head.tokens if kept is None else kept), embedding)
+
+
+def fingerprint(head: EagleHead) -> str:
+    digest = hashlib.sha256(f"{head.config.essentials}{head.dtype}".encode())
+    for name in sorted(head.weights):
+        digest.update(np.asarray(ops.unpack(head.weights[name], 61)).data)
+    return digest.hexdigest()[:16]

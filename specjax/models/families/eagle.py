@@ -1,0 +1,173 @@
+"""EAGLE-3 heads, as the `speculators` package and SpecForge store them."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from specjax.models.config import Config, EagleConfig
+from specjax.models.families import llama
+from specjax.models.families.family import Family, Fields, Source
+
+TARGET_MARK = "specjax_target"
+
+_EMBEDDING = "embed_tokens.weight"
+_FEATURES = "eagle_aux_hidden_state_layer_ids"
+
+# A field that is not listed here might change the forward pass, so it is refused.
+_IDLE = """architectures auto_map dtype torch_dtype transformers_version model_type _name_or_path
+    has_no_defaults_at_init bos_token_id eos_token_id pad_token_id use_cache initializer_range
+    attention_dropout pretraining_tp tie_word_embeddings max_window_layers is_llama_config
+    _attn_implementation_autoset transformers.js_config"""
+_LAYER = """vocab_size max_position_embeddings hidden_size intermediate_size num_hidden_layers
+    num_attention_heads num_key_value_heads head_dim hidden_act rms_norm_eps attention_bias mlp_bias
+    rope_theta rope_scaling rope_parameters rope_interleaved partial_rotary_factor sliding_window
+    use_sliding_window layer_types"""
+_BOTH = "draft_vocab_size target_hidden_size fc_norm norm_output"
+_SPECULATORS = f"""speculators_model_type speculators_version speculators_config {_FEATURES}
+    transformer_layer_config norm_before_residual norm_before_fc embed_requires_grad
+    {TARGET_MARK}"""
+
+
+def recognise(fields: Fields) -> Family | None:
+    if fields.get("speculators_model_type") is not None:
+        return SPECULATORS
+    return SPECFORGE if fields.get("draft_vocab_size") is not None else None
+
+
+def _read_speculators(fields: Fields) -> EagleConfig:
+    fields.choice("speculators_model_type", "eagle3")
+    _refuse_unknown(fields, _BOTH, _SPECULATORS)
+    layer = fields.inner("transformer_layer_config")
+    _refuse_unknown(layer, _LAYER)
+    if qk_norm := layer.choice("model_type", "qwen3", "llama") == "qwen3":
+        layer = layer.with_defaults({"head_dim": 128})
+    body = _read_layer(layer)
+    window = layer.optional(layer.count, "sliding_window")
+    bias, windows = (
+        layer.flag("attention_bias", False),
+        llama.read_windows(layer, window, lambda _: False),
+    )
+    body = replace(body, qk_norm=qk_norm, qkv_bias=bias, output_bias=bias, windows=windows)
+    each, joint = fields.flag("fc_norm", False), fields.flag("norm_before_fc", False)
+    if each and joint:
+        fields.refuse("fc_norm", "it excludes norm_before_fc")
+    verifier = fields.inner("speculators_config").inner("verifier")
+    return EagleConfig(
+        **vars(body) | _read_sizes(fields, body),
+        features=_read_features(fields, offset=0),
+        feature_norm="each" if each else "joint" if joint else None,
+        normed_residual=fields.flag("norm_before_residual", False),
+        final_norm="state" if fields.flag("norm_output", False) else "logits",
+        made_for=verifier.optional(verifier.text, "name_or_path"),
+        target_mark=fields.optional(fields.text, TARGET_MARK),
+    )
+
+
+def _read_specforge(fields: Fields) -> EagleConfig:
+    """It numbers the features by the layer that they leave, and its layer has no bias or window."""
+    fields.choice("architectures", ["LlamaForCausalLMEagle3"], ["LlamaForCausalLM"])
+    _refuse_unknown(fields, _BOTH, _LAYER, "eagle_config")
+    _refuse_unknown(own := fields.inner("eagle_config"), _FEATURES, "use_aux_hidden_state")
+    own.choice("use_aux_hidden_state", True)
+    for absent in "attention_bias", "mlp_bias", "use_sliding_window":
+        fields.choice(absent, False)
+    body = _read_layer(fields)
+    return EagleConfig(
+        **vars(body) | _read_sizes(fields, body),
+        features=_read_features(own, offset=1),
+        feature_norm="each" if fields.flag("fc_norm", False) else None,
+        final_norm="logits" if fields.flag("norm_output", True) else None,
+    )
+
+
+def _read_layer(fields: Fields) -> Config:
+    fields.choice("num_hidden_layers", 1)
+    return replace(llama.read_config(fields), tied=False)
+
+
+def _read_sizes(fields: Fields, body: Config) -> dict[str, Any]:
+    if (drafted := fields.count("draft_vocab_size")) > body.vocab_size:
+        fields.refuse("draft_vocab_size", f"the whole vocabulary is only {body.vocab_size}")
+    return {"draft_vocab": drafted, "target_width": fields.count("target_hidden_size", body.width)}
+
+
+def _read_features(fields: Fields, offset: int) -> tuple[int, ...] | None:
+    if (ids := fields.get(_FEATURES)) is None:
+        return None
+    if not isinstance(ids, list) or not ids or not all(type(i) is int and i >= 0 for i in ids):
+        fields.refuse(_FEATURES, "it must list layers of the target")
+    return tuple(i + offset for i in ids)
+
+
+def _refuse_unknown(fields: Fields, *known: str) -> None:
+    for name in sorted(fields.values.keys() - set(" ".join([_IDLE, *known]).split())):
+        if fields.get(name) is not None:
+            fields.refuse(name, "specjax does not know what that does to an EAGLE-3 head")
+
+
+def _sources(layer: str, config: Any) -> dict[str, Source]:
+    width, count, each = config.width, config.feature_count, config.target_width
+    table = {
+        "fc.weight": Source({"fc.weight": (width, count * each)}),
+        "state_norm.weight": Source({f"{layer}.hidden_norm.weight": (width,)}),
+        "head.weight": Source({"lm_head.weight": (config.draft_vocab, width)}),
+    }
+    for name, source in llama.sources(config).items():
+        twice = name.endswith("qkv.weight")  # it reads the embedding, and then the state
+        parts = {n: (s[0], 2 * width) if twice else s for n, s in source.parts.items()}
+        table[name] = Source({n.replace("layers.0", layer): s for n, s in parts.items()})
+    norms: dict[str, dict[str, tuple[int, ...]]] = {
+        "joint": {"input_norm.weight": (count * each,)},
+        "each": {f"fc_norm.{i}.weight": (each,) for i in range(count)},
+    }
+    if config.feature_norm:
+        table["feature_norm.weight"] = Source(norms[config.feature_norm])
+    if not config.own_embedding:
+        del table["embedding.weight"]
+    return table
+
+
+def _settle(config: Any, stored: Collection[str]) -> Config:
+    return replace(config, own_embedding=_EMBEDDING in stored)
+
+
+def speculators_fields(config: EagleConfig, architectures: Any, slots: int) -> dict[str, Any]:
+    """The config.json that reads back as this config."""
+    layer = llama.body_fields(config) | {"model_type": "qwen3" if config.qk_norm else "llama"}
+    layer |= {"attention_bias": config.qkv_bias} | ({"mlp_bias": True} if config.mlp_bias else {})
+    if window := config.window(0):
+        layer |= llama.typed_layer_fields(config)
+        layer |= {"sliding_window": window, "use_sliding_window": True}
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_version": "0.9.0",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": slots}],
+            "verifier": {"name_or_path": config.made_for, "architectures": architectures},
+        },
+        "transformer_layer_config": layer,
+        "draft_vocab_size": config.draft_vocab,
+        "target_hidden_size": config.target_width,
+        _FEATURES: config.features,
+        "fc_norm": config.feature_norm == "each",
+        "norm_before_fc": config.feature_norm == "joint",
+        "norm_before_residual": config.normed_residual,
+        "norm_output": config.final_norm == "state",
+        TARGET_MARK: config.target_mark,
+    }
+
+
+SPECULATORS = llama.FAMILY._replace(
+    config=_read_speculators,
+    sources=functools.partial(_sources, "layers.0"),
+    body="",
+    unused=r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq",
+    settle=_settle,
+)
+SPECFORGE = SPECULATORS._replace(
+    config=_read_specforge, sources=functools.partial(_sources, "midlayer")
+)

@@ -1,0 +1,104 @@
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax.distill import Settings, unrolling
+from specjax.distill.data import responses
+from specjax.distill.data.packing import pack
+from specjax.distill.data.shard import Sample
+from specjax.distill.head import enrol
+from specjax.distill.scoring import Objective
+from specjax.models.eagle import Network
+from tests.support.heads import drafted_logprobs, write_head
+from tests.support.training import PROMPTS, train, weights
+
+MANY = [f"{prompt} {i}" for prompt in PROMPTS for i in range(5)]
+
+
+def setup(target, head, **how):
+    """Two sequences in one row."""
+    random, settings = np.random.default_rng(0), Settings(sequence_length=64, top_logprobs=8)
+    made = [Sample(random.integers(256, size=size), 3) for size in (21, 30)]
+    scored = [responses.score(target, sample, settings, head.config.features) for sample in made]
+    objective = Objective(head.config, "kl", 1.0, unroll=3, **how)
+    return objective, enrol(head, target, None), pack([scored], 64), made
+
+
+def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
+    window = {"sliding_window": 8, "layer_types": ["sliding_attention"]}
+    target, head = tiny("llama"), specjax.load(write_head(tmp_path, layer=window, norm_output=True))
+    objective, student, batch, made = setup(target, head)
+
+    @jax.jit
+    def logprobs(student, batch):
+        network = Network(head.config, student.weights)
+        slots = unrolling.unroll(objective, network, student.embedding, batch)
+        return [jax.nn.log_softmax(network.logits(x, batch.response))[0] for x in slots]
+
+    found = logprobs(student, batch)
+    for length in 2, 5, 25:
+        expected = drafted_logprobs(target, head, made[1].tokens, length)
+        trained = [found[slot][20 + length - 1 + slot] for slot in range(3)]
+        np.testing.assert_allclose(trained, expected, atol=0.03)  # the features are bfloat16
+
+
+def test_rounds_begin_after_a_miss_and_after_the_targets_own_token():
+    drafted = np.array([[1, 1], [1, 1], [1, 1], [1, 0], [0, 0], [1, 1], [1, 1], [1, 1]], np.float32)
+    judged = unrolling._judged(drafted, np.array([0, 1, 1, 1, 1, 1, 1, 1], bool))
+    assert judged.tolist() == [[0, 0], [1, 0], [0, 1], [0, 0], [1, 0], [1, 0], [0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("temperature", [0.0, pytest.param(1.5, marks=pytest.mark.real)])
+def test_a_new_head_learns_and_each_slot_is_as_in_decoding(folders, tiny, tmp_path, temperature):
+    sizes = {"prompts": MANY, "held_out": 64 if temperature else 16, "vocab": 200, "steps": 60}
+    sizes |= {"temperature": temperature, "learning_rate": 0.01, "epochs": 8, "unroll": 2}
+    result = train(folders["llama"], None, tmp_path, head=True, **sizes)
+    assert result.alpha_after > result.alpha_before + 0.1
+    assert len(result.decoded_slots) == 2
+    np.testing.assert_allclose(result.decoded_slots, result.held_out_slots, atol=0.05)
+    assert train(folders["llama"], None, tmp_path, head=True, **sizes) == result
+    with pytest.raises(specjax.ModelError, match="weights are other"):
+        specjax.generate(tiny("near"), "Hi", draft=specjax.load(tmp_path))
+
+
+@pytest.mark.real
+def test_fine_tuning_gives_a_head_to_another_target(folders, tiny, tmp_path):
+    start = write_head(tmp_path / "start", made_for=str(folders["llama"]))
+    result = train(folders["near"], start, tmp_path / "tuned", loss="kl")
+    assert result.held_out_alpha > result.held_out_alpha_start + 0.02
+    assert specjax.generate(
+        tiny("near"), "Hi", draft=specjax.load(tmp_path / "tuned")
+    ).stats.drafted
+
+
+@pytest.mark.real
+def test_an_interrupted_run_resumes_to_the_same_weights(folders, tmp_path, monkeypatch):
+    from specjax.distill.loop import Loop
+
+    def save_and_stop(self, save=Loop.save):
+        save(self)
+        raise KeyboardInterrupt
+
+    train(folders["llama"], None, tmp_path / "whole", head=True, vocab=99)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loop, "save", save_and_stop)
+        train(folders["llama"], None, tmp_path / "broken", head=True, vocab=99, cache_limit=0)
+    train(folders["llama"], None, tmp_path / "broken", head=True, vocab=99)
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("draft", "settings", "named"),
+    [
+        (None, {}, "--head"),
+        (None, {"head": True, "data": "mix"}, "cannot write"),
+        (None, {"head": True, "layers": 1}, "one layer"),
+        ("head", {"vocab": 9}, "keeps its tokens"),
+        ("near", {"head": True}, "not a head"),
+        ("near", {"unroll": 2}, "is for a head"),
+    ],
+)
+def test_what_a_head_cannot_honour_is_refused(folders, tmp_path, draft, settings, named):
+    with pytest.raises(specjax.OptionError, match=named):
+        train(folders["llama"], folders.get(draft), tmp_path, **settings)
