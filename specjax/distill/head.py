@@ -34,14 +34,15 @@ def design(target: Description, settings: Settings) -> Description:
         features=(2, depth // 2, depth - 1) if depth >= 6 else tuple(range(depth + 1))[-3:],
         feature_norm="each",
         normed_residual=True,
-        final_norm="state",
+        normed_output=True,
     )
     return Description("a new head", config, None, (), ())
 
 
 def adopted(head: EagleHead, target: Description) -> EagleHead:
     """The head as this target's, whichever it was made for, and on no mesh."""
-    name = str(Path(target.name).resolve()) if Path(target.name).is_dir() else target.name
+    folder = Path(target.name).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else target.name
     features = head.config.features_in(target.config)
     config = replace(head.config, features=features, made_for=name, target_mark=target.mark)
     head = replace(fetch(head), layout=None) if head.mesh else head

@@ -81,12 +81,11 @@ def _read(model: Any, storage: Storage) -> Any:
 
 
 def _check_head(draft: Any, settings: Settings) -> None:
-    writes, normed = settings.data in ("draft", "mix"), draft.config.final_norm
+    writes = settings.data in ("draft", "mix")
     faults = {
         "has only one layer, so leave out layers": settings.layers,
         "keeps its tokens, so leave out vocab": settings.vocab and draft.folders,
         "cannot write without its target, so data must be target or text": writes,
-        "has norm_output off, which the speculators format cannot hold": not normed,
     }
     for fault, found in faults.items():
         if found:

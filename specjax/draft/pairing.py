@@ -11,6 +11,9 @@ from specjax.models.config import EagleConfig
 from specjax.models.families.eagle import TARGET_MARK
 from specjax.models.model import Description
 
+_PADDING = 0.01
+"""The share of a vocabulary that may be padding or added tokens."""
+
 
 def check_pair(target: Any, draft: Any) -> None:
     """Refuses a head that is another target's, or a draft whose ids mean other tokens.
@@ -37,7 +40,9 @@ def check_shapes(target: Any, head: Any) -> None:
     layers, faults = ours.features_in(theirs), []
     if ours.target_width != theirs.width:
         faults.append(f"it reads a hidden_size of {ours.target_width}, not {theirs.width}")
-    if ours.vocab_size != theirs.vocab_size:
+    elif ours.width != theirs.width and getattr(head, "description", head).mark and not ours.own_embedding:
+        faults.append(f"it has no embed_tokens of its own, and needs {ours.width} columns")
+    if abs(ours.vocab_size - theirs.vocab_size) > _PADDING * theirs.vocab_size:
         faults.append(f"its vocab_size is {ours.vocab_size}, not {theirs.vocab_size}")
     if min(layers) < 0 or max(layers) > theirs.layers:
         faults.append(f"it reads layers {list(layers)}, and the target has {theirs.layers}")
@@ -48,18 +53,17 @@ def check_shapes(target: Any, head: Any) -> None:
 def _check_origin(target: Description, head: Any) -> None:
     """By the target's mark where that is known, and else by the two names on the hub."""
     named, mark = head.config.made_for, head.config.target_mark
-    field = TARGET_MARK if mark else "the verifier's name_or_path"
+    fields = f"{TARGET_MARK} and " * bool(mark) + "the verifier's name_or_path"
     if mark is None and named and os.path.isdir(named):  # noqa: PTH112 (which never raises)
         with contextlib.suppress(SpecjaxError):
             mark = Checkpoint.open(Path(named)).description.mark
     if mark and target.mark:
         reason = "the target's weights are other ones" if mark != target.mark else None
     else:
-        names = [_on_the_hub(name) for name in (named, target.name)]
-        short, long = sorted(names, key=len)
-        reason = None if long.endswith(short) or len(target.folders) > 1 else "the names differ"
+        names = {_on_the_hub(name) for name in (named, target.name)} - {""}
+        reason = "the names differ" if len(names) > 1 and len(target.folders) < 2 else None
     if reason:
-        remedy = f"To use it anyway, remove {field} from its config.json. Better, fine-tune it"
+        remedy = f"To use it anyway, remove {fields} from its config.json. Better, fine-tune it"
         raise _refusal(head, target, reason, remedy)
 
 
@@ -67,7 +71,7 @@ def _on_the_hub(name: str | None) -> str:
     """Without the owner, since a model has mirrors. Empty for a folder."""
     if not name or name.count("/") > 1 or name[0] in "./~" or os.path.isdir(name):  # noqa: PTH112
         return ""
-    return name.rpartition("/")[2].lower()
+    return name.rpartition("/")[2].lower().removeprefix("meta-")
 
 
 def _refusal(head: Any, target: Any, reason: str, remedy: str) -> ModelError:

@@ -106,8 +106,8 @@ class EagleConfig(Config):
     feature_norm: Literal["each", "joint"] | None = None
     normed_residual: bool = False
     """Whether the layer adds to the state as it normed it."""
-    final_norm: Literal["logits", "state"] | None = "logits"
-    """With "state", the next step gets the normed state too."""
+    normed_output: bool = False
+    """Whether the next step gets the state after the final norm, as the logits always do."""
     own_embedding: bool = False
     made_for: str | None = field(default=None, compare=False)
     target_mark: str | None = field(default=None, compare=False)

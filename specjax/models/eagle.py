@@ -55,11 +55,11 @@ class Network(nnx.Module):
         )
         residual = normed if config.normed_residual else before
         x, cache = layer.finish(residual, layer.qkv(both, live), positions, live, cache)
-        return apply(self.norm.operation(config), x) if config.final_norm == "state" else x, cache
+        return apply(self.norm.operation(config), x) if config.normed_output else x, cache
 
     def logits(self, x: Array, live: Array) -> Float[Array, "*tokens draft_vocab"]:
-        normed = self.config.final_norm == "logits"
-        return self.head(x, live, before=self.norm.operation(self.config) if normed else None)
+        norm = None if self.config.normed_output else self.norm.operation(self.config)
+        return self.head(x, live, before=norm)
 
 
 @jax.tree_util.register_dataclass

@@ -39,15 +39,16 @@ def test_auto_and_a_cache_that_rolls_back_change_nothing(tiny):
     assert (out.stats.cached_tokens, out.stats.accepted > 0) == (9, True)
 
 
-def test_both_formats_give_one_head_but_for_norm_output(tiny, tmp_path):
+def test_both_formats_give_one_head(tiny, tmp_path):
     def logprobs(name, **flags):
         head = specjax.load(write_head(tmp_path / name, fc_norm=True, **flags))
         assert head.tokens.tolist() == KEPT.tolist()
         return drafted_logprobs(tiny("llama"), head, TOKENS, 9)
 
-    plain, forged = logprobs("plain"), logprobs("forged", specforge=True, norm_output=True)
+    plain, forged = logprobs("plain"), logprobs("forged", specforge=True)
     np.testing.assert_array_equal(plain, forged)
     normed = logprobs("normed", norm_output=True)
+    np.testing.assert_array_equal(normed, logprobs("both", specforge=True, norm_output=True))
     assert np.isclose(plain, normed, atol=1e-4).all(-1).tolist() == [True, False, False]
 
 

@@ -31,7 +31,7 @@ THEIRS = {
     ),
     "qwen": ("speculators", {"model_type": "qwen3", "head_dim": 16} | WINDOW, {}),
     "forge": ("specforge", {}, {}),
-    "forge-flags": ("specforge", {}, {"fc_norm": True, "norm_output": False}),
+    "forge-flags": ("specforge", {}, {"fc_norm": True}),
 }
 OURS = {"new": None, "tuned-joint": "joint", "tuned-qwen": "qwen", "tuned-forge": "forge"}
 

@@ -18,7 +18,7 @@ _FEATURES = "eagle_aux_hidden_state_layer_ids"
 _IDLE = """architectures auto_map dtype torch_dtype transformers_version model_type _name_or_path
     has_no_defaults_at_init bos_token_id eos_token_id pad_token_id use_cache initializer_range
     attention_dropout pretraining_tp tie_word_embeddings max_window_layers is_llama_config
-    _attn_implementation_autoset transformers.js_config"""
+    _attn_implementation_autoset transformers.js_config target_model_type"""
 _LAYER = """vocab_size max_position_embeddings hidden_size intermediate_size num_hidden_layers
     num_attention_heads num_key_value_heads head_dim hidden_act rms_norm_eps attention_bias mlp_bias
     rope_theta rope_scaling rope_parameters rope_interleaved partial_rotary_factor sliding_window
@@ -58,7 +58,7 @@ def _read_speculators(fields: Fields) -> EagleConfig:
         features=_read_features(fields, offset=0),
         feature_norm="each" if each else "joint" if joint else None,
         normed_residual=fields.flag("norm_before_residual", False),
-        final_norm="state" if fields.flag("norm_output", False) else "logits",
+        normed_output=fields.flag("norm_output", False),
         made_for=verifier.optional(verifier.text, "name_or_path"),
         target_mark=fields.optional(fields.text, TARGET_MARK),
     )
@@ -66,7 +66,8 @@ def _read_speculators(fields: Fields) -> EagleConfig:
 
 def _read_specforge(fields: Fields) -> EagleConfig:
     """It numbers the features by the layer that they leave, and its layer has no bias or window."""
-    fields.choice("architectures", ["LlamaForCausalLMEagle3"], ["LlamaForCausalLM"])
+    names = "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "LlamaForCausalLM"
+    fields.choice("architectures", *([name] for name in names))
     _refuse_unknown(fields, _BOTH, _LAYER, "eagle_config")
     _refuse_unknown(own := fields.inner("eagle_config"), _FEATURES, "use_aux_hidden_state")
     own.choice("use_aux_hidden_state", True)
@@ -77,7 +78,7 @@ def _read_specforge(fields: Fields) -> EagleConfig:
         **vars(body) | _read_sizes(fields, body),
         features=_read_features(own, offset=1),
         feature_norm="each" if fields.flag("fc_norm", False) else None,
-        final_norm="logits" if fields.flag("norm_output", True) else None,
+        normed_output=fields.flag("norm_output", False),
     )
 
 
@@ -156,7 +157,7 @@ def speculators_fields(config: EagleConfig, architectures: Any, slots: int) -> d
         "fc_norm": config.feature_norm == "each",
         "norm_before_fc": config.feature_norm == "joint",
         "norm_before_residual": config.normed_residual,
-        "norm_output": config.final_norm == "state",
+        "norm_output": config.normed_output,
         TARGET_MARK: config.target_mark,
     }
 
