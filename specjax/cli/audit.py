@@ -2,6 +2,8 @@
 
 import functools
 import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +13,12 @@ from typer import Argument, Option
 from specjax.cli import flags
 from specjax.cli.output import counted, note, print_json, unused
 from specjax.errors import OptionError
+from specjax.files import read_json
+from specjax.generation import PerPrompt
 from specjax.measure.auditing.auditor import LEVEL, check_level, examine
 from specjax.measure.auditing.claims import Sampler, entries, read_claims
 from specjax.measure.auditing.report import FORMAT_VERSION, LIMITS, Audit, title
+from specjax.measure.auditing.validity import Validity, validity
 from specjax.measure.endpoint.speeds import speeds
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model
@@ -49,6 +54,9 @@ def audit(
     top_p: Annotated[float | None, _asking(help="Sent if given. 1 asks for none.")] = None,
     min_p: Annotated[float | None, _asking(help="Sent if given. 0 asks for none.")] = None,
     max_new_tokens: Annotated[int | None, _asking(show_default="256")] = None,
+    json_schema: Annotated[
+        Path | None, _asking(metavar="FILE", help="For prompts that have no schema of their own.")
+    ] = None,
     key_env: Annotated[
         str | None, _asking(help="The variable that holds the key.", show_default="OPENAI_API_KEY")
     ] = None,
@@ -64,7 +72,7 @@ def audit(
     how |= {"max_new_tokens": max_new_tokens, "key_env": key_env, "timeout": timeout}  # type: ignore[dict-item]
     how |= {"retries": retries, "max_requests": max_requests}
     given: Any = {name: value for name, value in how.items() if value is not None}
-    if not endpoint and (given or model or prompts or field or raw):
+    if not endpoint and (given or model or prompts or field or raw or json_schema):
         raise OptionError("Those flags need --endpoint. A file's settings are in its records.")
     if not target and (revision or dtype or backend or plot):
         raise OptionError("--revision, --dtype, --backend and --plot need --target.")
@@ -76,18 +84,30 @@ def audit(
     if endpoint:
         if not (model and prompts):
             raise OptionError("--endpoint needs --model and --prompts.")
-        asked = [e.prompt if raw else as_chat(e.prompt) for e in read_prompts(prompts, field)]
+        examples, shared = (
+            list(read_prompts(prompts, field)),
+            json_schema and read_json(json_schema),
+        )
+        asked = [e.prompt if raw else as_chat(e.prompt) for e in examples]
+        schemas = [shared if e.json_schema is None else e.json_schema for e in examples]
+        given |= {
+            "json_schema": PerPrompt(schemas),
+            "tools": PerPrompt([e.tools for e in examples]),
+        }
         _collect(endpoint, model, asked, file, given, part_will_do=bool(target))
-    rates = speeds(record for _, record in entries(file))
+    rates, shares = speeds(record for _, record in entries(file)), validity(file)
     if reference is None:
-        return _show_speeds_only(rates, file, as_json)
+        return _show_without_verdict(rates, shares, file, as_json)
     claims = read_claims(reference.description, file)
     loaded = read_model(reference, storage)
     found = examine(loaded, counted(claims, 0, len(claims), "completions"), level)
+    found = replace(found, validity=shares)
     if as_json:
         print_json(found.as_dict() | {"target": target, "speeds": rates, "plot": str(plot)})
     else:
-        print("\n".join([*_speed_lines(rates), *_lines(found)]), flush=True)
+        print(
+            "\n".join([*_speed_lines(rates), *_validity_lines(shares), *_lines(found)]), flush=True
+        )
     found.plot(plot)
     note(f"The plot is in {plot}.")
     raise typer.Exit(STATUS[found.verdict])
@@ -106,13 +126,26 @@ def _collect(url: str, model: str, asked: Any, file: Path, given: Any, part_will
         note(f"Warning: {error}")
 
 
-def _show_speeds_only(rates: list[dict[str, Any]], file: Path, as_json: bool) -> None:
-    if not rates:
-        raise OptionError(f"{file} has no timed replies, so there is nothing without --target.")
+def _show_without_verdict(
+    rates: Any, shares: dict[str, Validity], file: Path, as_json: bool
+) -> None:
+    if not (rates or shares):
+        raise OptionError(
+            f"{file} has no timed replies, schemas or tool calls, so it needs a --target."
+        )
     if as_json:
-        print_json({"version": FORMAT_VERSION, "verdict": None, "speeds": rates})
+        found = {"speeds": rates, "validity": {kind: asdict(x) for kind, x in shares.items()}}
+        print_json({"version": FORMAT_VERSION, "verdict": None, **found})
     else:
-        print("\n".join(_speed_lines(rates)))
+        print("\n".join([*_speed_lines(rates), *_validity_lines(shares)]))
+
+
+def _validity_lines(shares: dict[str, Validity]) -> Iterator[str]:
+    for kind, found in shares.items():
+        cut = f"; {found.cut_off} of the rest ran into the budget" if found.cut_off else ""
+        counts = f"{found.valid} of {found.total} ({found.share:.1%})"
+        yield f"Valid {kind.replace('_', ' ')}: {counts}{cut}."
+        yield from (f"  {fault}" for fault in found.faults)
 
 
 def _speed_lines(rates: list[dict[str, Any]]) -> list[str]:

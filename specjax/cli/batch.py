@@ -24,6 +24,11 @@ def complete_file(
     prompts = [pair.wrap(example.prompt, raw) for example in examples]
     if any(example.tools for example in examples):
         options = options | {"template_args": _with_tools(options["template_args"], examples)}
+    if any(example.json_schema is not None for example in examples):
+        schemas = (
+            options["json_schema"] if e.json_schema is None else e.json_schema for e in examples
+        )
+        options = options | {"json_schema": PerPrompt(list(schemas))}
     requests = pair.prepare(prompts, options, [example.source for example in examples])
     pair, failures = pair.fetched(requests), dict[int, NumericalError]()
     free = () if is_lossy(options) else SPEED_ONLY

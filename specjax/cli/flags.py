@@ -14,6 +14,7 @@ from typer import Option
 
 from specjax.cli.cluster import Cluster
 from specjax.errors import OptionError
+from specjax.files import read_json
 from specjax.generation.settings import default_num_draft
 
 _model = functools.partial(Option, rich_help_panel="Models")
@@ -103,6 +104,10 @@ class Decoding:
         list[int] | None,
         _decoding(help="An id that ends the text, in place of the model's. Repeatable."),
     ] = None
+    json_schema: Annotated[
+        Path | None, _decoding(metavar="FILE", help="Write JSON that is valid against this schema.")
+    ] = None
+    regex: Annotated[str | None, _decoding(help="Or text that this regex matches whole.")] = None
     top_logprobs: Annotated[
         int, _decoding(help="Report this many likeliest tokens at each position, in JSON.")
     ] = 0
@@ -121,6 +126,7 @@ class Decoding:
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
             "stop": self.stop or None,
             "stop_tokens": self.stop_tokens or None,
+            "json_schema": self.json_schema and read_json(self.json_schema),
             "template_args": _template_args(self.template_args),
         }
 

@@ -63,6 +63,9 @@ def commit(
     if emitted is not None:
         distances = jnp.abs(emitted - drawn_from).sum(-1) / 2
         counts, drawn_from = counts._replace(distance=distances.sum(-1, where=kept)), emitted
+    if (grammar := state.grammar) is not None:
+        reached = grammar.path(tokens, committed[:, None])[:, 0]
+        state = state._replace(grammar=grammar._replace(state=reached))
     state = state._replace(
         tokens=append(state.tokens, tokens),
         lengths=state.lengths + committed,

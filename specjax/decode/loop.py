@@ -13,7 +13,7 @@ from specjax.decode.state import State
 from specjax.draft import Drafter
 from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
-from specjax.sampling import Options
+from specjax.sampling import Grammar, Options
 from specjax.verify import Verifier
 
 
@@ -49,6 +49,7 @@ def refill(
     tokens: Int[Array, " capacity"],
     length: Int[Array, ""],
     known: Int[Array, ""],
+    grammar: Grammar | None = None,
 ) -> State:
     """Starts a prompt in one slot of a batch.
 
@@ -56,6 +57,7 @@ def refill(
     nothing of the slot's last row remains.
     """
     row = empty_state(key[None], target, drafter, len(tokens), state.top_tokens.shape[-1])
+    row = row._replace(grammar=jax.tree.map(lambda x: x[None], grammar))
     if state.pace is not None:
         row = row._replace(pace=pace.start(jax.tree.map(lambda x: x[:1], state.pace.costs)))
     if alone := len(state.lengths) == 1:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax import draft, verify
 from specjax.decode.commit import commit, room
+from specjax.decode.forced import with_forced, within
 from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Info, State
 from specjax.draft.choice import Choice
@@ -88,21 +89,27 @@ def propose(
         return draft.Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts), state
     keys = Keys(state.keys, state.lengths)
 
-    def sample(logits: Array, drafts: Array, slot: Array) -> tuple[Array, Array]:
+    def allowed(logits: Array, drafts: Array, slot: Array) -> Array:
         missing = max(0, vocab - logits.shape[-1])
         logits = jnp.pad(logits[:, :vocab], ((0, 0), (0, missing)), constant_values=-jnp.inf)
-        logits = adjust(logits[:, None], options, state.history, drafts, jnp.asarray(slot)[None])
+        return logits if state.grammar is None else within(state.grammar, logits, drafts, slot)
+
+    def sample(logits: Array, drafts: Array, slot: Array) -> tuple[Array, Array]:
+        logits, history = allowed(logits, drafts, slot), state.history._replace(grammar=None)
+        logits = adjust(logits[:, None], options, history, drafts, jnp.asarray(slot)[None])
         probs = distribution(logits, options)[:, 0]
         return jax.vmap(verifier.draw, (0, None, 0))(keys, slot, probs), probs
 
     limits = jnp.clip(room(state, options) - 1, 0, k)
-    context = draft.Context(state.tokens, state.lengths, limits, k, vocab, sample, worth)
+    context = draft.Context(state.tokens, state.lengths, limits, k, vocab, sample, worth, allowed)
     proposal, draft_state = drafter.propose(state.draft, context)
     shapes = proposal.tokens.shape, proposal.probs.shape, proposal.counts.shape
     if shapes != ((batch, k), (batch, k, vocab), (batch,)):
         raise ValueError(f"{batch} rows of {k} drafts over {vocab} tokens cannot be {shapes}.")
-    counts = jnp.clip(proposal.counts, 0, limits)
-    return proposal._replace(counts=counts), state._replace(draft=draft_state)
+    proposal = proposal._replace(counts=jnp.clip(proposal.counts, 0, limits))
+    if state.grammar is not None:
+        proposal = with_forced(proposal, state.grammar, limits)
+    return proposal, state._replace(draft=draft_state)
 
 
 def _usable(proposal: draft.Proposal) -> draft.Proposal:

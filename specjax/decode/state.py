@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from specjax.decode.pace import Pace
-from specjax.sampling import History
+from specjax.sampling import Grammar, History
 
 
 class Status(IntEnum):
@@ -58,6 +58,8 @@ class State(NamedTuple):
     draft: Any
     pace: Pace | None = None
     """Only where the number of drafts is automatic."""
+    grammar: Grammar | None = None
+    """Only where some row's output is constrained."""
 
     @property
     def done(self) -> Bool[Array, " batch"]:
@@ -65,7 +67,7 @@ class State(NamedTuple):
 
     @property
     def history(self) -> History:
-        return History(self.tokens, self.prompt_lengths, self.lengths)
+        return History(self.tokens, self.prompt_lengths, self.lengths, self.grammar)
 
 
 class Info(NamedTuple):

@@ -41,6 +41,8 @@ class Context(NamedTuple):
     worth: Worth = always
     """From the confidence [batch, num_draft] of the drafts before a slot, the slot, and the rows
     that could go on, to those that should. Under "auto" it lets a drafter save a step."""
+    allowed: Callable[[Array, Array, Array], Array] = lambda logits, drafts, slot: logits
+    """From what `sample` takes, to the logits that a grammar leaves. `sample` applies it too."""
 
 
 class Proposal(NamedTuple):

@@ -29,6 +29,7 @@ def one_by_one(
     def extend(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         slot, going, token, drafts, carry = loop
         logits, carry = predict(carry, token, context.lengths - 1 + slot, going)
+        logits = context.allowed(logits, drafts.tokens, slot)
         token, q = context.sample(logits, drafts.tokens, slot)
         confidence = drafts.confidence.at[:, slot].set(_confidence(logits))
         tokens, probs = drafts.tokens.at[:, slot].set(token), drafts.probs.at[:, slot].set(q)

@@ -40,6 +40,8 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
         logit_bias: A dict from ids to what is added to their logits. -inf bans a token.
         stop: A string, or several, that ends the text and is left out of it.
         stop_tokens: Ids that end the text, in place of the model's own.
+        json_schema: A dict or a Pydantic model. The text is then JSON that is valid against it.
+        regex: Or a regex that the whole text matches.
         top_logprobs: Also return the logprobs of this many likeliest tokens at each position.
         seed: Makes sampling repeatable.
         template_args: Variables of the chat template, such as `tools` and `enable_thinking`.

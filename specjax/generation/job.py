@@ -24,6 +24,7 @@ from specjax.hosts import Hosts
 from specjax.mesh import mesh_of, ways
 from specjax.models import Model
 from specjax.sampling import Options
+from specjax.sampling.grammar import table_size
 from specjax.sampling.options import stack
 from specjax.sampling.values import is_whole
 
@@ -78,7 +79,8 @@ class Job:
         earlier = cache.take(self._cache, models) if self._cache else None
         capacity = capacity_for(self._target, self._requests)
         shapes = _select(table, np.zeros(self._size, int))
-        slots = Slots(*models, self._verifier, shapes, capacity, earlier, self._automatic)
+        sizes = capacity, table_size([request.automaton for request in self._requests])
+        slots = Slots(*models, self._verifier, shapes, *sizes, earlier, self._automatic)
         try:
             yield from self._decode(slots, table, waiting, rounds, failures)
         finally:

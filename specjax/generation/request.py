@@ -10,11 +10,13 @@ from specjax.errors import OptionError, PromptError
 from specjax.generation.settings import (
     PerPrompt,
     check_names,
+    row_automaton,
     row_key,
     row_options,
     row_settings,
     row_stop,
 )
+from specjax.grammar import Automaton
 from specjax.sampling import Options
 from specjax.text.chat import Messages
 
@@ -26,6 +28,7 @@ class Request(NamedTuple):
     options: Options
     key: np.ndarray
     stop: tuple[str, ...]
+    automaton: Automaton | None
 
 
 def prepare(
@@ -40,14 +43,16 @@ def prepare(
     """
     check_names(settings, len(prompts))
     varied = {name for name, value in settings.items() if isinstance(value, PerPrompt)}
-    shared = None if varied - {"seed", "stop", "template_args"} else row_options(settings, target)
+    varied -= {"seed", "stop", "template_args", "json_schema", "regex"}
+    shared = None if varied else row_options(settings, target)
     requests = []
     for index, prompt in enumerate(prompts):
         row = row_settings(settings, index)
         try:
             tokens = encode(target, prompt, row.get("template_args"))
             options, key = shared or row_options(row, target), row_key(settings, index)
-            requests.append(Request(tokens, options, key, row_stop(row, target)))
+            stop, automaton = row_stop(row, target), row_automaton(row, target, options)
+            requests.append(Request(tokens, options, key, stop, automaton))
         except (PromptError, OptionError) as error:
             source = sources[index] if sources else f"Prompt {index}" if prompts[1:] else None
             raise type(error)(f"{source}: {error}" if source else str(error)) from None

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from specjax.decode import State, Status
 from specjax.errors import NumericalError
 from specjax.generation.completion import Completion, Piece, Stats
@@ -33,6 +35,9 @@ class Row:
         self._stream = TextStream(tokenizer) if tokenizer else None
         self._stops, self._least = StopStrings(request.stop), int(request.options.min_new_tokens)
         self._drafted = self._accepted = 0
+        self._may_be_stuck = (
+            request.automaton and np.isneginf(request.options.logit_bias.values).any()
+        )
         self._tokens: list[int] = []
         self._texts: list[str] = []
 
@@ -46,6 +51,7 @@ class Row:
                 f"The target's logits were NaN or infinite after {len(self._tokens)} new tokens of "
                 f"prompt {self.index}. Its weights are damaged, or overflow in float16: try "
                 "bfloat16 or float32."
+                + (" Or logit_bias bans all that the grammar allows." if self._may_be_stuck else "")
             )
         tokens, counts = self._tokens[old:], state.counts
         drafted = int(counts.drafted[slot]) - self._drafted

@@ -11,6 +11,7 @@ from specjax.decode.parts import check_bias
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.generation.cache import PromptCache
+from specjax.grammar import Automaton, compile_pattern, regex_pattern, schema_pattern
 from specjax.sampling import Options
 from specjax.sampling.options import NUMBERS
 from specjax.sampling.values import is_whole
@@ -51,6 +52,8 @@ class Settings(TypedDict, total=False):
     logit_bias: Mapping[int, float] | PerPrompt[Mapping[int, float] | None] | None
     stop: str | Sequence[str] | PerPrompt[str | Sequence[str] | None] | None
     stop_tokens: Sequence[int] | PerPrompt[Sequence[int] | None] | None
+    json_schema: Mapping[str, Any] | type | PerPrompt[Any] | None
+    regex: str | PerPrompt[str | None] | None
     top_logprobs: int
     seed: int | PerPrompt[int | None] | None
     template_args: Mapping[str, Any] | PerPrompt[Mapping[str, Any] | None] | None
@@ -126,6 +129,29 @@ def row_stop(row: Mapping[str, Any], target: Any) -> tuple[str, ...]:
     if stops and getattr(target, "tokenizer", None) is None:
         raise OptionError("This model has no tokenizer.json, so no stop strings. Use stop_tokens.")
     return stops
+
+
+def row_automaton(row: Mapping[str, Any], target: Any, options: Options) -> Automaton | None:
+    """That of one prompt's schema or regex."""
+    schema, regex = row.get("json_schema"), row.get("regex")
+    if schema is None and regex is None:
+        return None
+    ends, tokenizer = (
+        options.stop_tokens[options.stop_tokens >= 0],
+        getattr(target, "tokenizer", None),
+    )
+    faults = {
+        "cannot both be given": schema is not None and regex is not None,
+        "need a model with a tokenizer.json": tokenizer is None,
+        "need an end token, so give stop_tokens": not len(ends),
+        "decide where the text ends, so leave out stop": row.get("stop"),
+        "decide where the text ends, so leave out min_new_tokens": options.min_new_tokens,
+    }
+    for fault, found in faults.items():
+        if found:
+            raise OptionError(f"json_schema and regex {fault}.")
+    pattern = regex_pattern(regex) if schema is None else schema_pattern(schema)
+    return compile_pattern(pattern, tokenizer, target.vocab_size, tuple(ends.tolist()))
 
 
 def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:

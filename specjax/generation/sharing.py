@@ -35,5 +35,6 @@ def agreed(hosts: Hosts, requests: Sequence[Request]) -> Sequence[Request]:
 def _digest(request: Request, keyed: bool) -> bytes:
     noise = [request.key] if keyed and request.options.temperature else []
     arrays, shapes = jax.tree.flatten([request.tokens, request.options, noise])
-    described = repr(([x.tolist() for x in arrays], shapes, sorted(request.stop)))
+    pattern = request.automaton and request.automaton.pattern
+    described = repr(([x.tolist() for x in arrays], shapes, sorted(request.stop), pattern))
     return hashlib.sha256(described.encode()).digest()

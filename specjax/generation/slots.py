@@ -20,21 +20,29 @@ from specjax.hosts import Hosts
 from specjax.machine import require_memory
 from specjax.mesh import by_rows, bytes_each, fetch, mesh_of, put, ways
 from specjax.models import Model, Pretrained
-from specjax.sampling import Options
+from specjax.sampling import Grammar, Options
 from specjax.verify import Verifier
 
 MIN_CAPACITY = 512
+
+_LEFT_ON_THE_DEVICE = "keys", "top_tokens", "top_logprobs", "cache", "draft", "pace", "grammar"
 
 
 def _key(data: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-@jax.jit(static_argnums=(3, 4, 5))
-def _empty(target: Model, drafter: Any, costs: Any, batch: int, capacity: int, top: int) -> State:
+@jax.jit(static_argnums=(4, 5, 6))
+def _empty(
+    target: Model, drafter: Any, costs: Any, grammar: Any, batch: int, capacity: int, top: int
+) -> State:
     state = empty_state(_key(np.zeros((batch, 2), np.uint32)), target, drafter, capacity, top)
-    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), costs)
-    return by_rows(mesh_of(target), state._replace(pace=rows and pace.start(rows)))
+    costs, grammar = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (batch, *x.shape)), (costs, grammar)
+    )
+    return by_rows(
+        mesh_of(target), state._replace(pace=costs and pace.start(costs), grammar=grammar)
+    )
 
 
 @jax.jit(donate_argnums=2, keep_unused=True)
@@ -70,6 +78,7 @@ class Slots:
         verifier: Verifier,
         options: Options,
         capacity: int,
+        table_size: int,
         earlier: State | None,
         automatic: bool,
     ) -> None:
@@ -80,14 +89,14 @@ class Slots:
             # Another model's cache might not hold a position at the same index once it is larger.
             fits = isinstance(target, Pretrained) or capacity <= earlier.tokens.shape[1]
             capacity, earlier = max(capacity, earlier.tokens.shape[1]), earlier if fits else None
-        self._mesh, self._capacity = mesh_of(target), capacity
+        self._mesh, self._capacity, self._table_size = mesh_of(target), capacity, table_size
         drafter, self._verifier = put(self._mesh, (drafter, verifier))
         self._models, sizes = (target, drafter), (batch, capacity, options.top_logprobs)
-        shapes = _empty.eval_shape(*self._models, None, *sizes)
+        blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32), 0, None)
+        shapes = _empty.eval_shape(*self._models, None, blank[-1], *sizes)
         Hosts.of(self._mesh).each(_require_room, self._mesh, shapes, batch, capacity)
         costs = calibration(target, drafter, batch) if automatic and drafter is not None else None
-        state = _empty(*self._models, put(self._mesh, costs), *sizes)
-        blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32), 0)
+        state = _empty(*self._models, put(self._mesh, costs), blank[-1], *sizes)
         rounds = _advance.lower(*self._arguments(options, state, 0))
         with ThreadPoolExecutor(1) as aside:  # XLA compiles mostly on one core
             advance = aside.submit(rounds.compile)
@@ -98,13 +107,13 @@ class Slots:
 
     def fill(self, slot: int, request: Request, known: int) -> None:
         """Reads a prompt into a slot, all but the `known` tokens that its caches hold."""
-        row = self._row(slot, request.key, request.tokens, known)
+        row = self._row(slot, request.key, request.tokens, known, request.automaton)
         self.state = jax.block_until_ready(self._refill(*self._models, self.state, *row))
 
     def advance(self, options: Options, rounds: int) -> State:
         """Decodes until a row finishes or the rounds are up. Returns the rows, on the host."""
         self.state = self._advance(*self._arguments(options, self.state, rounds))
-        left: Any = dict.fromkeys(["keys", "top_tokens", "top_logprobs", "cache", "draft", "pace"])
+        left: Any = dict.fromkeys(_LEFT_ON_THE_DEVICE)
         return fetch(self.state._replace(**left))  # a view would keep it from being donated
 
     def tops(self, slot: int) -> Any:
@@ -116,9 +125,14 @@ class Slots:
         options, count = put(self._mesh, (options, np.int32(rounds)))
         return *self._models, self._verifier, options, state, count
 
-    def _row(self, slot: int, key: np.ndarray, tokens: np.ndarray, known: int) -> tuple[Any, ...]:
+    def _row(
+        self, slot: int, key: np.ndarray, tokens: np.ndarray, known: int, automaton: Any
+    ) -> Any:
         padded = np.pad(tokens, (0, self._capacity - len(tokens)))
-        return put(self._mesh, (np.int32(slot), key, padded, *map(np.int32, (len(tokens), known))))
+        sizes = self._table_size, self._models[0].vocab_size
+        prompt = padded, np.int32(len(tokens)), np.int32(known)
+        grammar = Grammar.of(automaton, *sizes) if self._table_size else None
+        return put(self._mesh, (np.int32(slot), key, *prompt, grammar))
 
 
 def _carry(earlier: State, empty: State) -> State:

@@ -41,6 +41,7 @@ class Example(NamedTuple):
     tools: Any = None
     answer: str | None = None
     """A short right answer, to mark completions by."""
+    json_schema: Any = None
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
@@ -175,7 +176,7 @@ def _example(record: Any, field: str | None, source: str) -> Example:
         answers.insert(0, prompt.pop().get("content"))
         check_messages(prompt)
     texts = (text for text in answers if isinstance(text, str) and text.strip() and text != prompt)
-    extras = next(texts, None), fields.get("tools"), _answer(fields)
+    extras = next(texts, None), fields.get("tools"), _answer(fields), fields.get("json_schema")
     return Example(prompt, _task(fields), source, *extras)
 
 

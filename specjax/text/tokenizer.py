@@ -10,6 +10,7 @@ import tokenizers
 
 from specjax.errors import PromptError
 from specjax.text import chat
+from specjax.text.spelling import spellings
 
 
 class Tokenizer:
@@ -30,6 +31,8 @@ class Tokenizer:
         for token in extra:
             if self._vocabulary.get(token["id"]) != token["content"]:
                 raise ValueError(f"it has no id {token['id']} for {token['content']!r}")
+        self._decoder = json.dumps(whole.get("decoder"))
+        self._literal = {t["id"]: not t.get("special") for t in whole["added_tokens"]}
         self._templates, self._special = dict(templates), dict(special)
         self.digest = hashlib.sha256(f"{definition}{templates}{special}{extra}".encode()).digest()
         self.chat_template = templates.get("default")
@@ -70,6 +73,11 @@ class Tokenizer:
     def end_tokens(self) -> tuple[int, ...]:
         """The id of its own `eos_token`, if it names one."""
         return tuple(i for i, t in self._vocabulary.items() if t == self._special.get("eos_token"))
+
+    @functools.cached_property
+    def spellings(self) -> dict[int, bytes]:
+        """The bytes that each id adds to a text. Special tokens are left out."""
+        return spellings(self._vocabulary, self._literal, self._decoder)
 
     def conflict_with(self, other: "Tokenizer") -> tuple[int, str, str] | None:
         """The first id that is another token there. Added tokens may have been renamed."""

@@ -1,14 +1,17 @@
 """The audit, from records to a report."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from specjax.decode.parts import check_target
 from specjax.errors import OptionError
-from specjax.measure.auditing.claims import Claim, Sampler, Source, read_claims
+from specjax.measure.auditing.claims import Claim, Sampler, Source, entries, read_claims
 from specjax.measure.auditing.findings import Tally, judge, weigh
 from specjax.measure.auditing.ladder import Ladder, climb
 from specjax.measure.auditing.report import Audit
+from specjax.measure.auditing.validity import validity
 from specjax.models import Model
 
 LEVEL = 0.01
@@ -29,7 +32,9 @@ def audit(target: Model, records: Source, *, level: float = LEVEL) -> Audit:
     """
     check_target(target)
     check_level(level)
-    return examine(target, read_claims(target, records), level)
+    records = records if isinstance(records, str | Path) else [x for _, x in entries(records)]
+    shares = validity(records)
+    return replace(examine(target, read_claims(target, records), level), validity=shares)
 
 
 def check_level(level: float) -> None:

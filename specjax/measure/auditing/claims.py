@@ -16,8 +16,7 @@ from specjax.text.prompts import read_entries
 Source = str | Path | Iterable[Mapping[str, Any]]
 
 _OPTIONS = {*NUMBERS, "logit_bias", "stop", "stop_tokens", "template_args"} - {"max_new_tokens"}
-_UNMODELLED = {"repeat_penalty": 1, "typical_p": 1, "response_format": {"type": "text"}}
-_UNMODELLED |= dict.fromkeys(["json_schema", "regex", "grammar", "mirostat", "dry_multiplier"], 0)
+_UNMODELLED = {"repeat_penalty": 1, "typical_p": 1, "mirostat": 0, "dry_multiplier": 0}
 """Other engines' options that change the distribution, and the values that turn them off."""
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
@@ -64,15 +63,33 @@ def entries(source: Source) -> Iterator[tuple[str, Mapping[str, Any]]]:
         yield place, record
 
 
+def schema_of(record: Mapping[str, Any]) -> Any:
+    """What it asked for, as `json_schema` or as OpenAI's `response_format`."""
+    asked = record.get("response_format") or {}
+    inner = asked.get("json_schema") or asked if isinstance(asked, Mapping) else None
+    if not isinstance(inner, Mapping):
+        raise PromptError(f"'response_format' must be a JSON object, not {asked!r:.60}.")
+    loose = {"type": "object"} if asked.get("type") == "json_object" else None
+    given = record.get("json_schema")
+    return inner.get("schema", loose) if given is None else given
+
+
+def is_free_text(record: Mapping[str, Any]) -> bool:
+    """Providers' grammars differ, and the replies that call no tool are no fair sample."""
+    return schema_of(record) is None and not any(
+        map(record.get, ("regex", "grammar", "tools", "tool_calls"))
+    )
+
+
 def read_claims(target: Any, source: Source) -> list[Claim]:
-    """`target` is a model, or just its `Description`."""
-    claims = []
-    for place, record in entries(source):
+    """Those of free text. `target` is a model, or just its `Description`."""
+    claims, records = [], list(entries(source))
+    for place, record in records:
         try:
-            claims.append(_claim(target, record))
+            claims += [_claim(target, record)] if is_free_text(record) else []
         except (PromptError, OptionError) as error:
             raise type(error)(f"{place}: {error}") from None
-    if not claims:
+    if not records:
         raise PromptError("There are no records to audit.")
     return claims
 
@@ -84,8 +101,6 @@ def _claim(target: Any, record: Mapping[str, Any]) -> Claim:
     for name, off in _UNMODELLED.items():
         if given.get(name, off) != off:
             raise OptionError(f"the audit cannot allow for {name}. Collect completions without it.")
-    if given.get("tools") and isinstance(arguments := given.get("template_args", {}), Mapping):
-        given["template_args"] = {**arguments, "tools": given["tools"]}
     options = {"temperature": 1.0} | {name: given[name] for name in _OPTIONS & given.keys()}
     options |= {"top_k": 0} if options.get("top_k") == -1 else {}  # vLLM's way to say off
     options |= {"max_new_tokens": 2**31 - 1}

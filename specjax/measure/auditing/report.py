@@ -1,6 +1,6 @@
 """What an audit found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from specjax.measure.auditing.claims import Sampler
 from specjax.measure.auditing.findings import Part, Verdict
 from specjax.measure.auditing.ladder import NOISE
+from specjax.measure.auditing.validity import Validity
 from specjax.measure.figures import panels
 
 FORMAT_VERSION = 1
@@ -29,6 +30,8 @@ class Audit:
     level: float
     """The most that the chance of a false alarm can be."""
     remarks: list[str]
+    validity: dict[str, Validity] = field(default_factory=dict)
+    """Of "responses" that had a schema and of "tool_calls". The verdict is of the other records."""
 
     @property
     def verdict(self) -> Verdict:
@@ -44,7 +47,7 @@ class Audit:
     def cause(self) -> str:
         """In plain words. Empty if it is consistent."""
         causes = (part.cause for part in self.parts if part.verdict == self.verdict)
-        return next(causes, "No completion has a token to judge.")
+        return next(causes, "No completion has a token of free text to judge.")
 
     def as_dict(self) -> dict[str, Any]:
         """The document that `specjax audit --json` prints."""

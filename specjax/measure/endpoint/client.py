@@ -91,7 +91,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
         response, content = self._post(body, start + self._timeout)
         seconds, status = time.perf_counter() - start, response.status_code
         if response.is_success:
-            return parse(content) | {"seconds": seconds}
+            return parse(content, body) | {"seconds": seconds}
         fault = f"answered {status}: {complaint(content)}"
         if status in _PASSING or status >= 500:
             raise BadReplyError(fault, wait=_retry_after(response.headers.get("Retry-After", "")))

@@ -1,5 +1,6 @@
 """A file of a provider's completions, which a stopped run takes up again."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 from specjax.errors import EndpointError, OptionError, PromptError
 from specjax.generation import PerPrompt
 from specjax.generation.records import Records, open_records
+from specjax.generation.settings import row_settings
+from specjax.grammar.keywords import as_text, validator
+from specjax.measure.auditing.validity import tool_schemas
 from specjax.measure.endpoint.client import (
     KEY_ENV,
     CapReachedError,
@@ -40,6 +44,8 @@ def collect(
     top_p: float | None = None,
     min_p: float | None = None,
     max_new_tokens: int = 256,
+    json_schema: Any = None,
+    tools: Any = None,
     key_env: str = KEY_ENV,
     timeout: float = 120.0,
     retries: int = 4,
@@ -50,6 +56,7 @@ def collect(
 
     A string goes to the text API and messages to the chat API. A filter is sent, and claimed, only
     if it is given. `max_requests` counts retries too. Returns how many that cap left unasked.
+    `json_schema` is sent as a `response_format`. It and `tools` may be `PerPrompt`.
     """
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     _check(prompts, temperatures, filters | {"max_new_tokens": max_new_tokens})
@@ -63,13 +70,12 @@ def collect(
     asked = [prompt for prompt in prompts for _ in range(turns)]
     shared = {"model": model, "max_tokens": max_new_tokens}
     shared |= {name: value for name, value in filters.items() if value is not None}
-    bodies = [
-        shared | {"prompt" if isinstance(prompt, str) else "messages": prompt, "temperature": heat}
-        for prompt, heat in zip(asked, heats, strict=True)
-    ]
+    forms = [form for form in _forms(prompts, json_schema, tools) for _ in range(turns)]
+    bodies = [shared | _body(*parts) for parts in zip(asked, heats, forms, strict=True)]
     with Client(endpoint, key_env, timeout, retries, max_requests) as client:
         setup = {"endpoint": client.name, "model": model, "temperature": PerPrompt(heats)}
         setup |= filters | {"max_new_tokens": max_new_tokens}
+        setup |= {name: PerPrompt([form[name] for form in forms]) for name in forms[0]}
         with open_records(Path(out), asked, setup) as records:
             steps = _ask(client, bodies, records, _PATIENCE * turns)
             try:
@@ -85,6 +91,33 @@ def collect(
                 ) from None
             records.sort()
     return len(asked) - len(records)
+
+
+def _forms(prompts: Sequence[Any], json_schema: Any, tools: Any) -> Iterator[dict[str, Any]]:
+    """Each prompt's schema and tools."""
+    given = {"json_schema": json_schema, "tools": tools}
+    for name, value in given.items():
+        if isinstance(value, PerPrompt) and len(value.values) != len(prompts):
+            raise OptionError(f"{name} has {len(value.values)} values for {len(prompts)} prompts.")
+    for index, prompt in enumerate(prompts):
+        form = row_settings(given, index)
+        if form["json_schema"] is not None:
+            form["json_schema"] = json.loads(as_text(form["json_schema"]))
+            validator(form["json_schema"])
+        if form["tools"]:
+            if isinstance(prompt, str):
+                raise OptionError("The text API takes no tools. Give chat messages.")
+            for schema in tool_schemas(form).values():
+                validator(schema)
+        yield form
+
+
+def _body(prompt: Any, temperature: float, form: Mapping[str, Any]) -> dict[str, Any]:
+    body = {"prompt" if isinstance(prompt, str) else "messages": prompt, "temperature": temperature}
+    if (schema := form["json_schema"]) is not None:
+        named = {"name": "response", "schema": schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
+    return body | ({"tools": form["tools"]} if form["tools"] else {})
 
 
 def _ask(

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+from collections.abc import Container
 from typing import Any
+
+_ASIDE = "reasoning_content", "reasoning", "tool_calls"
 
 
 class BadReplyError(Exception):
@@ -13,8 +16,11 @@ class BadReplyError(Exception):
         self.passing, self.wait = passing, wait
 
 
-def parse(content: bytes) -> dict[str, Any]:
-    """From the body of a successful reply, of either the chat or the text API."""
+def parse(content: bytes, request: Container[str] = ()) -> dict[str, Any]:
+    """From the body of a successful reply, of either the chat or the text API.
+
+    Free text is to be scored, so it must be all that the model wrote. `request` has the keys sent.
+    """
     reply = _document(content)
     choices = reply.get("choices")
     if not (isinstance(choices, list) and choices and isinstance(choice := choices[0], dict)):
@@ -22,17 +28,22 @@ def parse(content: bytes) -> dict[str, Any]:
         raise BadReplyError(f"sent {what}: {complaint(content)}")
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
     text, reason = message.get("content", choice.get("text")), choice.get("finish_reason")
-    if hidden := [n for n in ("reasoning_content", "reasoning", "tool_calls") if message.get(n)]:
+    if (calls := message.get("tool_calls")) and not isinstance(calls, list):
+        raise BadReplyError(f"sent tool calls that are no list: {complaint(content)}")
+    scored = "response_format" not in request and "tools" not in request
+    if scored and (hidden := [name for name in _ASIDE if message.get(name)]):
         raise BadReplyError(f"took {hidden[0]} out of the text, so it cannot be scored", False)
     if reason in ("error", "content_filter", "abort"):
         raise BadReplyError(f"cut the completion short ({reason})", passing=reason == "error")
-    if not isinstance(text, str) or not text:
+    text = "" if text is None and not scored else text
+    if not isinstance(text, str) or (scored and not text):
         raise BadReplyError("sent an empty completion", passing=text != "")
     usage = reply["usage"] if isinstance(reply.get("usage"), dict) else {}
     counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
     counts = {name: n if type(n) is int and n > 0 else None for name, n in counts.items()}
     whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return {"completion": whole, "finish_reason": str(reason) if reason else None} | counts
+    ending = {"finish_reason": str(reason) if reason else None}
+    return {"completion": whole} | ({"tool_calls": calls} if calls else {}) | ending | counts
 
 
 def complaint(content: bytes) -> str:

@@ -136,6 +136,8 @@ def _check(prompts: Any, names: Any, heats: Any, top_k: Any, options: Mapping[st
     check_alike("sweep", options)
     if not isinstance(prompts, list | tuple) or not prompts:
         raise PromptError(f"sweep takes a list of prompts, not {prompts!r:.80}.")
+    if options.get("json_schema") is not None or options.get("regex") is not None:
+        raise OptionError("sweep measures free text, so it takes no json_schema or regex.")
     if "verifier" in options:
         raise OptionError("sweep tries several verifiers. Give verifiers.")
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):

@@ -1,0 +1,7 @@
+"""From a JSON Schema or a regex to an automaton over a model's tokens."""
+
+from specjax.grammar.automaton import Automaton, compile_pattern
+from specjax.grammar.patterns import regex_pattern
+from specjax.grammar.schema import schema_pattern
+
+__all__ = ["Automaton", "compile_pattern", "regex_pattern", "schema_pattern"]

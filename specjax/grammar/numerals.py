@@ -1,0 +1,82 @@
+"""Patterns of the JSON numbers in a range."""
+
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any
+
+from specjax.errors import OptionError
+from specjax.grammar.patterns import either, literal
+
+BOUNDS = "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"
+
+_INTEGER_DIGITS = 19
+_DIGITS = 15  # which a float keeps apart
+_DECIMALS = 10
+_MULTIPLES = 1000
+_ANY = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?(?:[eE][+-]?[0-9]{1,2})?"
+
+
+def number_pattern(schema: Mapping[str, Any], whole: bool) -> str | None:
+    if "multipleOf" in schema:
+        return _multiples(schema)
+    if whole:
+        return either(*_scaled(schema, 0, _INTEGER_DIGITS))
+    if not any(name in schema for name in BOUNDS):
+        return _ANY
+    return either(*(p for places in range(_DECIMALS + 1) for p in _scaled(schema, places, _DIGITS)))
+
+
+def _multiples(schema: Mapping[str, Any]) -> str | None:
+    step, (low, high) = schema["multipleOf"], _limits(schema, 0, _INTEGER_DIGITS)
+    if step != int(step) or (step != 1 and high - low > step * _MULTIPLES):
+        raise OptionError(
+            f"multipleOf can be enforced only if it is whole, and if a minimum and a maximum leave "
+            f"at most {_MULTIPLES} values."
+        )
+    if step == 1:
+        return either(*_scaled(schema, 0, _INTEGER_DIGITS))
+    return either(*map(str, range(low + -low % int(step), high + 1, int(step))))
+
+
+def _limits(schema: Mapping[str, Any], places: int, digits: int) -> tuple[int, int]:
+    """The least and the greatest value, in units of the last decimal place."""
+    low, high = 1 - 10**digits, 10**digits - 1
+    for name in schema.keys() & BOUNDS:
+        value, strict = Fraction(str(schema[name])) * 10**places, name.startswith("exclusive")
+        if name.endswith("inimum"):
+            low = max(low, math.floor(value) + 1 if strict else math.ceil(value))
+        else:
+            high = min(high, math.ceil(value) - 1 if strict else math.floor(value))
+    return low, high
+
+
+def _scaled(schema: Mapping[str, Any], places: int, digits: int) -> Iterator[str]:
+    """Those with so many decimal places, by their sign and their length."""
+    low, high = _limits(schema, places, digits)
+    for sign, least, most in ("", max(low, 0), high), ("-", max(-high, 1), -low):
+        for size in range(places + 1, digits + 1):
+            ends = max(least, 10 ** (size - 1) * (size > places + 1)), min(most, 10**size - 1)
+            if ends[0] <= ends[1]:
+                texts = (f"{end:0{size}}" for end in ends)
+                yield sign + _between(
+                    *(f"{t[:-places]}.{t[-places:]}" if places else t for t in texts)
+                )
+
+
+def _between(low: str, high: str) -> str:
+    """For two numerals of one shape."""
+    if low == high:
+        return literal(low)
+    if low[0] == high[0]:
+        return literal(low[0]) + _between(low[1:], high[1:])
+    zeros, nines = ("".join(c if c == "." else d for c in low[1:]) for d in "09")
+    first, last = int(low[0]) + (low[1:] != zeros), int(high[0]) - (high[1:] != nines)
+    free = "".join(r"\." if c == "." else "[0-9]" for c in zeros)
+    return str(
+        either(
+            low[0] + _between(low[1:], nines) if low[1:] != zeros else None,
+            f"[{first}-{last}]{free}" if first <= last else None,
+            high[0] + _between(zeros, high[1:]) if high[1:] != nines else None,
+        )
+    )

@@ -1,0 +1,100 @@
+"""Whether responses and tool calls are valid against the schemas that they were asked for."""
+
+import collections
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specjax.errors import OptionError, PromptError
+from specjax.grammar.keywords import validator
+from specjax.measure.auditing.claims import Source, entries, schema_of
+
+_SHOWN = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validity:
+    """Of the responses, or of the tool calls."""
+
+    total: int
+    valid: int
+    share: float
+    cut_off: int
+    """Of those that are not valid, how many ran into the budget."""
+    faults: list[str]
+    """The first few."""
+
+
+def validity(source: Source) -> dict[str, Validity]:
+    """For "responses" and "tool_calls", if there are any. It needs no model."""
+    found = collections.defaultdict(list)
+    for place, record in entries(source):
+        try:
+            for kind, fault in _faults(record):
+                cut = record.get("finish_reason") == "length"
+                found[kind].append((fault and f"{place}: {fault}", cut))
+        except (OptionError, PromptError) as error:
+            raise type(error)(f"{place}: {error}") from None
+    return {kind: _summary(outcomes) for kind, outcomes in found.items()}
+
+
+def _summary(outcomes: list[tuple[str | None, bool]]) -> Validity:
+    faults = [fault for fault, _ in outcomes if fault]
+    total, cut = len(outcomes), sum(cut for fault, cut in outcomes if fault)
+    valid = total - len(faults)
+    return Validity(
+        total=total, valid=valid, share=valid / total, cut_off=cut, faults=faults[:_SHOWN]
+    )
+
+
+def _faults(record: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """A reply that calls a tool owes no response."""
+    calls, schema = record.get("tool_calls") or [], schema_of(record)
+    if not isinstance(calls, list):
+        raise PromptError(f"'tool_calls' must be a list, not {calls!r:.60}.")
+    for call in calls:
+        yield "tool_calls", _call_fault(_function(call), tool_schemas(record))
+    if schema is not None and not calls:
+        if not isinstance(text := record.get("completion"), str):
+            raise PromptError("a record with a schema needs its 'completion', as text.")
+        yield "responses", _fault(text, schema)
+
+
+def tool_schemas(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tool's schema, by its name."""
+    arguments = record.get("template_args")
+    tools = record.get("tools", arguments.get("tools") if isinstance(arguments, Mapping) else None)
+    listed = [_function(tool) for tool in tools] if isinstance(tools, list) else [{}]
+    if not all(isinstance(tool.get("name"), str) for tool in listed):
+        raise PromptError("tool calls need a list of 'tools', each with a name.")
+    return {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in listed}
+
+
+def _function(item: Any) -> Mapping[str, Any]:
+    inner = item.get("function", item) if isinstance(item, Mapping) else None
+    return inner if isinstance(inner, Mapping) else {}
+
+
+def _call_fault(call: Mapping[str, Any], schemas: Mapping[str, Any]) -> str | None:
+    name, arguments = call.get("name"), call.get("arguments")
+    if not isinstance(name, str) or name not in schemas:
+        return f"there is no tool {name!r:.60}"
+    return _fault(arguments if isinstance(arguments, str) else json.dumps(arguments), schemas[name])
+
+
+def _fault(text: str, schema: Any) -> str | None:
+    checker = validator(schema)
+    try:
+        value = json.loads(text, parse_constant=_refuse)
+    except (ValueError, RecursionError) as error:
+        return f"it is not JSON ({error!s:.80})"
+    try:
+        broken = next(checker.iter_errors(value), None)
+    except Exception as error:  # A bad $ref raises nothing narrower.
+        raise OptionError(f"The schema cannot be applied: {error!s:.200}.") from None
+    return None if broken is None else f"at {broken.json_path!r:.80}, {broken.message:.120}"
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is no JSON number")

@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import specjax
+from specjax.cli import main
+from specjax.measure.auditing.validity import validity
+from tests.support.language import MODEL, law, records
+from tests.support.provider import reply, serving
+
+SCHEMA = {"properties": {"n": {"type": "number", "maximum": 5}}, "required": ["n"]}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": SCHEMA}}]
+
+
+def call(arguments, name="add"):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def test_only_json_that_meets_the_schema_counts():
+    texts = '{"n": 1}', ' {"n": 5.0}\n', '{"n": 6}', '{"n": NaN}', '```\n{"n": 1}\n```', ""
+    given = [{"completion": text, "json_schema": SCHEMA} for text in texts]
+    given += [{"completion": '{"n"', "json_schema": SCHEMA, "finish_reason": "length"}]
+    given += [
+        {"completion": "[]", "response_format": {"type": "json_object"}},
+        {"completion": "Hi"},
+    ]
+    (found,) = validity(given).values()
+    assert (found.valid, found.total, found.share, found.cut_off) == (2, 8, 0.25, 1)
+    assert found.faults[0] == "Record 2: at '$.n', 6 is greater than the maximum of 5"
+
+
+def test_a_tool_call_needs_a_known_name_and_valid_arguments():
+    calls = [call('{"n": 1}'), call({"n": 2}), call("{"), call("{}"), call("{}", "other"), "add"]
+    found = validity([{"tools": TOOLS, "tool_calls": calls, "json_schema": SCHEMA}])
+    assert {kind: (x.valid, x.total) for kind, x in found.items()} == {"tool_calls": (2, 6)}
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        ({"completion": "1", "json_schema": {"type": "whole"}}, "not valid at"),
+        ({"completion": "1", "json_schema": {"$ref": "other.json"}}, "cannot be applied"),
+        ({"json_schema": {}}, "needs its 'completion'"),
+        ({"tool_calls": [call("{}")]}, "list of 'tools'"),
+    ],
+)
+def test_a_bad_record_is_named(record, named):
+    with pytest.raises(specjax.SpecjaxError, match=f"Record 0: .*{named}"):
+        validity([record])
+
+
+def test_the_verdict_is_of_the_free_text_alone():
+    forced = {"prompt": [1], "tokens": [2] * 300, "completion": "2", "json_schema": {"const": 2}}
+    found = specjax.audit(MODEL, iter([*records(law()), forced]))
+    assert (found.verdict, found.as_dict()["validity"]["responses"]["share"]) == ("consistent", 1)
+
+
+def test_an_endpoint_is_sent_schemas_and_tools_and_needs_no_target(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    lines = [{"json_schema": SCHEMA}, {"json_schema": SCHEMA}, {"tools": TOOLS}]
+    Path("in.jsonl").write_text("\n".join(json.dumps({"prompt": "Add."} | x) for x in lines))
+    with serving() as server, pytest.raises(SystemExit, match="0"):
+        server.script[:] = reply('{"n": 1}'), reply(""), reply(None, tool_calls=[call('{"n": 1}')])
+        asking = "--endpoint", server.url, "--model", "m", "--prompts", "in.jsonl"
+        main(["audit", "out.jsonl", *asking, "--json"])
+    assert server.asked[0]["response_format"]["json_schema"]["schema"] == SCHEMA
+    assert (server.asked[2]["tools"], "tools" in server.asked[0]) == (TOOLS, False)
+    found = json.loads(capsys.readouterr().out)["validity"]
+    assert (found["responses"]["share"], found["tool_calls"]["share"]) == (0.5, 1)
