@@ -3,12 +3,16 @@ NEW_PYTHON ?= python3.12
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard specjax/ops/kernels/*)
 
-.PHONY: run test test-real test-jax lint
+.PHONY: run quick test test-real test-jax lint
 
 run: .venv/installed
 	$(BIN)/specjax generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
 		--draft HuggingFaceTB/SmolLM2-135M-Instruct --compare \
 		"Write a Python function that merges two sorted lists."
+
+quick: .venv/installed
+	$(BIN)/specjax bench --target HuggingFaceTB/SmolLM2-360M-Instruct --draft lookup \
+		--prompts scripts/editing.jsonl
 
 test: .venv/installed
 	$(BIN)/pytest -n 2
@@ -28,6 +32,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 .venv/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv

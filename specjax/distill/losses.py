@@ -15,6 +15,16 @@ from jaxtyping import Array, Float
 LogProbs = Float[Array, "*positions outcomes"]
 Values = Float[Array, "*positions"]
 
+__all__ = [
+    "acceptance",
+    "forward_kl",
+    "hybrid",
+    "jensen_shannon",
+    "log_acceptance",
+    "reverse_kl",
+    "total_variation",
+]
+
 
 def acceptance(log_p: LogProbs, log_q: LogProbs) -> Values:
     """alpha: the chance that a token drawn from q is kept.

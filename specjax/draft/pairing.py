@@ -40,7 +40,11 @@ def check_shapes(target: Any, head: Any) -> None:
     layers, faults = ours.features_in(theirs), []
     if ours.target_width != theirs.width:
         faults.append(f"it reads a hidden_size of {ours.target_width}, not {theirs.width}")
-    elif ours.width != theirs.width and getattr(head, "description", head).mark and not ours.own_embedding:
+    elif (
+        ours.width != theirs.width
+        and getattr(head, "description", head).mark
+        and not ours.own_embedding
+    ):
         faults.append(f"it has no embed_tokens of its own, and needs {ours.width} columns")
     if abs(ours.vocab_size - theirs.vocab_size) > _PADDING * theirs.vocab_size:
         faults.append(f"its vocab_size is {ours.vocab_size}, not {theirs.vocab_size}")

@@ -101,12 +101,12 @@ class _Translator:
         branches = [merge(rest, self._flat(x, len(path) + 1)) for x in schema[name]]
         patterns = [self.value(x, (*path, f"{name}[{i}]"), free) for i, x in enumerate(branches)]
         values = [value for branch in branches for value in branch.get("enum", [None])]
-        if name == "oneOf" and len(values) > len({x for x in values if isinstance(x, str)}):
-            if not all(self._apart(*pair) for pair in itertools.permutations(branches, 2)):
-                raise OptionError(
-                    "oneOf can be enforced only if its branches differ by type, by constant or by "
-                    "a required property. Use anyOf."
-                )
+        sure = name == "anyOf" or len(values) == len({x for x in values if isinstance(x, str)})
+        if not (sure or all(self._apart(*pair) for pair in itertools.permutations(branches, 2))):
+            raise OptionError(
+                "oneOf can be enforced only if its branches differ by type, by constant or by "
+                "a required property. Use anyOf."
+            )
         return either(*patterns)
 
     def _valid(self, values: list[Any], schema: Schema) -> list[Any]:
@@ -213,7 +213,7 @@ def _string(schema: Schema) -> str | None:
 def _count(schema: Schema, name: str) -> int | None:
     if schema.get(name, 0) > _MOST:
         raise OptionError(
-            f"{name} can be enforced only up to {_MOST:,}. Leave it out, and rely on max_new_tokens."
+            f"{name} can be enforced only up to {_MOST:,}. Leave it out, or lower it."
         )
     return int(schema[name]) if name in schema else None
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from specjax import theory
 from specjax.decode.pace import Costs
-from specjax.draft import Drafter, ModelDrafter, drafter
+from specjax.draft import Drafter, drafter
+from specjax.draft.model import ModelDrafter
 from specjax.errors import OptionError, PromptError
 from specjax.generation import PromptCache, Stats, generate
 from specjax.generation.api import checked_job

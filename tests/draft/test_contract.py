@@ -8,7 +8,8 @@ import pytest
 
 import specjax
 from specjax import testing
-from specjax.draft import Lookup, ModelDrafter
+from specjax.draft import Lookup
+from specjax.draft.model import ModelDrafter
 from specjax.testing.table import Table, random_table
 from tests.support.drafters import PeeksAtItsDraw
 

@@ -3,12 +3,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from specjax import draft
+from specjax.draft.model import ModelDrafter
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class PeeksAtItsDraw(draft.ModelDrafter):
+class PeeksAtItsDraw(ModelDrafter):
     def propose(self, state, context):
         drafts, state = super().propose(state, context)
         own = jnp.take_along_axis(drafts.probs, drafts.tokens[..., None], -1)[..., 0]
