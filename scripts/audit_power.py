@@ -20,6 +20,7 @@ from specjax.measure.auditing.checks import Sums
 from specjax.measure.auditing.claims import Sampler, read_claims
 from specjax.measure.auditing.findings import Tally, flags, judge, weigh
 from specjax.measure.auditing.ladder import climb
+from specjax.measure.auditing.records import read_records
 from specjax.measure.auditing.support import Strays
 from specjax.models import Pretrained
 from specjax.text.chat import as_chat
@@ -122,9 +123,9 @@ def _write(model, options, asked, tokens, seed):
 def _audit(model, path, tokens):
     """As `specjax.audit`, but it also keeps the sums of each part, which add up to any size."""
     records = [json.loads(line) for line in path.read_text().splitlines()]
-    texts = read_claims(model, [record | {"tokens": None} for record in records])
+    texts = read_claims(model, read_records(record | {"tokens": None} for record in records))
     whole, as_text, parts = Tally(Sampler()), Tally(None), [Tally(None) for _ in range(_PARTS)]
-    for claim, text in zip(read_claims(model, records), texts, strict=True):
+    for claim, text in zip(read_claims(model, read_records(records)), texts, strict=True):
         evidence = weigh(claim, ladder := climb(model, claim), model.tokenizer)
         parts[min(whole.tokens * _PARTS // tokens, _PARTS - 1)].add(*evidence)
         whole.add(*evidence)

@@ -10,6 +10,7 @@ import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
 from specjax.generation.records import as_record
+from specjax.measure.auditing.records import read_records
 from specjax.measure.auditing.validity import validity
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
@@ -47,7 +48,7 @@ def _count(model, chats, schemas, budget):
         outs = specjax.generate_batch(model, chats, json_schema=given, draft="lookup", **options)
         pairs = zip(outs, schemas, strict=True)
         ended = [as_record(o) | {"json_schema": s} for o, s in pairs if o.finish_reason == "stop"]
-        valid = validity(ended)["responses"].valid if ended else 0
+        valid = validity(read_records(ended))["responses"].valid if ended else 0
         print(f"| {name} | {len(outs)} | {len(ended)} | {valid} |", flush=True)
 
 

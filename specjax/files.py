@@ -38,9 +38,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """A JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
+    text = read_text(path)
     try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}). Mend or replace it.") from error
     if not isinstance(document, dict):
         raise ModelError(f"{path} should hold a JSON object. Mend or replace it.")

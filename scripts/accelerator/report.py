@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from specjax.measure.figures import panels
+from specjax.figures import panels
 
 _STAGES = "draft", "verify", "sampling"
 

@@ -1,8 +1,6 @@
 """`specjax audit`."""
 
 import functools
-import textwrap
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,14 +9,17 @@ import typer
 from typer import Argument, Option
 
 from specjax.cli import flags
+from specjax.cli.batch import schemas_of
 from specjax.cli.output import counted, note, print_json, unused
 from specjax.errors import OptionError
 from specjax.files import read_json
 from specjax.generation import PerPrompt
 from specjax.measure.auditing.auditor import LEVEL, check_level, examine
-from specjax.measure.auditing.claims import Sampler, entries, read_claims
-from specjax.measure.auditing.report import FORMAT_VERSION, LIMITS, Audit, title
+from specjax.measure.auditing.claims import read_claims
+from specjax.measure.auditing.records import read_records
+from specjax.measure.auditing.report import FORMAT_VERSION
 from specjax.measure.auditing.validity import Validity, validity
+from specjax.measure.auditing.wording import speed_lines, validity_lines, verdict_lines
 from specjax.measure.endpoint.speeds import speeds
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model
@@ -84,30 +85,24 @@ def audit(
     if endpoint:
         if not (model and prompts):
             raise OptionError("--endpoint needs --model and --prompts.")
-        examples, shared = (
-            list(read_prompts(prompts, field)),
-            json_schema and read_json(json_schema),
-        )
+        examples = list(read_prompts(prompts, field))
         asked = [e.prompt if raw else as_chat(e.prompt) for e in examples]
-        schemas = [shared if e.json_schema is None else e.json_schema for e in examples]
-        given |= {
-            "json_schema": PerPrompt(schemas),
-            "tools": PerPrompt([e.tools for e in examples]),
-        }
+        given["json_schema"] = schemas_of(examples, json_schema and read_json(json_schema))
+        given["tools"] = PerPrompt([example.tools for example in examples])
         _collect(endpoint, model, asked, file, given, part_will_do=bool(target))
-    rates, shares = speeds(record for _, record in entries(file)), validity(file)
+    records = read_records(file)
+    rates, shares = speeds(record for _, record in records), validity(records)
     if reference is None:
         return _show_without_verdict(rates, shares, file, as_json)
-    claims = read_claims(reference.description, file)
-    loaded = read_model(reference, storage)
-    found = examine(loaded, counted(claims, 0, len(claims), "completions"), level)
+    claims = read_claims(reference.description, records)
+    loaded: Any = read_model(reference, storage) if claims else None
+    found = examine(loaded, counted(claims, 0, len(claims), "completions"), len(records), level)
     found = replace(found, validity=shares)
     if as_json:
         print_json(found.as_dict() | {"target": target, "speeds": rates, "plot": str(plot)})
     else:
-        print(
-            "\n".join([*_speed_lines(rates), *_validity_lines(shares), *_lines(found)]), flush=True
-        )
+        lines = *speed_lines(rates), *validity_lines(shares), *verdict_lines(found)
+        print("\n".join(lines), flush=True)
     found.plot(plot)
     note(f"The plot is in {plot}.")
     raise typer.Exit(STATUS[found.verdict])
@@ -137,45 +132,4 @@ def _show_without_verdict(
         found = {"speeds": rates, "validity": {kind: asdict(x) for kind, x in shares.items()}}
         print_json({"version": FORMAT_VERSION, "verdict": None, **found})
     else:
-        print("\n".join([*_speed_lines(rates), *_validity_lines(shares)]))
-
-
-def _validity_lines(shares: dict[str, Validity]) -> Iterator[str]:
-    for kind, found in shares.items():
-        cut = f"; {found.cut_off} of the rest ran into the budget" if found.cut_off else ""
-        counts = f"{found.valid} of {found.total} ({found.share:.1%})"
-        yield f"Valid {kind.replace('_', ' ')}: {counts}{cut}."
-        yield from (f"  {fault}" for fault in found.faults)
-
-
-def _speed_lines(rates: list[dict[str, Any]]) -> list[str]:
-    def speed(rate: dict[str, Any]) -> str:
-        if rate["tokens_per_second"] is None:
-            return f"{rate['characters_per_second']:.0f} characters/s (it counts no tokens)"
-        error = "" if rate["error"] is None else f" ± {rate['error']:.1f}"
-        return f"{rate['tokens_per_second']:.1f}{error} tokens/s"
-
-    return [
-        f"At temperature {r['temperature']:g}: {speed(r)}, over {r['requests']} requests."
-        for r in rates
-    ]
-
-
-def _lines(found: Audit) -> list[str]:
-    def wrapped(text: str, lead: str = "") -> str:
-        return textwrap.fill(text, 100, initial_indent=lead, subsequent_indent=" " * len(lead))
-
-    lines = []
-    for part in found.parts:
-        sizes = f"{part.tokens} tokens of {part.completions} completions"
-        lines += [f"{title(part)}: {part.verdict}, on {sizes}."]
-        for finding in part.findings:
-            lead = f"  {'FAIL' if finding.flagged else 'ok':<5}{finding.name:<12}"
-            lines += [wrapped(f"{finding.text} (p = {finding.p_value:.2g})", lead)]
-        if part.fitted:
-            lines += [f"  Best fit: {Sampler(*(part.fitted[name] for name in Sampler._fields))}."]
-        if part.resolution and part.verdict == "consistent":
-            lines += [f"  A temperature off by {part.resolution:.0%} would have shown."]
-        lines += [wrapped(part.cause, "  ")] * (len(found.parts) > 1 and bool(part.cause)) + [""]
-    verdict = f"Verdict: {found.verdict}, at a false-alarm level of {100 * found.level:g}%."
-    return [*lines, *map(wrapped, [*found.remarks, f"{verdict} {found.cause}", LIMITS])]
+        print("\n".join([*speed_lines(rates), *validity_lines(shares)]))

@@ -25,10 +25,7 @@ def complete_file(
     if any(example.tools for example in examples):
         options = options | {"template_args": _with_tools(options["template_args"], examples)}
     if any(example.json_schema is not None for example in examples):
-        schemas = (
-            options["json_schema"] if e.json_schema is None else e.json_schema for e in examples
-        )
-        options = options | {"json_schema": PerPrompt(list(schemas))}
+        options = options | {"json_schema": schemas_of(examples, options["json_schema"])}
     requests = pair.prepare(prompts, options, [example.source for example in examples])
     pair, failures = pair.fetched(requests), dict[int, NumericalError]()
     free = () if is_lossy(options) else SPEED_ONLY
@@ -56,6 +53,10 @@ def complete_file(
     summary = {"version": FORMAT_VERSION, "out": str(out), "prompts": len(prompts)}
     summary["lossy"] = is_lossy(options)
     return summary | written | {"seconds": perf_counter() - start}
+
+
+def schemas_of(examples: list[Example], shared: Any) -> PerPrompt[Any]:
+    return PerPrompt([shared if e.json_schema is None else e.json_schema for e in examples])
 
 
 def _with_tools(shared: dict[str, Any] | None, examples: list[Example]) -> PerPrompt[Any]:

@@ -13,8 +13,7 @@ from specjax.cli import flags
 from specjax.cli.output import loss, new_table, print_json, share, verdict
 from specjax.cli.pair import Pair
 from specjax.errors import OptionError
-from specjax.measure.tasks import by_task, default_examples
-from specjax.text.prompts import read_prompts
+from specjax.measure.tasks import by_task, read_examples
 
 
 @flags.grouped(max_new_tokens=96, seed=0)
@@ -31,7 +30,7 @@ def bench(
     if models.draft is None:
         raise OptionError("bench needs a --draft to compare with plain decoding.")
     options = decoding.options()
-    groups = by_task(read_prompts(prompts, field) if prompts else default_examples())
+    groups = by_task(read_examples(prompts, field))
     pair = Pair.open(models)
     tasks = {
         task: [pair.wrap(e.prompt, raw) for e in group[:limit]] for task, group in groups.items()

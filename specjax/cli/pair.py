@@ -9,6 +9,7 @@ from specjax.cli.output import note
 from specjax.draft.choice import LOOKUP, Choice
 from specjax.draft.pairing import check_pair
 from specjax.errors import ModelError, OptionError
+from specjax.generation.capacity import longest
 from specjax.generation.request import Request, prepare
 from specjax.generation.settings import is_lossy
 from specjax.hosts import Hosts
@@ -81,8 +82,7 @@ class Pair:
 
     def fetched(self, requests: Sequence[Request]) -> "Pair":
         """Downloads both models, if they fit with caches for the longest of the requests."""
-        tokens = max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
-        require_room(*filter(None, (self.target, self.draft)), tokens=tokens)
+        require_room(*filter(None, (self.target, self.draft)), tokens=longest(requests))
         draft = (self.draft[0].fetched(), self.draft[1]) if self.draft else None
         return Pair((self.target[0].fetched(), self.target[1]), draft, self.lookup)
 

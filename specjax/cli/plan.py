@@ -13,8 +13,7 @@ from specjax.cli import flags
 from specjax.cli.output import new_table, note, print_json, share, unused
 from specjax.cli.pair import Pair
 from specjax.measure import planning
-from specjax.measure.tasks import default_examples, spread
-from specjax.text.prompts import read_prompts
+from specjax.measure.tasks import read_examples, spread
 
 _MOST_PROMPTS = 200
 
@@ -47,7 +46,7 @@ def plan(
     del options["num_draft"]
     planning.check_trial(ks, seconds)
     planning.check_exact(options)
-    examples = spread(read_prompts(prompts, field) if prompts else default_examples())
+    examples = spread(read_examples(prompts, field))
     examples = examples[:_MOST_PROMPTS]
     pairs = {name: Pair.open(dataclasses.replace(models, draft=name)) for name in draft}
     first = pairs.pop(draft[0])

@@ -15,8 +15,8 @@ from specjax.generation import PerPrompt
 from specjax.generation.records import open_records
 from specjax.measure.sweeping.sweeper import CURVE_TOP_K, summarise
 from specjax.measure.sweeping.trial import Trial
-from specjax.measure.tasks import default_examples, spread
-from specjax.text.prompts import read_entries, read_prompts
+from specjax.measure.tasks import read_examples, spread
+from specjax.text.prompts import read_entries
 
 _RECORDS = "completions.jsonl"
 
@@ -57,7 +57,7 @@ def sweep(
         raise OptionError(f"--over {over} leaves out the table that the other flags are for.")
     options = decoding.options() | {"num_draft": num_draft, "max_new_tokens": max_new_tokens}
     options = {n: v for n, v in options.items() if n != "verifier" and v is not None}
-    examples = spread(read_prompts(prompts, field) if prompts else default_examples())[:limit]
+    examples = spread(read_examples(prompts, field))[:limit]
     out, pair = _folder(out), Pair.open(models)
     trial = Trial.of(
         [pair.wrap(example.prompt, raw) for example in examples],

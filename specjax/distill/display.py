@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from specjax.files import replacing
+from specjax.figures import panels
 
 _LINE_SECONDS = 60
 
@@ -49,18 +49,13 @@ class Display:
 
 def plot_curve(path: Path, metrics: Sequence[dict[str, Any]]) -> None:
     """Acceptance against the tokens trained on."""
-    from matplotlib.figure import Figure  # slow to import
-
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.subplots()
     curves: dict[str, dict[str, Any]] = {
         "alpha": {"label": "training batches", "linewidth": 0.8, "alpha": 0.4},
         "held_out_alpha": {"label": "held out", "marker": "o"},
     }
-    for key, style in curves.items():
-        points = [record for record in metrics if key in record]
-        axes.plot([p["tokens"] for p in points], [p[key] for p in points], **style)
-    axes.set(xlabel="response tokens trained on", ylabel="acceptance (alpha)")
-    axes.legend()
-    with replacing(path) as temporary:
-        figure.savefig(temporary, format="png", dpi=120)
+    with panels(path, 1, 1, width=6.5) as (axes,):
+        for key, style in curves.items():
+            points = [record for record in metrics if key in record]
+            axes.plot([p["tokens"] for p in points], [p[key] for p in points], **style)
+        axes.set(xlabel="response tokens trained on", ylabel="acceptance (alpha)")
+        axes.legend()

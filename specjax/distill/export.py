@@ -10,10 +10,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from specjax.distill.result import Result
 from specjax.distill.student import Student
 from specjax.errors import StorageError
-from specjax.files import check_version, read_json, replacing, write_json, write_text
+from specjax.files import check_version, read_json, replacing, write_json
 from specjax.models.checkpoint import HEAD
 from specjax.models.config import Config, EagleConfig
 from specjax.models.families import Family, eagle, read_fields
@@ -25,12 +24,6 @@ from specjax.text.loading import copy_tokenizer
 FORMAT_VERSION = 1
 
 _WEIGHTS = "model.safetensors"
-_HEAD_USE = "speculators", "load it with `speculators` or vLLM. It is an EAGLE-3 head."
-_MODEL_USE = (
-    "transformers",
-    "load it in transformers as an `assistant_model`.\n"
-    "If there is a `draft_vocab.json`, the figure is with its tokens; only specjax applies it.",
-)
 
 
 class Best(NamedTuple):
@@ -125,34 +118,3 @@ def exported(folder: Path) -> Best | None:
         return Best(int(metadata["step"]), float(metadata["alpha"]))
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise StorageError(f"{path} is damaged ({error}). Delete it and run again.") from error
-
-
-def write_card(
-    folder: Path, names: Mapping[str, str], settings: Mapping[str, Any], result: Result
-) -> None:
-    listed = "\n".join(f"| {name} | {value} |" for name, value in settings.items())
-    library, use = _HEAD_USE if result.held_out_slots else _MODEL_USE
-    card = f"""\
----
-library_name: {library}
-tags: [speculative-decoding, specjax]
----
-
-# A draft for {names["target"]}
-
-Distilled with specjax from {names["draft"]}, on {names["prompts"]}, for {result.steps} steps
-({result.tokens:,} response tokens, {result.seconds / 60:.1f} minutes). These are the weights of
-step {result.best_step}, the best on held-out prompts.
-
-| Alpha of the decoder, on held-out prompts at temperature {settings["temperature"]} | |
-|---|---|
-| Before, as given | {result.alpha_before:.3f} |
-| After | {result.alpha_after:.3f} |
-
-Give this folder to specjax as `--draft`, or {use}
-
-| Setting | Value |
-|---|---|
-{listed}
-"""
-    write_text(folder / "README.md", card)

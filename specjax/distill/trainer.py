@@ -8,6 +8,7 @@ from typing import Any
 from specjax.distill import export, student
 from specjax.distill import head as heads
 from specjax.distill.budget import Budget
+from specjax.distill.card import write_card
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.data import prompts as prompting
 from specjax.distill.data.corpus import Corpus
@@ -96,7 +97,7 @@ def train(
             corpus = Corpus(teacher, digests["target"], given, chosen, store, limit, layers)
             result = _run(folder, corpus, pupil, budget, display)
             names = {"target": teacher.name, "draft": pupil.name, "prompts": _title(prompts)}
-            hosts.first(export.write_card, folder.path, names, asdict(chosen), result)
+            hosts.first(write_card, folder.path, names, asdict(chosen), result)
             folder.save(result=asdict(result), budget=asdict(budget))
             if budget.minutes and result.seconds > 66 * budget.minutes:
                 display.say("The run went over its budget, which was too small for these models.")

@@ -54,7 +54,7 @@ def _path(key: str) -> Path:
 
 def _stored(key: str, k: int) -> Costs | None:
     """What cannot be used is measured again."""
-    with contextlib.suppress(SpecjaxError, OSError, RecursionError):
+    with contextlib.suppress(SpecjaxError, OSError):
         return _unsaved.get(key) or _parse(read_json(_path(key)), _path(key), k)
     return None
 

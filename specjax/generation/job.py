@@ -14,12 +14,13 @@ from specjax.decode.parts import check_pytrees
 from specjax.errors import NumericalError, OptionError
 from specjax.generation import cache
 from specjax.generation.calibration import most_drafts
+from specjax.generation.capacity import capacity_for
 from specjax.generation.completion import Piece
 from specjax.generation.request import Request
 from specjax.generation.row import Clock, Row
 from specjax.generation.settings import is_automatic
 from specjax.generation.sharing import agreed
-from specjax.generation.slots import Slots, capacity_for
+from specjax.generation.slots import Slots
 from specjax.hosts import Hosts
 from specjax.mesh import mesh_of, ways
 from specjax.models import Model

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,8 +21,6 @@ from specjax.mesh import by_rows, bytes_each, fetch, mesh_of, put, ways
 from specjax.models import Model, Pretrained
 from specjax.sampling import Grammar, Options
 from specjax.verify import Verifier
-
-MIN_CAPACITY = 512
 
 _LEFT_ON_THE_DEVICE = "keys", "top_tokens", "top_logprobs", "cache", "draft", "pace", "grammar"
 
@@ -56,16 +53,6 @@ def _row_of(arrays: Any, slot: Any) -> Any:
 
 
 _advance = jax.jit(advance, donate_argnames="state")
-
-
-def capacity_for(target: Model, requests: Sequence[Request]) -> int:
-    """Room for the longest row."""
-    return bucket(max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests), target)
-
-
-def bucket(tokens: int, target: Model) -> int:
-    """Rounded up to a power of two, so that few shapes are compiled."""
-    return min(max(MIN_CAPACITY, 1 << (tokens - 1).bit_length()), target.context_length)
 
 
 class Slots:

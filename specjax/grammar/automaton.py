@@ -21,7 +21,7 @@ _REMEDY = "Lower its lengths and counts, or nest less."
 
 @dataclass(frozen=True, eq=False)
 class Automaton:
-    """State 0 is dead and 1 is the start. From any other, an end token can be reached."""
+    """State 0 is dead and 1 is the start. Each allowed token is an end token, or leads to one."""
 
     pattern: str
     table: np.ndarray
@@ -109,7 +109,7 @@ def _without_dead_ends(table: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """A vocabulary may lack a byte, or its only token for one may be an end token."""
     from scipy.sparse import coo_array, csgraph  # slow to import
 
-    states, columns = np.nonzero(table)
+    states, columns = np.array(np.nonzero(table), np.int32)  # older SciPy takes no wider index
     back = coo_array(
         (np.ones(len(states), bool), (table[states, columns], states)), (len(table),) * 2
     )

@@ -2,16 +2,17 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 from specjax.errors import OptionError
+from specjax.grammar.checking import validator
 from specjax.grammar.numerals import BOUNDS
 
 Schema = dict[str, Any]
 
-MAX_CHARACTERS, MAX_DEPTH = 100_000, 24
+MAX_DEPTH = 24
 NOTHING: Schema = {"enum": []}
 
 BY_TYPE = {
@@ -23,37 +24,6 @@ BY_TYPE = {
 _ENFORCED = {"type", "enum", "anyOf", "oneOf", "discriminator"}.union(*BY_TYPE.values())
 _NOTES = """$schema $comment $defs definitions title description default examples deprecated
     readOnly writeOnly""".split()  # noqa: SIM905
-
-
-def as_text(schema: Any) -> str:
-    """A dict, or a class with `model_json_schema`, as JSON within the limits."""
-    schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
-    if not isinstance(schema, Mapping):
-        raise OptionError(f"json_schema must be a dict or a Pydantic model, not {schema!r:.80}.")
-    try:
-        (text := json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)).encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise OptionError(f"The schema is not JSON, or is nested too deep: {error}.") from None
-    if len(text) > MAX_CHARACTERS:
-        raise OptionError(f"The schema is too large: the limit is {MAX_CHARACTERS:,} characters.")
-    return text
-
-
-def validator(schema: Any) -> Any:
-    """Of a schema that is valid itself, by the draft that it names. It fetches nothing."""
-    import jsonschema  # slow to import
-    import referencing
-
-    try:
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise OptionError(
-            f"The schema is not valid at {error.json_path}: {error.message:.200}."
-        ) from None
-    except (RecursionError, TypeError, AttributeError, OverflowError) as error:
-        raise OptionError(f"The schema is not valid, or is nested too deep: {error}.") from None
-    return kind(schema, registry=referencing.Registry())
 
 
 def flatten(schema: Any, root: Schema, depth: int, spend: Callable[[], None]) -> Schema:
@@ -137,8 +107,10 @@ def _both(name: str, one: Any, other: Any) -> Any:
         return list(dict.fromkeys(one + other))
     if name in ("items", "additionalProperties"):
         return {"allOf": [one, other]}
-    if "min" in name.lower() or "max" in name.lower():
-        return (max if "min" in name.lower() else min)(one, other)
+    if name.startswith(("min", "exclusiveMin")):
+        return max(one, other)
+    if name.startswith(("max", "exclusiveMax")):
+        return min(one, other)
     if json.dumps(one) != json.dumps(other):
         raise OptionError(f"Two values of {name} cannot be combined by allOf, anyOf or $ref.")
     return one

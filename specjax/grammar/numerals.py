@@ -18,9 +18,9 @@ _ANY = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?(?:[eE][+-]?[0-9]{1,2})?"
 
 
 def number_pattern(schema: Mapping[str, Any], whole: bool) -> str | None:
-    if "multipleOf" in schema:
+    if schema.get("multipleOf", 1) != 1:
         return _multiples(schema)
-    if whole:
+    if whole or "multipleOf" in schema:
         return either(*_scaled(schema, 0, _INTEGER_DIGITS))
     if not any(name in schema for name in BOUNDS):
         return _ANY
@@ -29,13 +29,11 @@ def number_pattern(schema: Mapping[str, Any], whole: bool) -> str | None:
 
 def _multiples(schema: Mapping[str, Any]) -> str | None:
     step, (low, high) = schema["multipleOf"], _limits(schema, 0, _INTEGER_DIGITS)
-    if step != int(step) or (step != 1 and high - low > step * _MULTIPLES):
+    if step != int(step) or high - low > step * _MULTIPLES:
         raise OptionError(
             f"multipleOf can be enforced only if it is whole, and if a minimum and a maximum leave "
             f"at most {_MULTIPLES} values."
         )
-    if step == 1:
-        return either(*_scaled(schema, 0, _INTEGER_DIGITS))
     return either(*map(str, range(low + -low % int(step), high + 1, int(step))))
 
 

@@ -17,6 +17,7 @@ _LAST = 0x10FFFF
 _NEVER = [(0, 0), (0xD800, 0xDFFF)]  # the automaton's own mark, and what UTF-8 cannot hold
 _WIDE = [(0x80, _LAST)]
 _SPACES = [0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000]
+_LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
 _CATEGORIES: dict[str, tuple[Ranges, Ranges]] = {  # what each surely has, and may also have
     "DIGIT": ([(48, 57)], _WIDE),
     "WORD": ([(48, 57), (65, 90), (95, 95), (97, 122)], _WIDE),
@@ -85,7 +86,7 @@ def _parse(regex: object) -> Any:
     try:
         with warnings.catch_warnings(action="error"):  # such as for another dialect's [[:alpha:]]
             return parser.parse(regex, flags)
-    except (re.error, Warning, RecursionError, OverflowError) as error:
+    except (re.error, Warning, RecursionError, OverflowError, ValueError) as error:
         raise OptionError(f"{regex!r:.80} is not a valid Python regex: {error}.") from None
 
 
@@ -108,7 +109,10 @@ class _Speller:
         if last and items and items[-1] in _ENDS:
             items, last = items[:-1], False
         ends = ((first and i == 0, last and i == len(items) - 1) for i in range(len(items)))
-        parts = [self._item(*item, *at) for item, at in zip(items, ends, strict=True)]
+        try:
+            parts = [self._item(*item, *at) for item, at in zip(items, ends, strict=True)]
+        except RecursionError:
+            raise OptionError("The regex is nested too deep.") from None
         return "".join(parts) if items else self.around * (first or last)
 
     def _item(self, kind: Any, details: Any, first: bool, last: bool) -> str:
@@ -130,7 +134,7 @@ class _Speller:
 
     def _characters(self, kind: Any, details: Any) -> Ranges:
         if kind is parser.ANY:
-            return _without([] if self.flags & re.DOTALL else [(10, 10)])
+            return _without([] if self.flags & re.DOTALL else _LINE_ENDS)
         members = details if kind is parser.IN else [(parser.LITERAL, details)]
         negated = kind is parser.NOT_LITERAL or members[0][0] is parser.NEGATE
         ranges = [part for member in members for part in _member(*member, generous=negated)]

@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 from specjax.errors import OptionError
-from specjax.grammar import keywords
+from specjax.grammar import checking, keywords
 from specjax.grammar.keywords import BY_TYPE, Schema, member, merge
 from specjax.grammar.numerals import number_pattern
 from specjax.grammar.patterns import CHARACTER, either, literal, repeated, string_pattern
@@ -43,7 +43,7 @@ _FORMATS = {
 
 
 def schema_pattern(schema: Any) -> str:
-    return _translate(keywords.as_text(schema))
+    return _translate(checking.as_text(schema))
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,13 +63,12 @@ class _Translator:
 
     def __init__(self, root: Schema) -> None:
         self._root, self._parts = root, itertools.count()
-        self._validator = keywords.validator({n: x for n, x in root.items() if n != "$schema"})
+        self._validator = checking.validator({n: x for n, x in root.items() if n != "$schema"})
 
     def value(self, schema: Any, path: tuple[str, ...], free: int) -> str | None:
         try:
             pattern = self._value(self._flat(schema, len(path)), path, free)
-            if len(pattern or "") > _LONGEST:
-                raise OptionError("It is too large. Nest fewer arrays, or use fewer properties.")
+            _check_size(pattern)
         except _LocatedError:
             raise
         except OptionError as error:
@@ -172,6 +171,7 @@ class _Translator:
             else:
                 after = some and f"{some}(?:{_COMMA}{entry})?"
                 some = either(after, entry) if skippable else after
+            _check_size(some)
         return rf"\{{{repeated(some, int(not skippable), 1) if some else ''}\}}"
 
     def _array(self, schema: Schema, path: tuple[str, ...], free: int) -> str | None:
@@ -188,6 +188,11 @@ class _Translator:
             tail = _times(rest and _COMMA + rest, *counts)
             inside = None if None in [*parts, tail] else _COMMA.join(parts) + tail
         return None if inside is None else rf"\[{inside}\]"
+
+
+def _check_size(pattern: str | None) -> None:
+    if len(pattern or "") > _LONGEST:
+        raise OptionError("It is too large. Nest fewer arrays, or use fewer properties.")
 
 
 def _types(schema: Schema, free: int) -> list[str]:

@@ -39,3 +39,5 @@ if __name__ == "__main__":
         sys.stdout.buffer.write(transitions(sys.stdin.buffer.read().decode()))
     except (ValueError, ImportError) as error:
         sys.exit(str(error))
+    except MemoryError:
+        sys.exit(f"it needs over {_MAX_BYTES >> 30} GB")

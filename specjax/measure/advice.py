@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from specjax.figures import panels
 from specjax.generation import Stats
 from specjax.generation.settings import AUTO
-from specjax.measure.figures import panels
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.errors import NumericalError
+from specjax.generation.capacity import bucket
 from specjax.generation.request import Request
-from specjax.generation.slots import bucket
 from specjax.models import Model
 from specjax.ops import PADDING
 from specjax.sampling import History, Options, adjust

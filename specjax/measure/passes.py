@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax.generation.slots import MIN_CAPACITY
+from specjax.generation.capacity import MIN_CAPACITY
 from specjax.models import Model
 
 _REPEATS = 7

@@ -1,9 +1,11 @@
 """The prompts of a benchmark, by task."""
 
 import itertools
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
-from specjax.text.prompts import Example
+from specjax.text.prompts import Example, read_prompts
 
 _DEFAULT = {
     "code": [
@@ -24,6 +26,14 @@ _DEFAULT = {
     ],
     "writing": ["Write a short story about a lighthouse keeper who is afraid of the dark."],
 }
+
+
+def read_examples(path: Path | None, field: str | None = None) -> list[Example]:
+    """Those of a file, or the default ones."""
+    examples = list(read_prompts(path, field)) if path else default_examples()
+    if any(example.json_schema is not None or example.tools for example in examples):
+        warnings.warn(f"The schemas and tools in {path} are not used.", stacklevel=2)
+    return examples
 
 
 def default_examples() -> list[Example]:

@@ -17,8 +17,8 @@ class Evidence(NamedTuple):
     """The distribution that each token was really drawn from; all zeros where there is none."""
     target_probs: Float[Array, "k+1 vocab"]
     target_logits: Float[Array, "k+1 vocab"]
-    """After the bias, penalties and minimum length, but before temperature. For a verifier that is
-    not exact, they are also -inf where the filters forbid a token."""
+    """After the grammar, bias, penalties and minimum length, but before temperature. For a
+    verifier that is not exact, they are also -inf where the filters forbid a token."""
     greedy: Bool[Array, ""]
     """Whether the temperature is 0."""
 

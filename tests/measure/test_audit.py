@@ -11,6 +11,7 @@ from specjax.measure.auditing import checks
 from specjax.measure.auditing.claims import Sampler, read_claims
 from specjax.measure.auditing.findings import Tally, flags, weigh
 from specjax.measure.auditing.ladder import climb
+from specjax.measure.auditing.records import read_records
 from tests.support.language import LOGITS, MODEL, Bigrams, law, noise, records
 from tests.support.rollout import repeated, rollout
 
@@ -126,7 +127,7 @@ def test_errors_at_two_temperatures_do_not_cancel():
 
 @pytest.mark.parametrize("filters", [{"top_k": 7}, {"top_p": 0.6}, FILTERS])
 def test_the_ladder_cuts_where_the_sampler_does(filters):
-    (claim,) = read_claims(MODEL, [{"prompt": [0], "tokens": [*range(1, 160), 0]}])
+    (claim,) = read_claims(MODEL, read_records([{"prompt": [0], "tokens": [*range(1, 160), 0]}]))
     ladder, sampler = climb(MODEL, claim), Sampler(**filters)
     kept = ladder.gaps >= ladder.cut(sampler, sampler.temperature)[:, None]
     assert ((kept * ladder.sizes).sum(-1) == (law(**filters) > 0).sum(-1)).all()
@@ -141,7 +142,7 @@ def test_false_alarms_stay_under_the_level(draft):
     alarms = []
     for seed in range(500):
         tally = Tally(None)
-        for claim in read_claims(MODEL, decoded("block", draft, seed)):
+        for claim in read_claims(MODEL, read_records(decoded("block", draft, seed))):
             tally.add(*weigh(claim, climb(MODEL, claim), None))
         sums, strays = tally.totals
         strict = checks.Sums(*sums)._replace(allowance=0)

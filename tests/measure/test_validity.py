@@ -5,12 +5,17 @@ import pytest
 
 import specjax
 from specjax.cli import main
-from specjax.measure.auditing.validity import validity
+from specjax.measure.auditing import validity as checking
+from specjax.measure.auditing.records import read_records
 from tests.support.language import MODEL, law, records
 from tests.support.provider import reply, serving
 
 SCHEMA = {"properties": {"n": {"type": "number", "maximum": 5}}, "required": ["n"]}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": SCHEMA}}]
+
+
+def validity(given):
+    return checking.validity(read_records(given))
 
 
 def call(arguments, name="add"):
@@ -42,12 +47,16 @@ def test_a_tool_call_needs_a_known_name_and_valid_arguments():
         ({"completion": "1", "json_schema": {"type": "whole"}}, "not valid at"),
         ({"completion": "1", "json_schema": {"$ref": "other.json"}}, "cannot be applied"),
         ({"json_schema": {}}, "needs its 'completion'"),
-        ({"tool_calls": [call("{}")]}, "list of 'tools'"),
+        ({"tool_calls": [call("{}")], "tools": "add"}, "list of 'tools'"),
     ],
 )
 def test_a_bad_record_is_named(record, named):
     with pytest.raises(specjax.SpecjaxError, match=f"Record 0: .*{named}"):
         validity([record])
+
+
+def test_a_call_that_no_tool_was_offered_for_is_invalid():
+    assert validity([{"tools": None, "tool_calls": [call("{}")]}])["tool_calls"].share == 0
 
 
 def test_the_verdict_is_of_the_free_text_alone():

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from specjax.decode.parts import check_target
 from specjax.errors import OptionError
-from specjax.measure.auditing.claims import Claim, Sampler, Source, entries, read_claims
+from specjax.measure.auditing.claims import Claim, Sampler, read_claims
 from specjax.measure.auditing.findings import Tally, judge, weigh
 from specjax.measure.auditing.ladder import Ladder, climb
+from specjax.measure.auditing.records import Source, read_records
 from specjax.measure.auditing.report import Audit
 from specjax.measure.auditing.validity import validity
 from specjax.models import Model
@@ -32,9 +32,10 @@ def audit(target: Model, records: Source, *, level: float = LEVEL) -> Audit:
     """
     check_target(target)
     check_level(level)
-    records = records if isinstance(records, str | Path) else [x for _, x in entries(records)]
-    shares = validity(records)
-    return replace(examine(target, read_claims(target, records), level), validity=shares)
+    entries = read_records(records)
+    shares = validity(entries)
+    found = examine(target, read_claims(target, entries), len(entries), level)
+    return replace(found, validity=shares)
 
 
 def check_level(level: float) -> None:
@@ -42,7 +43,7 @@ def check_level(level: float) -> None:
         raise OptionError(f"level is a chance, so it must be between 0 and 1, not {level!r}.")
 
 
-def examine(target: Model, claims: Iterable[Claim], level: float) -> Audit:
+def examine(target: Model, claims: Iterable[Claim], total: int, level: float) -> Audit:
     """Each claimed sampler is judged alone, and several also together. They share the level."""
     tallies: dict[Sampler, Tally] = {}
     pooled, seen, read, repeats = Tally(None), set(), [], 0
@@ -64,7 +65,7 @@ def examine(target: Model, claims: Iterable[Claim], level: float) -> Audit:
     several = sum(sampler.temperature > 0 for sampler in tallies) > 1
     every = [*tallies.values(), *[pooled] * several]
     parts = [judge(tally, level / len(every)) for tally in every]
-    return Audit(parts=parts, level=level, remarks=_remarks(read, repeats))
+    return Audit(parts=parts, level=level, remarks=_remarks(read, repeats, total))
 
 
 def _copied(claim: Claim, ladder: Ladder) -> bool:
@@ -75,8 +76,9 @@ def _copied(claim: Claim, ladder: Ladder) -> bool:
     return bool((ladder.at_chosen(weights) / weights.sum(-1)).prod() < _UNREPEATABLE)
 
 
-def _remarks(claims: Sequence[Claim], repeats: int) -> list[str]:
+def _remarks(claims: Sequence[Claim], repeats: int, total: int) -> list[str]:
     counts: dict[str, Any] = {
+        "Completions that had a grammar or tools, and were left out": total - len(claims),
         "Completions that are empty, and were left out": sum(not len(c.tokens) for c in claims),
         "Completions that repeat another, and were left out": repeats,
         "Completions given as text, whose tokens had to be guessed": sum(
@@ -85,4 +87,4 @@ def _remarks(claims: Sequence[Claim], repeats: int) -> list[str]:
         "Prompts in which the provider counted another number of tokens, so that it may use "
         "another template, system prompt or tokenizer": sum(c.other_prompt for c in claims),
     }
-    return [f"{what}: {count} of {len(claims)}." for what, count in counts.items() if count]
+    return [f"{what}: {count} of {total}." for what, count in counts.items() if count]

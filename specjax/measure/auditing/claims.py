@@ -1,19 +1,14 @@
 """Records of completions, checked and made into tokens. Nothing here needs a model's weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from specjax.errors import OptionError, PromptError
-from specjax.files import check_version
-from specjax.generation.records import FORMAT_VERSION
 from specjax.generation.request import Request, encode, prepare
+from specjax.measure.auditing.records import Entries, is_free_text
 from specjax.sampling.options import NUMBERS
-from specjax.text.prompts import read_entries
-
-Source = str | Path | Iterable[Mapping[str, Any]]
 
 _OPTIONS = {*NUMBERS, "logit_bias", "stop", "stop_tokens", "template_args"} - {"max_new_tokens"}
 _UNMODELLED = {"repeat_penalty": 1, "typical_p": 1, "mirostat": 0, "dry_multiplier": 0}
@@ -47,50 +42,14 @@ class Claim(NamedTuple):
     """Whether the provider counted another number of tokens in the prompt."""
 
 
-def entries(source: Source) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each record, and where it is from."""
-    if isinstance(source, str | Path):
-        found = read_entries(Path(source))
-    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
-        found = ((f"Record {index}", record) for index, record in enumerate(source))
-    else:
-        raise PromptError(f"audit takes a file or a list of records, not {source!r:.80}.")
-    for place, record in found:
-        if not isinstance(record, Mapping):
-            raise PromptError(f"{place}: a record must be a JSON object, not {record!r:.60}.")
-        if "version" in record and "index" in record:
-            check_version(Path(place), record["version"], FORMAT_VERSION)
-        yield place, record
-
-
-def schema_of(record: Mapping[str, Any]) -> Any:
-    """What it asked for, as `json_schema` or as OpenAI's `response_format`."""
-    asked = record.get("response_format") or {}
-    inner = asked.get("json_schema") or asked if isinstance(asked, Mapping) else None
-    if not isinstance(inner, Mapping):
-        raise PromptError(f"'response_format' must be a JSON object, not {asked!r:.60}.")
-    loose = {"type": "object"} if asked.get("type") == "json_object" else None
-    given = record.get("json_schema")
-    return inner.get("schema", loose) if given is None else given
-
-
-def is_free_text(record: Mapping[str, Any]) -> bool:
-    """Providers' grammars differ, and the replies that call no tool are no fair sample."""
-    return schema_of(record) is None and not any(
-        map(record.get, ("regex", "grammar", "tools", "tool_calls"))
-    )
-
-
-def read_claims(target: Any, source: Source) -> list[Claim]:
+def read_claims(target: Any, records: Entries) -> list[Claim]:
     """Those of free text. `target` is a model, or just its `Description`."""
-    claims, records = [], list(entries(source))
+    claims = []
     for place, record in records:
         try:
             claims += [_claim(target, record)] if is_free_text(record) else []
         except (PromptError, OptionError) as error:
             raise type(error)(f"{place}: {error}") from None
-    if not records:
-        raise PromptError("There are no records to audit.")
     return claims
 
 

@@ -56,7 +56,7 @@ class Part:
 
 @dataclass
 class Tally:
-    """The evidence so far. Most of it is sums, so a file of any size fits in memory."""
+    """The evidence so far. Most of it is sums, since the distributions would not fit in memory."""
 
     sampler: Sampler | None
     completions: int = 0

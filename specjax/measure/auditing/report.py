@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from specjax.figures import panels
 from specjax.measure.auditing.claims import Sampler
 from specjax.measure.auditing.findings import Part, Verdict
 from specjax.measure.auditing.ladder import NOISE
 from specjax.measure.auditing.validity import Validity
-from specjax.measure.figures import panels
 
 FORMAT_VERSION = 1
 

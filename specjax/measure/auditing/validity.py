@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.errors import OptionError, PromptError
-from specjax.grammar.keywords import validator
-from specjax.measure.auditing.claims import Source, entries, schema_of
+from specjax.grammar.checking import validator
+from specjax.measure.auditing.records import Entries, function_of, schema_of, tool_schemas
 
 _SHOWN = 3
 
@@ -26,10 +26,10 @@ class Validity:
     """The first few."""
 
 
-def validity(source: Source) -> dict[str, Validity]:
+def validity(records: Entries) -> dict[str, Validity]:
     """For "responses" and "tool_calls", if there are any. It needs no model."""
     found = collections.defaultdict(list)
-    for place, record in entries(source):
+    for place, record in records:
         try:
             for kind, fault in _faults(record):
                 cut = record.get("finish_reason") == "length"
@@ -54,26 +54,11 @@ def _faults(record: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
     if not isinstance(calls, list):
         raise PromptError(f"'tool_calls' must be a list, not {calls!r:.60}.")
     for call in calls:
-        yield "tool_calls", _call_fault(_function(call), tool_schemas(record))
+        yield "tool_calls", _call_fault(function_of(call), tool_schemas(record))
     if schema is not None and not calls:
         if not isinstance(text := record.get("completion"), str):
             raise PromptError("a record with a schema needs its 'completion', as text.")
         yield "responses", _fault(text, schema)
-
-
-def tool_schemas(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Each tool's schema, by its name."""
-    arguments = record.get("template_args")
-    tools = record.get("tools", arguments.get("tools") if isinstance(arguments, Mapping) else None)
-    listed = [_function(tool) for tool in tools] if isinstance(tools, list) else [{}]
-    if not all(isinstance(tool.get("name"), str) for tool in listed):
-        raise PromptError("tool calls need a list of 'tools', each with a name.")
-    return {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in listed}
-
-
-def _function(item: Any) -> Mapping[str, Any]:
-    inner = item.get("function", item) if isinstance(item, Mapping) else None
-    return inner if isinstance(inner, Mapping) else {}
 
 
 def _call_fault(call: Mapping[str, Any], schemas: Mapping[str, Any]) -> str | None:

@@ -10,8 +10,8 @@ from specjax.errors import EndpointError, OptionError, PromptError
 from specjax.generation import PerPrompt
 from specjax.generation.records import Records, open_records
 from specjax.generation.settings import row_settings
-from specjax.grammar.keywords import as_text, validator
-from specjax.measure.auditing.validity import tool_schemas
+from specjax.grammar.checking import as_text, validator
+from specjax.measure.auditing.records import tool_schemas
 from specjax.measure.endpoint.client import (
     KEY_ENV,
     CapReachedError,
@@ -100,16 +100,21 @@ def _forms(prompts: Sequence[Any], json_schema: Any, tools: Any) -> Iterator[dic
         if isinstance(value, PerPrompt) and len(value.values) != len(prompts):
             raise OptionError(f"{name} has {len(value.values)} values for {len(prompts)} prompts.")
     for index, prompt in enumerate(prompts):
-        form = row_settings(given, index)
-        if form["json_schema"] is not None:
-            form["json_schema"] = json.loads(as_text(form["json_schema"]))
-            validator(form["json_schema"])
-        if form["tools"]:
-            if isinstance(prompt, str):
-                raise OptionError("The text API takes no tools. Give chat messages.")
-            for schema in tool_schemas(form).values():
-                validator(schema)
-        yield form
+        try:
+            yield _checked_form(prompt, row_settings(given, index))
+        except (OptionError, PromptError) as error:
+            raise type(error)(f"Prompt {index}: {error}") from None
+
+
+def _checked_form(prompt: Any, form: dict[str, Any]) -> dict[str, Any]:
+    if form["json_schema"] is not None:
+        form["json_schema"] = json.loads(as_text(form["json_schema"]))
+        validator(form["json_schema"])
+    if form["tools"] and isinstance(prompt, str):
+        raise OptionError("The text API takes no tools. Give chat messages.")
+    for schema in tool_schemas(form).values():
+        validator(schema)
+    return form
 
 
 def _body(prompt: Any, temperature: float, form: Mapping[str, Any]) -> dict[str, Any]:

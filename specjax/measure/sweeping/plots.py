@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specjax.figures import panels
 from specjax.measure.estimates import Estimate
-from specjax.measure.figures import panels
 from specjax.measure.sweeping.rows import Row
 
 _AGAINST_SPEED = {

@@ -1,0 +1,21 @@
+"""How many tokens a slot has room for."""
+
+from collections.abc import Sequence
+
+from specjax.generation.request import Request
+from specjax.models import Model
+
+MIN_CAPACITY = 512
+
+
+def longest(requests: Sequence[Request]) -> int:
+    return max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
+
+
+def capacity_for(target: Model, requests: Sequence[Request]) -> int:
+    return bucket(longest(requests), target)
+
+
+def bucket(tokens: int, target: Model) -> int:
+    """Rounded up to a power of two, so that few shapes are compiled."""
+    return min(max(MIN_CAPACITY, 1 << (tokens - 1).bit_length()), target.context_length)

@@ -1,0 +1,64 @@
+"""The records to audit, and what each asked for."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import PromptError
+from specjax.files import check_version
+from specjax.generation.records import FORMAT_VERSION
+from specjax.text.prompts import read_entries
+
+Source = str | Path | Iterable[Mapping[str, Any]]
+Entries = list[tuple[str, Mapping[str, Any]]]
+"""Where each record is from, and the record."""
+
+
+def read_records(source: Source) -> Entries:
+    if isinstance(source, str | Path):
+        found = list(read_entries(Path(source)))
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+        found = [(f"Record {index}", record) for index, record in enumerate(source)]
+    else:
+        raise PromptError(f"audit takes a file or a list of records, not {source!r:.80}.")
+    for place, record in found:
+        if not isinstance(record, Mapping):
+            raise PromptError(f"{place}: a record must be a JSON object, not {record!r:.60}.")
+        if "version" in record and "index" in record:
+            check_version(Path(place), record["version"], FORMAT_VERSION)
+    if not found:
+        raise PromptError("There are no records to audit.")
+    return found
+
+
+def schema_of(record: Mapping[str, Any]) -> Any:
+    """What it asked for, as `json_schema` or as OpenAI's `response_format`."""
+    asked = record.get("response_format") or {}
+    inner = asked.get("json_schema") or asked if isinstance(asked, Mapping) else None
+    if not isinstance(inner, Mapping):
+        raise PromptError(f"'response_format' must be a JSON object, not {asked!r:.60}.")
+    loose = {"type": "object"} if asked.get("type") == "json_object" else None
+    given = record.get("json_schema")
+    return inner.get("schema", loose) if given is None else given
+
+
+def is_free_text(record: Mapping[str, Any]) -> bool:
+    """Providers' grammars differ, and the replies that call no tool are no fair sample."""
+    return schema_of(record) is None and not any(
+        map(record.get, ("regex", "grammar", "tools", "tool_calls"))
+    )
+
+
+def tool_schemas(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tool's schema, by its name."""
+    arguments = record.get("template_args")
+    tools = record.get("tools") or (isinstance(arguments, Mapping) and arguments.get("tools")) or []
+    listed = [function_of(tool) for tool in tools] if isinstance(tools, list) else [{}]
+    if not all(isinstance(tool.get("name"), str) for tool in listed):
+        raise PromptError("tool calls need a list of 'tools', each with a name.")
+    return {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in listed}
+
+
+def function_of(item: Any) -> Mapping[str, Any]:
+    inner = item.get("function", item) if isinstance(item, Mapping) else None
+    return inner if isinstance(inner, Mapping) else {}
