@@ -9,16 +9,18 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/head"),
-    minutes: float = 40,
+    minutes: float = 25,
 ) -> None:
     """Without --prompts, the target writes its own. The same command again resumes."""
     result = specjax.distill.train(
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        # int8 writes the data sooner, and the head serves the target at any precision.
+        specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct", quantize="int8"),
         out=out,
         head=True,
         prompts=prompts,
         minutes=minutes,
         temperature=0.0,
+        held_out=32,
     )
     for name, slots in ("training", result.held_out_slots), ("decoding", result.decoded_slots):
         print(f"Acceptance by slot in {name}: {', '.join(f'{share:.3f}' for share in slots)}")

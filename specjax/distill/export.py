@@ -58,11 +58,9 @@ def _head(
     architectures = read_json(target.folders[0] / "config.json").get("architectures") or []
     fields = eagle.speculators_fields(config, architectures, slots)
     write_json(folder / "config.json", fields | {"dtype": dtype})
-    weights: Any = student.weights | {"embedding.weight": student.embedding}
-    tensors, tokens = (
-        _stored(eagle.SPECULATORS, config, weights, dtype),
-        np.array(student.shortlist),
-    )
+    weights: Any = student.weights | (student.frozen or {})
+    tensors = _stored(eagle.SPECULATORS, config, weights, dtype)
+    tokens = np.array(student.shortlist)
     if len(tokens) < config.vocab_size:
         tensors["d2t"] = tokens.astype(np.int64) - np.arange(len(tokens))
         tensors["t2d"] = np.isin(np.arange(config.vocab_size), tokens)

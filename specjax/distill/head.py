@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from specjax import ops
+from specjax.distill import induction
 from specjax.distill.settings import Settings
 from specjax.distill.student import Student, held
 from specjax.mesh import fetch
@@ -17,11 +19,14 @@ from specjax.models.eagle import EagleHead
 from specjax.models.families.eagle import SPECULATORS
 from specjax.models.model import Description, Pretrained
 
+_COMMON_TOKENS = 4096  # a tokenizer numbers its commonest first
+
 
 def design(target: Description, settings: Settings) -> Description:
-    """A Llama layer of the target's sizes. vLLM takes three features, and not the last layer's."""
+    """A Llama layer of the target's sizes. vLLM takes three features, short of the last layer's."""
     theirs, depth = target.config, target.config.layers
     sizes = "vocab_size context_length width mlp_width heads kv_heads head_size epsilon"
+    usual = 4096 if jax.default_backend() == "cpu" else 32000
     config = EagleConfig(
         **{name: getattr(theirs, name) for name in sizes.split()},
         layers=1,
@@ -29,9 +34,9 @@ def design(target: Description, settings: Settings) -> Description:
         activation="swiglu",
         rotary=theirs.rotary or Rotary(10000.0),
         tied=False,
-        draft_vocab=settings.vocab or min(settings.head_vocab, theirs.vocab_size),
+        draft_vocab=settings.vocab or min(usual, theirs.vocab_size),
         target_width=theirs.width,
-        features=(2, depth // 2, depth - 1) if depth >= 6 else tuple(range(depth + 1))[-3:],
+        features=(0, depth // 2, depth - 1 if depth > 2 else depth),
         feature_norm="each",
         normed_residual=True,
         normed_output=True,
@@ -59,6 +64,8 @@ def new_head(target: Pretrained, settings: Settings) -> EagleHead:
         shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
         noise = random.standard_normal(shape, np.float32) / np.sqrt(np.float32(shape[-1]))
         weights[name] = noise if len(shape) == 2 else np.ones(shape, np.float32)
+    embeddings = target.unpacked("embedding.weight")[:_COMMON_TOKENS]
+    induction.wire(weights, config, np.asarray(embeddings, np.float32), random)
     weights["norm.weight"] = target.unpacked("norm.weight")
     weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
     ready = {name: held(w, target.backend, target.dtype) for name, w in weights.items()}
@@ -68,17 +75,20 @@ def new_head(target: Pretrained, settings: Settings) -> EagleHead:
 
 
 def enrol(head: EagleHead, target: Pretrained, kept: np.ndarray | None) -> Student:
-    """Tokens that are `kept` take the place of the head's, with the target's rows."""
+    """Tokens that are `kept` take the place of the head's, with the target's rows, frozen."""
     weights = {name: ops.unpack(weight) for name, weight in head.weights.items()}
     own = weights.pop("embedding.weight", None)
-    embedding = jnp.asarray(target.unpacked("embedding.weight") if own is None else own, head.dtype)
+    embedding = target.unpacked("embedding.weight") if own is None else own
+    frozen = {"embedding.weight": jnp.asarray(embedding, head.dtype)}
     if kept is not None:
-        weights["head.weight"] = jnp.asarray(target.unpacked(target.config.head_name)[kept])
-    return Student(weights, jnp.array(head.tokens if kept is None else kept), embedding)
+        del weights["head.weight"]
+        frozen["head.weight"] = jnp.asarray(target.unpacked(target.config.head_name)[kept])
+    return Student(weights, jnp.array(head.tokens if kept is None else kept), frozen)
 
 
 def fingerprint(head: EagleHead) -> str:
+    """A new head's weights are left out, since their rounding depends on the machine."""
     digest = hashlib.sha256(f"{head.config.essentials}{head.dtype}".encode())
-    for name in sorted(head.weights):
+    for name in sorted(head.weights) if head.description.folders else ():
         digest.update(np.asarray(ops.unpack(head.weights[name], 61)).data)
     return digest.hexdigest()[:16]

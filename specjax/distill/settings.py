@@ -81,11 +81,6 @@ class Settings:
         return math.ceil(self.shard_size / 2)
 
     @property
-    def head_vocab(self) -> int:
-        """The tokens of a new head, unless `vocab` is given."""
-        return 4096 if jax.default_backend() == "cpu" else 32000
-
-    @property
     def top(self) -> int:
         """Tokens kept of each distribution. A greedy target's has only one."""
         return self.top_logprobs if self.temperature else 1

@@ -18,8 +18,8 @@ class Student(NamedTuple):
     weights: dict[str, Array]
     shortlist: Int[Array, " kept"] | None
     """The ids of a trimmed vocabulary, in order."""
-    embedding: Array | None = None
-    """A head's, which does not train."""
+    frozen: dict[str, Array] | None = None
+    """A head's embedding, and the output rows of a new one."""
 
 
 def describe(draft: Description, target: Description) -> Description:

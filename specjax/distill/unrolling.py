@@ -22,17 +22,18 @@ _DECAY = 0.8
 
 def head_sums(objective: Objective, student: Student, batch: Batch) -> Sums:
     assert isinstance(objective.config, EagleConfig)
-    network, reached = Network(objective.config, student.weights), batch.response
-    reached &= batch.positions > 0
-    marks = []
-    for states in unroll(objective, network, student.embedding, batch):
+    weights = student.weights | (student.frozen or {})
+    weights["head.weight"] = weights["head.weight"].astype(objective.dtype)
+    network, marks = Network(objective.config, weights), []
+    reached = drafting = batch.response & (batch.positions > 0)
+    for states in unroll(objective, network, weights["embedding.weight"], batch):
         scored = batch._replace(response=reached)
         marks.append(mark(objective, network.logits, states, student.shortlist, scored))
-        reached &= delayed(reached, 1)
+        reached = reached & delayed(reached, 1)
     loss, alpha, drafted = (jnp.stack(parts, -1) for parts in zip(*marks, strict=True))
-    weights = _DECAY ** jnp.arange(objective.unroll)
-    judged = jax.vmap(_judged)(lax.stop_gradient(drafted), batch.response & (batch.positions > 0))
-    loss = loss.sum(1) @ weights / weights.sum()
+    decay = _DECAY ** jnp.arange(objective.unroll)
+    judged = jax.vmap(_judged)(lax.stop_gradient(drafted), drafting)
+    loss = loss.sum(1) @ decay / decay.sum()
     return Sums(loss, batch.response.sum(1), (judged * alpha).sum(1), judged.sum(1))
 
 

@@ -7,7 +7,7 @@ from specjax.distill import Settings, unrolling
 from specjax.distill.data import responses
 from specjax.distill.data.packing import pack
 from specjax.distill.data.shard import Sample
-from specjax.distill.head import enrol
+from specjax.distill.head import enrol, new_head
 from specjax.distill.scoring import Objective
 from specjax.models.eagle import Network
 from tests.support.heads import drafted_logprobs, write_head
@@ -33,7 +33,7 @@ def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
     @jax.jit
     def logprobs(student, batch):
         network = Network(head.config, student.weights)
-        slots = unrolling.unroll(objective, network, student.embedding, batch)
+        slots = unrolling.unroll(objective, network, student.frozen["embedding.weight"], batch)
         return [jax.nn.log_softmax(network.logits(x, batch.response))[0] for x in slots]
 
     found = logprobs(student, batch)
@@ -47,6 +47,15 @@ def test_rounds_begin_after_a_miss_and_after_the_targets_own_token():
     drafted = np.array([[1, 1], [1, 1], [1, 1], [1, 0], [0, 0], [1, 1], [1, 1], [1, 1]], np.float32)
     judged = unrolling._judged(drafted, np.array([0, 1, 1, 1, 1, 1, 1, 1], bool))
     assert judged.tolist() == [[0, 0], [1, 0], [0, 1], [0, 0], [1, 0], [1, 0], [0, 1], [0, 0]]
+
+
+@pytest.mark.real
+def test_a_new_head_copies_before_any_training():
+    target = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    phrase = np.random.default_rng(0).integers(300, 4096, 20)
+    head = new_head(target, Settings())
+    drafts = [drafted_logprobs(target, head, [*phrase] * 2, n, 1).argmax() for n in range(22, 39)]
+    assert np.mean(drafts == phrase[2:19]) > 0.5
 
 
 @pytest.mark.parametrize("temperature", [0.0, pytest.param(1.5, marks=pytest.mark.real)])
