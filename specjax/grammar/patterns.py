@@ -65,14 +65,13 @@ def string_pattern(regex: str, least: int, most: int | None) -> str | None:
     if low >= least and (most is None or (anchored and high <= most)):
         return pattern
     single = len(parsed) == 3 and parsed[0] in _STARTS and parsed[2] in _ENDS
-    kind, details = parsed[1] if single else (None, None)
-    if kind not in _REPEATS or details[2].getwidth() != (1, 1):
+    if not single or parsed[1][0] not in _REPEATS or (body := parsed[1][1][2]).getwidth() != (1, 1):
         raise OptionError(
             "minLength and maxLength cannot be enforced beside this pattern or format. Leave them "
             "out, or give a pattern that counts."
         )
     low, high = max(low, least), high if most is None else min(high, most)
-    inner = whole.sequence(details[2], False, False)
+    inner = whole.sequence(body, False, False)
     return repeated(inner, low, high if high < parser.MAXREPEAT else None) if low <= high else None
 
 
@@ -110,7 +109,7 @@ class _Speller:
             items, last = items[:-1], False
         ends = ((first and i == 0, last and i == len(items) - 1) for i in range(len(items)))
         try:
-            parts = [self._item(*item, *at) for item, at in zip(items, ends, strict=True)]
+            parts = [self._item(kind, of, *at) for (kind, of), at in zip(items, ends, strict=True)]
         except RecursionError:
             raise OptionError("The regex is nested too deep.") from None
         return "".join(parts) if items else self.around * (first or last)
@@ -137,7 +136,7 @@ class _Speller:
             return _without([] if self.flags & re.DOTALL else _LINE_ENDS)
         members = details if kind is parser.IN else [(parser.LITERAL, details)]
         negated = kind is parser.NOT_LITERAL or members[0][0] is parser.NEGATE
-        ranges = [part for member in members for part in _member(*member, generous=negated)]
+        ranges = [part for sort, value in members for part in _member(sort, value, negated)]
         return _without(ranges) if negated else ranges
 
 

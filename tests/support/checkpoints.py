@@ -42,8 +42,8 @@ def write_tokenizer(folder, *, shift=0, template=TEMPLATE, added=("</s>", "<s>")
     return folder
 
 
-def write_llama(folder, *, noise=0.0, dtype=np.float32, vocab=VOCAB, **changes):
-    width, mlp, keys = 48, 80, 24
+def write_llama(folder, *, noise=0.0, dtype=np.float32, vocab=VOCAB, width=48, **changes):
+    mlp, keys = width * 5 // 3, width // 2
     config = {
         "model_type": "llama",
         "vocab_size": vocab,

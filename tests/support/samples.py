@@ -1,0 +1,64 @@
+"""The commands that wrote tests/samples. As a program, it writes a new set in the given folder."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+from specjax.cli import main
+from tests.support.checkpoints import write_llama
+from tests.support.provider import serving
+
+TARGET = "samples/target"
+
+_ASK = f"--target {TARGET} --prompts prompts.txt --max-new-tokens 4"
+_TRAIN = f"distill {_ASK} --held-out 1 --shard-size 4 --sequence-length 48 --top-logprobs 4"
+COMMANDS = {
+    "job": f"generate {_ASK} --draft lookup --seed 0 --out job.jsonl",
+    "draft": f"{_TRAIN} --draft {TARGET} --layers 1 --vocab 32 --out draft",
+    "head": f"{_TRAIN} --head --unroll 2 --vocab 32 --out head",
+    "sweep": f"sweep {_ASK} --draft draft --over verifiers --verifier gap:2 --limit 1 --out sweep",
+    "collected": "audit collected.jsonl --model m --prompts prompts.txt",
+}
+
+
+@contextlib.contextmanager
+def inside(folder):
+    """Names the target as if it were on the hub, so that no sample holds a path."""
+    hub = mock.patch("huggingface_hub.snapshot_download", return_value=folder / "target")
+    cache = mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache"))
+    with hub, cache, contextlib.chdir(folder):
+        yield
+
+
+def run(name, *flags):
+    try:
+        main([*COMMANDS[name].split(), *flags])
+    except SystemExit as stopped:
+        assert stopped.code == 0
+
+
+def write(folder):
+    folder.mkdir()
+    write_llama(folder / "target", width=8)
+    (folder / "prompts.txt").write_text("".join(f"Count to {n}.\n" for n in range(5)))
+    with inside(folder), serving() as server:
+        run("job")
+        run("draft", "--steps", "1")
+        run("head", "--steps", "1")
+        run("sweep")
+        run("collected", "--endpoint", server.url)
+    for kept in "distill", "calibration":
+        shutil.move(folder / "cache/specjax" / kept, folder / "kept/specjax" / kept)
+    shutil.rmtree(folder / "cache")
+    (folder / "kept").rename(folder / "cache")
+    for extra in *folder.rglob("*.png"), *folder.rglob("*.lock"):
+        extra.unlink()
+    for mark in folder.rglob("commit_success.txt"):  # Orbax notes the folder's path here
+        mark.write_text("")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]).resolve())

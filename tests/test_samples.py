@@ -1,0 +1,71 @@
+"""What an earlier release stored still opens, and its work goes on from there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import specjax
+from specjax.distill.data import responses
+from specjax.generation import calibration
+from tests.support.samples import TARGET, inside, run
+
+
+@pytest.fixture(autouse=True, params=sorted(Path(__file__).with_name("samples").iterdir()))
+def samples(request, tmp_path):
+    with inside(shutil.copytree(request.param, tmp_path / "samples")):
+        yield
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.mark.parametrize("name", ["draft", "head"])
+def test_an_export_drafts(name):
+    target = specjax.load(TARGET)
+    out = specjax.generate(target, "Hi", draft=specjax.load(name), num_draft=2, max_new_tokens=8)
+    assert out.stats.drafted
+    assert out.tokens == specjax.generate(target, "Hi", max_new_tokens=8).tokens
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["draft", "head"])
+def test_a_run_resumes_from_its_checkpoint_and_cache(name, monkeypatch, capsys):
+    monkeypatch.delattr(responses, "respond")
+    before = lines(f"{name}/metrics.jsonl")
+    run(name, "--steps", "2")
+    assert "Resuming from step 1" in capsys.readouterr().err
+    after = lines(f"{name}/metrics.jsonl")
+    assert after[: len(before)] == before
+    assert after[-1]["step"] == 2
+
+
+def test_a_job_resumes():
+    *kept, last = lines("job.jsonl")
+    Path("job.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
+    run("job")
+    assert lines("job.jsonl")[:-1] == kept
+    assert lines("job.jsonl")[-1]["tokens"] == last["tokens"]
+
+
+def test_a_sweep_is_tabulated_from_its_completions():
+    before = lines("sweep/completions.jsonl"), Path("sweep/tables.md").read_text()
+    Path("sweep/tables.md").unlink()
+    run("sweep")
+    assert (lines("sweep/completions.jsonl"), Path("sweep/tables.md").read_text()) == before
+
+
+def test_collected_replies_are_not_asked_for_again(capsys):
+    before = lines("collected.jsonl")
+    run("collected", "--endpoint", before[0]["endpoint"], "--retries", "0")
+    assert "over 5 requests" in capsys.readouterr().out
+    assert lines("collected.jsonl") == before
+
+
+def test_a_calibration_is_read():
+    (path,) = Path("cache/specjax/calibration").iterdir()
+    costs = calibration._stored(path.stem, k=3)
+    for name, values in costs._asdict().items():
+        assert values.tolist() == json.loads(path.read_text())[name]
