@@ -25,7 +25,7 @@ def main(
     limit: Annotated[int, typer.Option(min=1, help="Prompts of each task, for alpha.")] = 20,
     timed: Annotated[int, typer.Option(min=1, help="Prompts of each task, for speed.")] = 2,
     max_new_tokens: int = 96,
-    num_draft: int = 3,
+    num_draft: Annotated[int, typer.Option(min=0, help="0 stands for auto.")] = 3,
     temperature: float = 1.0,
 ) -> None:
     """Drafts are loaded as int8."""
@@ -39,7 +39,8 @@ def main(
 
     model = specjax.load(target)
     ways = {"plain": None} | {name: specjax.load(name, quantize="int8") for name in drafts}
-    options = {"temperature": temperature, "max_new_tokens": max_new_tokens, "num_draft": num_draft}
+    options = {"temperature": temperature, "max_new_tokens": max_new_tokens}
+    options["num_draft"] = num_draft or "auto"
     runs = {name: [] for name in ways}
     for seed, chat in enumerate(chats(timed)):
         for name, draft in ways.items():
@@ -51,13 +52,17 @@ def main(
     print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")
     print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
     # The drafts take turns, so that the machine's drift does not tell on their ratio.
-    turns = [[time_passes(for_drafting(ways[name]), [1])[1] for name in drafts] for _ in range(9)]
+    turns = [[_step(ways[name]) for name in drafts] for _ in range(9)]
     for name, step in zip(drafts, 1e3 * np.median(turns, 0), strict=True):
         outs = specjax.generate_batch(model, chats(limit), draft=ways[name], seed=0, **options)
         alpha, speed = total(out.stats for out in outs).alpha, total(runs[name]).tokens_per_second
-        print(
-            f"| {name} | {alpha:.3f} | {step:.1f} | {speed:.1f} | {speed / plain:.2f} |", flush=True
-        )
+        step = "" if np.isnan(step) else f"{step:.1f}"
+        print(f"| {name} | {alpha:.3f} | {step} | {speed:.1f} | {speed / plain:.2f} |", flush=True)
+
+
+def _step(draft):
+    """A head takes no step without its target."""
+    return np.nan if draft.description.is_head else time_passes(for_drafting(draft), [1])[1]
 
 
 if __name__ == "__main__":
