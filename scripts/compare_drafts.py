@@ -10,6 +10,7 @@ import typer
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
+from specjax.measure.abreast import abreast
 from specjax.measure.passes import time_passes
 from specjax.measure.tasks import by_task, default_examples
 from specjax.models.shortlist import for_drafting
@@ -43,10 +44,9 @@ def main(
     options["num_draft"] = num_draft or "auto"
     runs = {name: [] for name in ways}
     for seed, chat in enumerate(chats(timed)):
-        for name, draft in ways.items():
-            runs[name].append(
-                specjax.generate(model, chat, draft=draft, seed=seed, **options).stats
-            )
+        each = {name: options | {"draft": draft, "seed": seed} for name, draft in ways.items()}
+        for name, stats in abreast(model, [chat], each):
+            runs[name].append(stats)
 
     plain = total(runs["plain"]).tokens_per_second
     print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")

@@ -10,6 +10,7 @@ import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
 from specjax.generation.records import as_record
+from specjax.measure.abreast import abreast
 from specjax.measure.auditing.records import read_records
 from specjax.measure.auditing.validity import validity
 from specjax.text.chat import as_chat
@@ -53,18 +54,17 @@ def _count(model, chats, schemas, budget):
 
 
 def _time(model, small, examples, budget):
-    """The ways take turns. Both kinds of text are cut to one length, for rounds of like cost."""
+    """Both kinds of text are cut to one length, for rounds of like cost."""
     ways = {"plain": {}, "k = 4": {"draft": small, "num_draft": 4}, "auto": {"draft": small}}
     runs = {(way, kind): [] for way in ways for kind in ("constrained", "free")}
     for example in examples:
-        chat, most = as_chat(example.prompt), budget
-        for way, kind in runs:
-            schema = example.json_schema if kind == "constrained" else None
-            out = specjax.generate(
-                model, chat, json_schema=schema, max_new_tokens=most, **ways[way]
-            )
-            most = len(out.tokens) if schema else most
-            runs[way, kind].append(out.stats)
+        chat, schema = as_chat(example.prompt), example.json_schema
+        out = specjax.generate(model, chat, draft=small, json_schema=schema, max_new_tokens=budget)
+        kinds = {"constrained": {"json_schema": schema}, "free": {}}
+        length = {"max_new_tokens": len(out.tokens)}
+        each = {(way, kind): ways[way] | kinds[kind] | length for way, kind in runs}
+        for name, stats in abreast(model, [chat], each):
+            runs[name].append(stats)
     print("| Drafts | Output | A round, ms | Tokens a round | Over plain |\n|---|---|---|---|---|")
     for (way, kind), parts in runs.items():
         stats, plain = total(parts), total(runs["plain", kind])

@@ -8,13 +8,11 @@ from typer import Option
 
 import specjax
 from specjax.cli import run
-from specjax.generation.api import checked_job
 from specjax.generation.completion import total
+from specjax.measure.abreast import abreast
 from specjax.measure.tasks import default_examples, spread
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
-
-_ROUNDS = 4
 
 
 def main(
@@ -42,26 +40,10 @@ def main(
         stats = {name: [] for name in ways}
         for turn in range(turns):
             rows = [asked[(turn * size + row) % len(asked)] for row in range(size)]
-            jobs = {n: checked_job(model, rows, size, options | {"draft": ways[n]}) for n in ways}
-            for name, out in _abreast(jobs):
-                stats[name].append(out.stats)
+            for name, part in abreast(model, rows, {n: options | {"draft": ways[n]} for n in ways}):
+                stats[name].append(part)
         plain, good, bad = (total(parts).tokens_per_second for parts in stats.values())
         print(f"| {size} | {plain:.1f} | {good / plain:.2f} | {bad / plain:.2f} |", flush=True)
-
-
-def _abreast(jobs):
-    """The job that is furthest behind goes next, so that a slow spell falls on all alike."""
-    running = {name: job.run(_ROUNDS) for name, job in jobs.items()}
-    written = dict.fromkeys(jobs, 0)
-    while running:
-        name = min(running, key=written.get)
-        _, piece = next(running[name], (None, None))
-        if piece is None:
-            del running[name]
-            continue
-        written[name] += len(piece.tokens)
-        if piece.completion:
-            yield name, piece.completion
 
 
 if __name__ == "__main__":
