@@ -22,6 +22,11 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("specjax ")]
 
 
+def pages(having, slow):
+    marks = dict.fromkeys(slow, pytest.mark.real)
+    return [pytest.param(p, marks=marks.get(p.name, ()), id=p.name) for p in PAGES if having(p)]
+
+
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch, folders, tmp_path):
     def download(repository, **options):
@@ -34,14 +39,14 @@ def stand_ins(monkeypatch, folders, tmp_path):
     Path("scripts/editing.jsonl").write_text('{"prompt": "Mend this."}')
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python"), slow=["extending.md"]))
 def test_python_examples_run(page):
     namespace = {"__name__": __name__}
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
     assert "specjax" in namespace
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", pages(commands, slow=["heads.md"]))
 def test_commands_succeed(page):
     for arguments in commands(page):
         with pytest.raises(SystemExit) as stopped:

@@ -68,6 +68,7 @@ def test_killed_again_and_again_it_reaches_the_same_weights(folders, unbroken, t
     program = sys.executable, "-m", "tests.support.training", folders["llama"], folders["far"]
     compiled = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax")}
     environment = os.environ | compiled | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    environment["JAX_NUM_CPU_DEVICES"] = str(jax.device_count())  # it sets XLA's order of summing
     for moment in MOMENTS:
         run = subprocess.run(
             [*program, out, cache, *moment], cwd=Path(__file__).parents[2], env=environment
