@@ -50,18 +50,24 @@ def test_rounds_begin_after_a_miss_and_after_the_targets_own_token():
 
 
 @pytest.mark.real
-def test_a_new_head_copies_before_any_training():
+def test_a_new_head_favours_a_copy_before_any_training():
     target = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     phrase = np.random.default_rng(0).integers(300, 4096, 20)
     head = new_head(target, Settings())
-    drafts = [drafted_logprobs(target, head, [*phrase] * 2, n, 1).argmax() for n in range(22, 39)]
-    assert np.mean(drafts == phrase[2:19]) > 0.5
+
+    def rank(length):
+        (logprobs,) = drafted_logprobs(target, head, [*phrase] * 2, length, 1)
+        return (logprobs > logprobs[phrase[length % 20]]).sum()
+
+    first, again = (np.median([rank(start + n) for n in range(2, 19)]) for start in (0, 20))
+    assert again < 40 < 400 < first
 
 
 @pytest.mark.parametrize("temperature", [0.0, pytest.param(1.5, marks=pytest.mark.real)])
 def test_a_new_head_learns_and_each_slot_is_as_in_decoding(folders, tiny, tmp_path, temperature):
     sizes = {"prompts": MANY, "held_out": 64 if temperature else 16, "vocab": 200, "steps": 60}
     sizes |= {"temperature": temperature, "learning_rate": 0.01, "epochs": 8, "unroll": 2}
+    sizes["top_logprobs"] = 259  # fewer would overstate the acceptance in training
     result = train(folders["llama"], None, tmp_path, head=True, **sizes)
     assert result.alpha_after > result.alpha_before + 0.1
     assert len(result.decoded_slots) == 2

@@ -47,6 +47,8 @@ def their_python(tmp_path_factory):
     pip = folder / "bin/pip", "install", "--quiet"
     subprocess.run([*pip, "speculators==0.9.0", "torch==2.13.0", "torchvision==0.28.0"], check=True)
     subprocess.run([*pip, "--no-deps", "specforge==0.2.0"], check=True)
+    # Heads need neither, and their builds may not be those of the borrowed torch.
+    subprocess.run([pip[0], "uninstall", "--yes", "torchvision", "torchaudio"], check=True)
     return folder / "bin/python"
 
 

@@ -102,7 +102,7 @@ def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, name, replicate):
         programs += [jax.jit(refill).lower(target, draft, state, 1, jax.random.key(0), *prompt)]
     found = [moved(program.compile().as_text()) for program in programs]
     assert 3 * 260 in found[0], "the logits are gathered"
-    assert not sizes & set().union(*found)
+    assert sizes & set().union(*found) == set()
 
 
 def test_a_mesh_that_does_not_divide_is_refused_with_those_that_do(folders):
