@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,8 @@ def _head(
     fields = eagle.speculators_fields(config, architectures, slots)
     write_json(folder / "config.json", fields | {"dtype": dtype})
     weights: Any = student.weights | (student.frozen or {})
-    tensors = _stored(eagle.SPECULATORS, config, weights, dtype)
+    # `speculators` 0.9.0 does not fetch absent embeddings from the target: it leaves them unset.
+    tensors = _stored(eagle.SPECULATORS, replace(config, own_embedding=True), weights, dtype)
     tokens = np.array(student.shortlist)
     if len(tokens) < config.vocab_size:
         tensors["d2t"] = tokens.astype(np.int64) - np.arange(len(tokens))

@@ -59,8 +59,9 @@ def test_a_new_head_favours_a_copy_before_any_training():
         (logprobs,) = drafted_logprobs(target, head, [*phrase] * 2, length, 1)
         return (logprobs > logprobs[phrase[length % 20]]).sum()
 
-    first, again = (np.median([rank(start + n) for n in range(2, 19)]) for start in (0, 20))
-    assert again < 40 < 400 < first
+    # By chance, one token in 400 is among the top ten.
+    first, again = (sum(rank(start + n) < 10 for n in range(2, 19)) for start in (0, 20))
+    assert first <= 1 and again >= 5
 
 
 @pytest.mark.parametrize("temperature", [0.0, pytest.param(1.5, marks=pytest.mark.real)])

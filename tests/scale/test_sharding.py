@@ -81,7 +81,8 @@ def moved(text):
         r"= (.*?) (?:all-gather|all-to-all|collective-permute|all-reduce)\S*\(", text
     )
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(lines))
-    return {math.prod(map(int, shape.split(","))) for shape in shapes}
+    chunk = "1,128,48"  # a prompt's activations, which are as large as one of the head's matrices
+    return {math.prod(map(int, shape.split(","))) for shape in shapes if shape != chunk}
 
 
 @pytest.mark.parametrize(
