@@ -28,7 +28,7 @@ from specjax.models import Model, load
 from specjax.ops import PADDING
 from specjax.sampling import Options
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "PADDING",
