@@ -12,12 +12,12 @@ run: .venv/installed
 
 quick: .venv/installed
 	$(BIN)/specjax bench --target HuggingFaceTB/SmolLM2-360M-Instruct --draft lookup \
-		--prompts scripts/editing.jsonl
+		--prompts scripts/editing.jsonl --limit 2
 
-test: .venv/installed
+test: .venv/tools
 	$(BIN)/pytest -n 2
 
-test-real: .venv/installed
+test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
 	$(BIN)/pytest -m real
 
@@ -28,7 +28,7 @@ test-jax:
 	.ci/test-wheel $(PYTHON) build/jax/oldest 'jax==0.10.0' 'jaxlib==0.10.0'
 	.ci/test-wheel $(NEW_PYTHON) build/jax/newest 'jax>=0.12'
 
-lint: .venv/installed
+lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -36,5 +36,10 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --editable .
 	touch $@
+
+.venv/tools: pyproject.toml $(KERNELS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch .venv/installed $@
