@@ -14,7 +14,7 @@ from specjax.draft.protocol import Worth, always
 from specjax.errors import OptionError
 from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
-from specjax.ops import PADDING
+from specjax.ops import PADDING, peak
 from specjax.sampling import Keys, Options, adjust, distribution, permitted
 
 
@@ -141,7 +141,5 @@ def _screen(
 ) -> tuple[Float[Array, "batch slots vocab"], Bool[Array, "batch slots"]]:
     """Marks the slots that hold a distribution, and gives the verifier harmless ones elsewhere."""
     logits = logits.astype(jnp.float32)
-    # Not every backend's maximum passes a NaN on.
-    largest = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1)
-    sound = jnp.isfinite(largest) & (positions < PADDING)
+    sound = jnp.isfinite(peak(logits)) & (positions < PADDING)
     return jnp.where(sound[..., None], logits, 0), sound

@@ -12,7 +12,7 @@ from specjax.errors import NumericalError
 from specjax.generation.capacity import bucket
 from specjax.generation.request import Request
 from specjax.models import Model
-from specjax.ops import PADDING
+from specjax.ops import PADDING, peak
 from specjax.sampling import History, Options, adjust
 
 Summary = Callable[[Array, Array, Any], Any]
@@ -74,5 +74,5 @@ def _score(
     following = text.take(at + 1 + slots, mode="clip")
     history = History(text[None], start[None], at[None] + 1)
     logits = adjust(logits, options.for_rows(1), history, following[None], slots)[0]
-    sound = jnp.isfinite(jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1))
+    sound = jnp.isfinite(peak(logits))
     return (sound, summary(logits, following, extra)), cache

@@ -6,6 +6,7 @@ The format of a weight or a cache decides which of the two runs.
 from specjax.ops.attention import Heads, attention
 from specjax.ops.caches import PADDING, KeyValues, Segments, empty_cache
 from specjax.ops.linear import linear, take_rows, unpack
+from specjax.ops.peaks import peak
 from specjax.ops.pointwise import Activation, Norm, soft_cap
 from specjax.ops.weights import Packed, Quantized, SomeInputs, SomeOutputs, Weight, prepare
 
@@ -24,6 +25,7 @@ __all__ = [
     "attention",
     "empty_cache",
     "linear",
+    "peak",
     "prepare",
     "soft_cap",
     "take_rows",

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from specjax.ops import native
+from specjax.ops.peaks import peak
 
 _INT8_GROUP = 64  # kGroup in kernels.h
 _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
@@ -102,8 +103,7 @@ def held_as(dtype: DTypeLike, backend: str) -> np.dtype:
 @jax.jit
 def quantize(matrix: Array) -> Quantized:
     wide = matrix.astype(jnp.float32)
-    # A NaN must spoil its scale, and not every backend's maximum passes one on.
-    scales = jnp.where(jnp.isnan(wide), jnp.inf, jnp.abs(wide)).max(-1, keepdims=True) / 127
+    scales = peak(jnp.abs(wide))[..., None] / 127
     values = jnp.round(wide / jnp.where(scales > 0, scales, 1))
     return Quantized(values.astype(jnp.int8), scales[:, 0])
 

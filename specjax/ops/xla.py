@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.ops.peaks import peak
 from specjax.ops.weights import Quantized
 
 
@@ -46,7 +47,7 @@ def _padded_dot(row: Array, matrix: Array) -> Array:
 def _integer_dot(rows: Array, matrix: Array) -> Array:
     """int8 by int8, so that no compiler widens the matrix. Two such rows hold a row to 15 bits,
     which its outliers need."""
-    scales = jnp.where(jnp.isnan(rows), jnp.inf, jnp.abs(rows)).max(-1, keepdims=True) / 127
+    scales = peak(jnp.abs(rows))[..., None] / 127
     scaled = rows / jnp.where(scales > 0, scales, 1)
     coarse = jnp.round(scaled)
     both = jnp.concatenate([coarse, jnp.round((scaled - coarse) * 254)]).astype(jnp.int8)
