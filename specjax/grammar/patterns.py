@@ -5,7 +5,7 @@ Where dialects differ, as on `\\w`, a pattern keeps only what all of them match.
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from re import _parser as parser  # type: ignore[attr-defined]
 from typing import Any
 
@@ -13,6 +13,7 @@ from specjax.errors import OptionError
 
 Ranges = list[tuple[int, int]]
 
+_MAX_DEPTH = 100
 _LAST = 0x10FFFF
 _NEVER = [(0, 0), (0xD800, 0xDFFF)]  # the automaton's own mark, and what UTF-8 cannot hold
 _WIDE = [(0x80, _LAST)]
@@ -95,8 +96,11 @@ class _Speller:
     in_json: bool
     around: str = ""
     """What may come beyond an end that has no anchor."""
+    depth: int = 0
 
     def __post_init__(self) -> None:
+        if self.depth > _MAX_DEPTH:
+            raise OptionError(f"The regex nests over {_MAX_DEPTH} deep.")
         if unknown := re.RegexFlag(self.flags) & ~(re.UNICODE | re.ASCII | re.DOTALL | re.VERBOSE):
             raise OptionError(f"The regex's flag {unknown.name} cannot be enforced. Leave it out.")
 
@@ -108,17 +112,15 @@ class _Speller:
         if last and items and items[-1] in _ENDS:
             items, last = items[:-1], False
         ends = ((first and i == 0, last and i == len(items) - 1) for i in range(len(items)))
-        try:
-            parts = [self._item(kind, of, *at) for (kind, of), at in zip(items, ends, strict=True)]
-        except RecursionError:
-            raise OptionError("The regex is nested too deep.") from None
+        inner = replace(self, depth=self.depth + 1)
+        parts = [inner._item(kind, of, *at) for (kind, of), at in zip(items, ends, strict=True)]
         return "".join(parts) if items else self.around * (first or last)
 
     def _item(self, kind: Any, details: Any, first: bool, last: bool) -> str:
         if kind is parser.BRANCH:
             return str(either(*(self.sequence(branch, first, last) for branch in details[1])))
         if kind is parser.SUBPATTERN:
-            inner = _Speller((self.flags | details[1]) & ~details[2], self.in_json, self.around)
+            inner = replace(self, flags=(self.flags | details[1]) & ~details[2])
             return inner.sequence(details[3], first, last)
         if kind in _REPEATS:
             least, most, body = details
