@@ -38,7 +38,7 @@ class Cluster:
             return
         self._connect()
         try:
-            with contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout):
+            with _results_only(shown=jax.process_index() == 0):
                 yield mesh or f"data={jax.device_count()}"
         except SpecjaxError as error:
             _leave(str(error))
@@ -68,6 +68,20 @@ class Cluster:
             raise OptionError(f"Cannot join the other hosts: {error}") from error
         counts = jax.process_index(), jax.local_device_count(), jax.device_count()
         note("Host {} has {} of the {} devices.".format(*counts))
+
+
+@contextlib.contextmanager
+def _results_only(shown: bool) -> Iterator[None]:
+    """Gloo announces its connections on descriptor 1, so that leads to standard error meanwhile."""
+    sys.stdout.flush()
+    encoding, errors = sys.stdout.encoding, sys.stdout.errors
+    with os.fdopen(os.dup(1), "w", buffering=1, encoding=encoding, errors=errors) as results:
+        os.dup2(2, 1)
+        try:
+            with contextlib.redirect_stdout(results if shown else io.StringIO()):
+                yield
+        finally:
+            os.dup2(results.fileno(), 1)
 
 
 def _leave(message: str) -> NoReturn:

@@ -18,15 +18,15 @@ pytestmark = pytest.mark.real
 
 MESH = "--mesh", "data=2,model=2"
 OWN_PROMPTS = """
-import json, sys, jax, specjax
+import json, pathlib, sys, jax, specjax
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 target = specjax.load(sys.argv[3], mesh="model=4")
 prompts = ["Both", *["Own", "More"][: 1 + jax.process_index()], f"Host {jax.process_index()}"]
-print(json.dumps([out.tokens for out in specjax.generate_batch(target, prompts, max_new_tokens=9)]))
+tokens = [out.tokens for out in specjax.generate_batch(target, prompts, max_new_tokens=9)]
 try:
     specjax.generate_batch(target, ["Fine", "" if jax.process_index() else "Fine"])
 except specjax.PromptError as error:
-    print(error)
+    pathlib.Path(sys.argv[4], f"{sys.argv[2]}.json").write_text(json.dumps([tokens, str(error)]))
 """
 
 
@@ -59,15 +59,15 @@ def command(*flags):
 def finish(processes):
     outputs = [process.communicate(timeout=400) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], [err for _, err in outputs]
-    return [[line for line in out.splitlines() if "[Gloo]" not in line] for out, _ in outputs]
+    return [out for out, _ in outputs]
 
 
 def test_they_decode_a_file_with_the_first_ones_calibration(hosts, folders, tiny, tmp_path):
     (tmp_path / "asked.txt").write_text("\n".join(PROMPTS[:5]))
     flags = "--target", folders["llama"], "--draft", folders["near"], *MESH, "--batch-size", 2
     flags += "--prompts", tmp_path / "asked.txt", "--out", tmp_path / "out.jsonl"
-    first, second = finish(hosts(command("generate", *flags, "--max-new-tokens", 20)))
-    assert ("Wrote 5" in first[0], second) == (True, [])
+    first, second = finish(hosts(command("generate", *flags, "--max-new-tokens", 20, "--json")))
+    assert (json.loads(first)["written"], second) == (5, "")
     records = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     chats = list(map(as_chat, PROMPTS[:5]))
     expected = specjax.generate_batch(tiny("llama", "jax"), chats, max_new_tokens=20)
@@ -75,12 +75,13 @@ def test_they_decode_a_file_with_the_first_ones_calibration(hosts, folders, tiny
     assert [path.parts[-4] for path in tmp_path.glob("*/specjax/calibration/*")] == ["cache0"]
 
 
-def test_each_gets_its_own_prompts_and_any_ones_error(hosts, folders, tiny):
-    outputs = finish(hosts(lambda address, i: ["-c", OWN_PROMPTS, address, i, folders["llama"]]))
+def test_each_gets_its_own_prompts_and_any_ones_error(hosts, folders, tiny, tmp_path):
+    finish(hosts(lambda address, i: ["-c", OWN_PROMPTS, address, i, folders["llama"], tmp_path]))
     asked = ["Both", "Own", "Host 0"], ["Both", "Own", "More", "Host 1"]
-    for (tokens, error), prompts in zip(outputs, asked, strict=True):
+    for index, prompts in enumerate(asked):
+        tokens, error = json.loads((tmp_path / f"{index}.json").read_text())
         alone = specjax.generate_batch(tiny("llama", "jax"), prompts, max_new_tokens=9)
-        assert json.loads(tokens) == [out.tokens for out in alone]
+        assert tokens == [out.tokens for out in alone]
         assert "is empty" in error
         assert "host 1" in error
 
