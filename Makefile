@@ -19,7 +19,7 @@ test: .venv/tools
 
 test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
-	$(BIN)/pytest -m real
+	$(BIN)/pytest -n 2 -m real
 
 # A wheel that was built once must serve both ends of the range of JAX.
 test-jax:
