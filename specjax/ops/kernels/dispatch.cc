@@ -38,4 +38,12 @@ const Kernels* find_kernels(const char* name) {
   return wanted == "portable" ? &portable::kernels : nullptr;
 }
 
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace specjax

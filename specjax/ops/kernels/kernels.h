@@ -61,4 +61,7 @@ struct Kernels {
 // Null unless the library holds kernels of that name and this processor can run them.
 const Kernels* find_kernels(const char* name);
 
+// A Xeon's core reads memory fastest as several streams, and a Zen core as one.
+bool prefers_one_stream();
+
 }  // namespace specjax

@@ -78,8 +78,9 @@ void multiply_slab(const Linear& job, const int64_t* rows, int64_t count) {
   }
 
   const int64_t panels = ceil_div(job.weight.outputs, kWidth);
+  const int64_t streams = prefers_one_stream() ? 1 : kTilePanels;
   const int64_t together =
-      count > 2 * kTileRows ? 8 : max<int64_t>(1, min<int64_t>(kTilePanels, kTileRows / count));
+      count > 2 * kTileRows ? 8 : max<int64_t>(1, min<int64_t>(streams, kTileRows / count));
   const int64_t tasks = min(panels, round_up(ceil_div(panels, together), thread_count()));
   parallel_for(tasks, [&](int64_t i) {
     multiply_panels(job, slab, panels * i / tasks, panels * (i + 1) / tasks);

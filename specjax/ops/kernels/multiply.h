@@ -53,12 +53,12 @@ SPECJAX_INLINE void prefetch(const T* weights, int count) {
       __builtin_prefetch(reinterpret_cast<const char*>(weights) + byte, 0, Locality);
 }
 
-// Asks for later weights of a panel, while `Step` inputs from k on are in use. A core needs several
-// streams to get its share of the bandwidth, so a tile of few panels makes them: it takes turns at
-// the pages of a later block, which go to L2.
-template <int Rows, int Step, class T>
+// Asks for later weights of a panel, while `Step` inputs from k on are in use. A tile of few panels
+// keeps too few reads in flight, so it takes turns at the pages of a later block, which go to L2.
+// With floats and one or two rows, the loop is short enough to run ahead by itself.
+template <int Rows, int Panels, int Step, class T>
 SPECJAX_INLINE void fetch(const Product<T>& job, const T* panel, uint64_t k) {
-  if constexpr (Rows >= kScatterRows) {
+  if constexpr (kScatter && (Rows >= 5 || (Panels == 1 && (Rows >= 3 || sizeof(T) == 1)))) {
     constexpr uint64_t streams = sizeof(T) == 1 ? 2 : 4;
     const uint64_t turn = k / Step,
                    at = turn % streams * (job.depth / streams) + turn / streams * Step;
@@ -78,7 +78,7 @@ void tile(const Product<T> job) {
   for (int64_t k = 0; k < job.depth; ++k) {
     SPECJAX_UNROLL for (int p = 0; p < Panels; ++p) {
       const T* panel = job.weights + p * job.panel_stride;
-      fetch<Rows, 1>(job, panel, k);
+      fetch<Rows, Panels, 1>(job, panel, k);
       Floats w[2];
       T::widen(panel + k * kWidth, w);
       SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -104,7 +104,7 @@ void tile(const Product<Int8> job) {
     _Pragma("GCC unroll 1") for (int64_t k = group * kGroup; k < (group + 1) * kGroup; k += 4) {
       SPECJAX_UNROLL for (int p = 0; p < Panels; ++p) {
         const Int8 *panel = job.weights + p * job.panel_stride, *weights = panel + k * kWidth;
-        fetch<Rows, 4>(job, panel, k);
+        fetch<Rows, Panels, 4>(job, panel, k);
         const Ints w[2] = {load<Ints>(weights), load<Ints>(weights + 4 * kLanes)};
         SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
           const Ints x = splat(load<int32_t>(job.x[r].values + k));

@@ -31,12 +31,8 @@ constexpr int kLanes = 4, kTileRows = 12;
 constexpr int kLanes = 4, kTileRows = 4;
 #endif
 
-// From this many rows a tile has registers for too few panels to keep memory busy. See `fetch`.
-#if defined(SPECJAX_AVX512)
-constexpr int kScatterRows = 5;
-#else
-constexpr int kScatterRows = kTileRows + 1;
-#endif
+// Whether a step of a tile is long enough to pay for scattered prefetches. See `fetch`.
+constexpr bool kScatter = kLanes == 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
