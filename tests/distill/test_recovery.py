@@ -101,18 +101,34 @@ def test_a_nan_leaves_the_last_checkpoint(folders, unbroken, tmp_path, monkeypat
     assert_same(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("size", [2_000, 300_000], ids=["small files", "the checkpoint"])
+@pytest.mark.parametrize("place", ["metrics.jsonl", "checkpoints"])
 def test_a_write_that_fails_leaves_the_last_checkpoint(
-    folders, unbroken, tmp_path, monkeypatch, size
+    folders, unbroken, tmp_path, monkeypatch, place
 ):
-    """A limit on the size of files fails a write as a full disk does."""
+    """A limit on the size of files fails a write as a full disk does. Orbax groups arrays into
+    files by their timing, so only a limit below the size of one array is sure to stop it."""
+    message = f"Cannot write.*{place}: {os.strerror(errno.EFBIG)}"
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    at_step(monkeypatch, 32, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1])))
+    save = Checkpoints.save
+
+    def limit(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+
+    def limited_save(self, state, progress):
+        if progress.step == 32:
+            limit(20_000)
+        save(self, state, progress)
+
+    if place == "checkpoints":
+        monkeypatch.setattr(Checkpoints, "save", limited_save)
+    else:
+        at_step(monkeypatch, 32, lambda _: limit(2_000))
     try:
-        with pytest.raises(specjax.StorageError, match=f"Cannot write.*{os.strerror(errno.EFBIG)}"):
+        with pytest.raises(specjax.StorageError, match=message):
             resume(folders, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    monkeypatch.undo()
     assert latest(tmp_path) == 16
     resume(folders, tmp_path)
     assert_same(tmp_path, unbroken)
