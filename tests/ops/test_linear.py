@@ -8,6 +8,12 @@ RNG = np.random.default_rng(0)
 DTYPES = ["float32", "bfloat16", "float16", "int8"]
 
 
+@pytest.fixture(autouse=True)
+def same_numbers():
+    """Or a test's data would depend on the tests that its worker ran before."""
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
 
