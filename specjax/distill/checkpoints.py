@@ -61,6 +61,9 @@ class Checkpoints:
     def _make_room(self, size: int) -> None:
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
+            # Orbax's own sweep runs in the background, where it can remove the next save's folder.
+            for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
             if size > (free := shutil.disk_usage(self._folder).free):
                 raise OSError(f"the disk has {free / 1e6:.0f} MB free of {size / 1e6:.0f} needed")
 
@@ -93,9 +96,7 @@ class Checkpoints:
             )
 
     def _manager(self) -> Any:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
+        options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
         return contextlib.closing(ocp.CheckpointManager(self._folder, options=options))
 
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -132,6 +133,17 @@ def test_a_write_that_fails_leaves_the_last_checkpoint(
     assert latest(tmp_path) == 16
     resume(folders, tmp_path)
     assert_same(tmp_path, unbroken)
+
+
+def test_only_a_save_removes_an_unfinished_checkpoint(folders, unbroken, tmp_path):
+    """A sweep that a read began could still be running when the next save writes its folder."""
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    (unfinished := out / "training/checkpoints/48.orbax-checkpoint-tmp").mkdir()
+    assert latest(out) == 32
+    time.sleep(0.5)
+    assert unfinished.exists()
+    resume(folders, out, steps=33)
+    assert [path.name for path in unfinished.parent.iterdir()] == ["33"]
 
 
 def test_two_runs_cannot_share_a_folder(folders, tmp_path):
