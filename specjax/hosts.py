@@ -55,6 +55,12 @@ class Hosts:
         results: Any = self.each(lambda: None if self.index else work(*arguments))
         return results[0]
 
+    def own(self, work: Callable[..., T], *arguments: Any) -> T:
+        """This host's result, which is not sent to the others. An error still is."""
+        results: list[T] = []
+        self.each(lambda: results.append(work(*arguments)))
+        return results[0]
+
     def require_alike(self, what: str, work: Callable[[], object]) -> None:
         values = self.each(work) if self.several else []
         if any(value != values[0] for value in values):

@@ -73,7 +73,7 @@ class Pair:
         options: Mapping[str, Any],
         sources: Sequence[str] | None = None,
     ) -> list[Request]:
-        requests = prepare(self.target[0].description, prompts, options, sources)
+        requests = self.hosts.own(prepare, self.target[0].description, prompts, options, sources)
         if is_lossy(options):
             if self.draft is None and not self.lookup:
                 raise OptionError(f"--verifier {options['verifier']} needs a --draft to judge.")

@@ -76,7 +76,8 @@ def checked_job(
     target: Model, prompts: Sequence[Prompt], batch_size: int, options: Mapping[str, Any]
 ) -> Job:
     check_target(target)
-    return Job(target, prepare(target, prompts, options), batch_size, options)
+    requests = Hosts.of(mesh_of(target)).own(prepare, target, prompts, options)
+    return Job(target, requests, batch_size, options)
 
 
 def _pieces(job: Job) -> Generator[Piece]:

@@ -22,11 +22,19 @@ import json, pathlib, sys, jax, specjax
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 target = specjax.load(sys.argv[3], mesh="model=4")
 prompts = ["Both", *["Own", "More"][: 1 + jax.process_index()], f"Host {jax.process_index()}"]
-tokens = [out.tokens for out in specjax.generate_batch(target, prompts, max_new_tokens=9)]
+errors = []
 try:
     specjax.generate_batch(target, ["Fine", "" if jax.process_index() else "Fine"])
 except specjax.PromptError as error:
-    pathlib.Path(sys.argv[4], f"{sys.argv[2]}.json").write_text(json.dumps([tokens, str(error)]))
+    errors.append(str(error))
+if jax.process_index():
+    specjax.grammar.automaton.SECONDS = 0  # as if this host were slower
+try:
+    specjax.generate(target, "Both", regex="[a-z]+")
+except specjax.OptionError as error:
+    errors.append(str(error))
+tokens = [out.tokens for out in specjax.generate_batch(target, prompts, max_new_tokens=9)]
+pathlib.Path(sys.argv[4], f"{sys.argv[2]}.json").write_text(json.dumps([tokens, errors]))
 """
 
 
@@ -79,11 +87,12 @@ def test_each_gets_its_own_prompts_and_any_ones_error(hosts, folders, tiny, tmp_
     finish(hosts(lambda address, i: ["-c", OWN_PROMPTS, address, i, folders["llama"], tmp_path]))
     asked = ["Both", "Own", "Host 0"], ["Both", "Own", "More", "Host 1"]
     for index, prompts in enumerate(asked):
-        tokens, error = json.loads((tmp_path / f"{index}.json").read_text())
+        tokens, (empty, late) = json.loads((tmp_path / f"{index}.json").read_text())
         alone = specjax.generate_batch(tiny("llama", "jax"), prompts, max_new_tokens=9)
         assert tokens == [out.tokens for out in alone]
-        assert "is empty" in error
-        assert "host 1" in error
+        assert "is empty" in empty
+        assert "seconds to compile" in late
+        assert all("host 1" in error for error in (empty, late))
 
 
 def test_they_train_and_resume_after_one_is_killed(hosts, folders, tmp_path):
