@@ -23,6 +23,17 @@ def test_it_writes_everything_and_resumes(run, tmp_path):
     assert "not a sweep's" in run("sweep", *flags, "--out", tmp_path, status=1).err
 
 
+def test_the_tables_name_the_machines_that_were_timed(run, tmp_path):
+    records = tmp_path / "out/completions.jsonl"
+    flags = *BRIEF, "--out", records.parent
+    here = json.loads(run("sweep", *flags, "--json").out)["device"]
+    moved = records.read_text().replace(json.dumps(here), '"an abacus"').splitlines(keepends=True)
+    records.write_text("".join(moved))
+    assert "on an abacus.\n" in run("sweep", *flags).out
+    records.write_text("".join(moved[:-1]))
+    assert f"on an abacus and {here}.\n" in run("sweep", *flags).out
+
+
 def test_other_commands_mark_a_lossy_run(run, tmp_path):
     lossy = "--verifier", "gap:2"
     shown = run("generate", "Hi", *lossy)

@@ -7,7 +7,6 @@ from specjax.errors import OptionError
 from specjax.generation.api import checked_job
 from specjax.generation.request import Prompt
 from specjax.generation.settings import Settings
-from specjax.machine import device_name
 from specjax.measure.sweeping.result import Sweep
 from specjax.measure.sweeping.rows import Runs, rows
 from specjax.measure.sweeping.trial import Trial
@@ -63,7 +62,7 @@ def summarise(
         options=trial.options,
         target=target,
         draft=draft,
-        device=device_name(),
+        device=" and ".join(dict.fromkeys(record["device"] for record in records)),
     )
 
 

@@ -13,6 +13,7 @@ from specjax.errors import OptionError, PromptError
 from specjax.generation import PromptCache, generate
 from specjax.generation.records import as_record
 from specjax.generation.request import Prompt, prepare
+from specjax.machine import device_name
 from specjax.measure.comparison import check_alike
 from specjax.measure.forcing import teacher_forced
 from specjax.models import Model
@@ -95,7 +96,7 @@ class Trial:
             prompt, options = self.prompts[number], self.options_of(number, way)
             helpers = {"draft": draft if way.drafts else None, "cache": caches[way.drafts]}
             out = generate(target, prompt, **options | helpers)
-            record = as_record(out) | {"distance": out.stats.distance}
+            record = as_record(out) | {"distance": out.stats.distance, "device": device_name()}
             if not way.drafts and "top_k" in way.options:
                 request = prepare(target, [prompt], options | {"top_k": self.options.get("top_k")})[
                     0
