@@ -75,8 +75,9 @@ def sums(ladder: Ladder, sampler: Sampler, from_text: bool, doubtful: int = 0) -
     sure, temperature = ladder.bounds(sampler)[0], sampler.temperature
     inside = (ladder.gaps >= sure[:, None]) & ~ladder.ends & (ladder.sizes > 0)
     counted = ladder.at_chosen(inside) & (inside.sum(-1) > 1) & (temperature >= _COLD)
-    ladder = ladder.select(counted)
-    p = np.where(inside[counted], ladder.weights(temperature or 1), 0).astype(np.float64)
+    rungs = 1 + np.flatnonzero(inside.any(0)).max(initial=0)  # lower ones would only add zeros
+    ladder, inside = ladder.select(counted).top(rungs), inside[counted, :rungs]
+    p = np.where(inside, ladder.weights(temperature or 1), 0).astype(np.float64)
     p /= p.sum(-1, keepdims=True)
     values = _values(ladder, p)
     means = np.einsum("ctr,tr->ct", values, p)

@@ -43,6 +43,11 @@ class Ladder(NamedTuple):
     def select(self, tokens: np.ndarray | slice) -> "Ladder":
         return Ladder(*(array[tokens] for array in self))
 
+    def top(self, rungs: int) -> "Ladder":
+        """The highest rungs, which must hold the chosen ones."""
+        gaps, sizes, ids, ends = (array[:, :rungs] for array in self[:-1])
+        return Ladder(gaps, sizes, ids, ends, self.chosen)
+
     @property
     def above(self) -> np.ndarray:
         """How many tokens are on higher rungs."""
