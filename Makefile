@@ -3,7 +3,7 @@ NEW_PYTHON ?= python3.12
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard specjax/ops/kernels/*)
 
-.PHONY: run quick test test-real test-jax lint
+.PHONY: run quick test test-real test-jax test-oldest test-newest wheel lint
 
 run: .venv/installed
 	$(BIN)/specjax generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -15,18 +15,24 @@ quick: .venv/installed
 		--prompts scripts/editing.jsonl --limit 2
 
 test: .venv/tools
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
-	$(BIN)/pytest -n 2 -m real
+	$(BIN)/pytest -n 2 --dist worksteal -m real
 
 # A wheel that was built once must serve both ends of the range of JAX.
-test-jax:
+test-jax: test-oldest test-newest
+
+test-oldest: wheel
+	.ci/test-wheel $(PYTHON) build/jax/oldest --requirement .ci/oldest.txt
+
+test-newest: wheel
+	.ci/test-wheel $(NEW_PYTHON) build/jax/newest 'jax>=0.12'
+
+wheel:
 	rm -rf build/jax
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/jax .
-	.ci/test-wheel $(PYTHON) build/jax/oldest 'jax==0.10.0' 'jaxlib==0.10.0'
-	.ci/test-wheel $(NEW_PYTHON) build/jax/newest 'jax>=0.12'
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -14,11 +14,13 @@ from tests.support import checkpoints
 from tests.support.costs import costs
 from tests.support.heads import write_head
 
-# Tiny models spend their time compiling, not running. This is read when the backend starts.
-# XLA aborts at a flag that it does not know, so the second is only for versions known to have it.
-QUICKER = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + QUICKER)
+# Tiny models spend their time compiling, not running. The variables also reach child processes.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version__.startswith("0.10."):  # XLA aborts at a flag that it does not know
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects that stay alive
 
 
 def instruction_sets():
@@ -58,6 +60,14 @@ def tiny(folders):
         return specjax.load(folders[name], backend=backend, **options)
 
     return load
+
+
+@pytest.fixture
+def optimized():
+    """For tests that spend their time running, as on real models or many samples."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

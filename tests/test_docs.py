@@ -40,7 +40,9 @@ def stand_ins(monkeypatch, folders, tmp_path):
 
 
 @pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python"), slow=["extending.md"]))
-def test_python_examples_run(page):
+def test_python_examples_run(page, request):
+    if page.name == "extending.md":  # its checks draw many samples
+        request.getfixturevalue("optimized")
     namespace = {"__name__": __name__}
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
     assert "specjax" in namespace

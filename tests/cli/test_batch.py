@@ -52,6 +52,7 @@ def test_it_resumes_from_a_file_cut_anywhere(job, tmp_path, cut):
     assert "Wrote 0" in job("--raw").out
 
 
+@pytest.mark.real
 def test_it_resumes_after_a_kill(run, folders, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(map(str, range(300))))
     flags = [*map(str, SAMPLED), "--draft", "lookup", "--prompts", prompts, "--out"]

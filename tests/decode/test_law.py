@@ -12,6 +12,8 @@ from specjax.testing.table import Table, random_table
 from specjax.testing.verifiers import LENGTH, PROMPT, sample
 from tests.support import laws
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 TARGET = random_table(0, vocab=3)
 DRAFT = Table(TARGET.logits + 0.8 * random_table(1, vocab=3).logits)
 

@@ -97,9 +97,11 @@ def fit(drafter):
 
 
 @pytest.mark.parametrize("drafter", [DRAFT, [DRAFT, draft.Lookup(2)]])
+@pytest.mark.usefixtures("optimized")
 def test_it_stays_exact(drafter):
     assert fit(drafter) > laws.LEVEL
 
 
+@pytest.mark.usefixtures("optimized")
 def test_deciding_by_the_drawn_token_would_not_be():
     assert fit(PeeksAtItsDraw(DRAFT)) < laws.LEVEL

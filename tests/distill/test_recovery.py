@@ -64,6 +64,7 @@ def at_step(monkeypatch, number, action):
     monkeypatch.setattr(loop, "train_step", train_step)
 
 
+@pytest.mark.real
 def test_killed_again_and_again_it_reaches_the_same_weights(folders, unbroken, tmp_path):
     out, cache = tmp_path / "run", tmp_path / "cache"
     program = sys.executable, "-m", "tests.support.training", folders["llama"], folders["far"]

@@ -38,7 +38,11 @@ def test_training_raises_the_acceptance_and_reports_it(trained):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"temperature": 0.7, "vocab": 150}, {"temperature": 0, "data": "draft"}]
+    "changes",
+    [
+        {"temperature": 0.7, "vocab": 150},
+        pytest.param({"temperature": 0, "data": "draft"}, marks=pytest.mark.real),
+    ],
 )
 def test_acceptance_in_training_is_the_decoders(folders, tmp_path, changes):
     many = [f"{prompt} {i}" for prompt in PROMPTS for i in range(5)]
@@ -140,6 +144,7 @@ def test_the_layer_that_does_nothing_is_the_one_cut(tmp_path, idle):
     np.testing.assert_allclose(logits_of(cut, tokens), logits_of(model, tokens), atol=1e-5)
 
 
+@pytest.mark.real
 def test_embeddings_grow_to_the_targets_added_tokens(tiny, folders, tmp_path):
     target = checkpoints.write_llama(tmp_path / "target", vocab=262)
     checkpoints.write_tokenizer(target, added=["</s>", "<s>", "<a>", "<b>", "<c>", "<d>"])

@@ -17,12 +17,13 @@ TARGET, DRAFT = (random_table(seed, vocab=6, context_length=128) for seed in (0,
 DRAFTERS = {"model": DRAFT, "lookup": "lookup", "both": [DRAFT, "lookup"]}
 
 
-@pytest.mark.parametrize("verifier", ["block", "coupled"])
+@pytest.mark.parametrize("verifier", ["block", pytest.param("coupled", marks=pytest.mark.real)])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_every_drafter_passes(name, verifier):
     testing.check_drafter(DRAFTERS[name], TARGET, verifier=verifier)
 
 
+@pytest.mark.real
 def test_with_text_and_a_sliding_window_of_8(tiny):
     testing.check_drafter([tiny("near"), Lookup(2)], tiny("gemma"), verifier="rejection")
 

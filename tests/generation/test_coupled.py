@@ -22,7 +22,7 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.real) for n in (1, 2)), 3])
 def test_the_text_is_that_of_plain_decoding(tiny, seed):
     random = np.random.default_rng(seed)
     backend = "jax" if seed == 0 else None

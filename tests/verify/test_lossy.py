@@ -98,6 +98,7 @@ def test_the_most_lenient_rule_obeys_the_options(name, temperature):
 
 @pytest.mark.real
 @each
+@pytest.mark.usefixtures("optimized")
 def test_it_keeps_the_contract(name):
     testing.check_verifier(name)
 
