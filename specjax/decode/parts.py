@@ -10,6 +10,7 @@ from specjax.draft import Drafter
 from specjax.errors import ModelError, OptionError
 from specjax.models import Model
 from specjax.models.eagle import EagleHead
+from specjax.pytrees import forget_lookalikes
 from specjax.sampling import Options
 
 
@@ -44,6 +45,7 @@ def check_pytrees(**parts: object) -> None:
                     f"The {name} must be a pytree of arrays, but it holds {type(leaf).__name__}. "
                     "See jax.tree_util.register_dataclass."
                 )
+        forget_lookalikes(name, part)
 
 
 def run_target(

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.scipy.special import entr
 from jaxtyping import Array, Float, Int
 
+from specjax.pytrees import register_distinct
 from specjax.sampling import Keys, Purpose, draw
 from specjax.verify.protocol import Evidence, Verdict
 
@@ -73,7 +74,7 @@ class TopK(Lossy):
         return jnp.put_along_axis(jnp.zeros_like(p), top, 1, -1, inplace=False)
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class Lenience(Lossy):
     """Keeps a draft with probability min(1, p / (L q)), or when greedy if p >= L max(p).
@@ -88,7 +89,7 @@ class Lenience(Lossy):
         return jnp.where(evidence.greedy, p >= self.factor * p.max(-1, keepdims=True), sampled)
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class Gap(Lossy):
     """Keeps a draft whose log-probability is within some nats of the best."""
@@ -99,7 +100,7 @@ class Gap(Lossy):
         return p >= jnp.exp(-self.nats) * p.max(-1, keepdims=True)
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class Typical(Lossy):
     """Keeps a draft with p > min(E, sqrt(E) exp(-entropy)), which asks less of a flatter p."""

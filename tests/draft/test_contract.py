@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -10,6 +9,7 @@ import specjax
 from specjax import testing
 from specjax.draft import Lookup
 from specjax.draft.model import ModelDrafter
+from specjax.pytrees import register_distinct
 from specjax.testing.table import Table, random_table
 from tests.support.drafters import PeeksAtItsDraw
 
@@ -41,7 +41,7 @@ def test_at_the_end_of_the_context(name):
     assert (len(out.tokens), out.finish_reason) == (18, "length")
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class ArgmaxWithSoftmax(ModelDrafter):
     def propose(self, state, context):
@@ -52,7 +52,7 @@ class ArgmaxWithSoftmax(ModelDrafter):
         return super().propose(state, context._replace(sample=sample))
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class NeverCatchesUp(ModelDrafter):
     def propose(self, state, context):
@@ -72,7 +72,7 @@ def test_a_faulty_drafter_fails(wrong, message):
         testing.check_drafter(wrong(DRAFT), TARGET)
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class NeverRollsBack(Table):
     def __call__(self, tokens, positions, cache):

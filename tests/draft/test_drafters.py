@@ -7,6 +7,7 @@ import pytest
 
 import specjax
 from specjax.draft import Proposal
+from specjax.pytrees import register_distinct
 from specjax.testing.table import Table
 from tests.support import checkpoints
 from tests.support.table import counter
@@ -35,7 +36,7 @@ class Guess:
         return Proposal(tokens, jax.nn.one_hot(tokens, context.vocab_size), counts), state
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class Watcher(Guess):
     """Adds up the hidden states that it is shown."""

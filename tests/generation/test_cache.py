@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import specjax
+from specjax.pytrees import register_distinct
 from specjax.testing.table import Table, random_table
 from tests.support import checkpoints
 
@@ -42,7 +43,7 @@ def test_other_weights_or_another_draft_start_afresh():
     assert [out.stats.cached_tokens for out in outs] == [0, 2, 0, 0]
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class Counting(Table):
     """Its cache also counts the tokens that it has read."""

@@ -16,6 +16,7 @@ from specjax.decode import forced
 from specjax.decode.loop import advance
 from specjax.draft import Lookup, Proposal
 from specjax.grammar import automaton, regex_pattern
+from specjax.pytrees import register_distinct
 from specjax.sampling import Grammar
 from specjax.testing.table import Table, random_table
 from specjax.text.spelling import spellings
@@ -47,7 +48,7 @@ def constrained_law(tokens=()):
     }
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class Unmasked(Lookup):
     """Drafts evenly from every token, so that an illegal one comes in each slot."""

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 
 from specjax.draft.model import ModelDrafter
+from specjax.pytrees import register_distinct
 
 
-@jax.tree_util.register_dataclass
+@register_distinct
 @dataclass(frozen=True)
 class PeeksAtItsDraw(ModelDrafter):
     def propose(self, state, context):

@@ -1,0 +1,44 @@
+"""Keeps `jax.jit` from running one class's program for another's instance.
+
+`jax.tree_util.register_dataclass` leaves the class out when tree structures are compared. Only its
+address, in the hash, tells two classes with like fields apart, and about one pair in a hundred
+collide in the cache of a compiled function.
+"""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import jax
+
+Class = TypeVar("Class", bound=type)
+
+_seen: defaultdict[str, set[Any]] = defaultdict(set)
+
+
+def register_distinct(cls: Class) -> Class:
+    """As `register_dataclass`, for a class whose fields are like another's."""
+    fields = dataclasses.fields(cls)
+    static = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in static]
+
+    def flatten(node: Any) -> tuple[Any, Any]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
+        return children, tuple(getattr(node, name) for name in static)
+
+    def unflatten(constants: Any, children: Any) -> Any:
+        return cls(**dict(zip(static + traced, [*constants, *children], strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def forget_lookalikes(role: str, part: object) -> None:
+    """For users' classes: drops all programs if `part` could pass for an earlier one in `role`."""
+    new: Any = jax.tree.structure(part)
+    if new in _seen[role]:
+        return
+    if any(old == new for old in _seen[role]):  # equal, and yet with another hash
+        jax.clear_caches()
+        _seen[role].clear()
+    _seen[role].add(new)
