@@ -64,7 +64,7 @@ def tiny(folders):
 
 @pytest.fixture
 def optimized():
-    """For tests that spend their time running, as on real models or many samples."""
+    """For tests that spend their time running, as those that draw many samples do."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)

@@ -5,7 +5,7 @@ import specjax
 from tests.support.rollout import logits_of
 from tests.support.training import train
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("optimized")]
+pytestmark = pytest.mark.real
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2"])

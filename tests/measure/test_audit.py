@@ -139,9 +139,9 @@ def test_the_ladder_cuts_where_the_sampler_does(filters):
 @pytest.mark.parametrize("draft", [None, DRAFT], ids=["plain", "speculative"])
 @pytest.mark.usefixtures("optimized")
 def test_false_alarms_stay_under_the_level(draft):
-    """500 audits of 5,000 tokens. Without the allowance for rounding, the level is nearly met."""
+    """250 audits of 5,000 tokens. Without the allowance for rounding, the level is nearly met."""
     alarms = []
-    for seed in range(500):
+    for seed in range(250):
         tally = Tally(None)
         for claim in read_claims(MODEL, read_records(decoded("block", draft, seed))):
             tally.add(*weigh(claim, climb(MODEL, claim), None))

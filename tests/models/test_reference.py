@@ -7,7 +7,7 @@ import specjax
 from tests.support.reference import reference_logits
 from tests.support.rollout import logits_of
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("optimized")]
+pytestmark = pytest.mark.real
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "Why is the sky blue? 你好 🦜"}]
