@@ -3,7 +3,7 @@ NEW_PYTHON ?= python3.12
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard specjax/ops/kernels/*)
 
-.PHONY: run quick test test-real test-jax test-oldest test-newest wheel lint
+.PHONY: run quick test test-real test-long test-jax test-oldest test-newest wheel lint
 
 run: .venv/installed
 	$(BIN)/specjax generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -19,7 +19,11 @@ test: .venv/tools
 
 test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
-	$(BIN)/pytest -n 2 --dist worksteal -m real
+	$(BIN)/pytest -n 2 --dist worksteal -m 'real and not long'
+
+test-long: .venv/tools
+	$(BIN)/pip install --quiet --editable '.[reference]'
+	$(BIN)/pytest -n 2 --dist worksteal -m long
 
 # A wheel that was built once must serve both ends of the range of JAX.
 test-jax: test-oldest test-newest

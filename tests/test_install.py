@@ -19,7 +19,9 @@ def run(*command, **options):
     return result
 
 
-@pytest.mark.parametrize("source", ["wheel", "git without a compiler"])
+@pytest.mark.parametrize(
+    "source", [pytest.param("wheel", marks=pytest.mark.long), "git without a compiler"]
+)
 def test_an_install_runs_the_main_job(source, folders, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     pip, specjax = (tmp_path / "venv/bin" / name for name in ("pip", "specjax"))

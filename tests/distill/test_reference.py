@@ -8,7 +8,10 @@ from tests.support.training import train
 pytestmark = pytest.mark.real
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.long), "distilgpt2"],
+)
 def test_transformers_takes_the_export_as_an_assistant(name, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

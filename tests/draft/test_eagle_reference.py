@@ -15,7 +15,7 @@ from tests.support import checkpoints
 from tests.support.heads import LAYER, drafted_logprobs
 from tests.support.training import train
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.long]
 
 TOKENS = np.random.default_rng(0).integers(256, size=24).tolist()
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

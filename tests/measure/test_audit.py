@@ -138,6 +138,7 @@ def test_the_ladder_cuts_where_the_sampler_does(filters):
 @pytest.mark.real
 @pytest.mark.parametrize("draft", [None, DRAFT], ids=["plain", "speculative"])
 @pytest.mark.usefixtures("optimized")
+@pytest.mark.long
 def test_false_alarms_stay_under_the_level(draft):
     """250 audits of 5,000 tokens. Without the allowance for rounding, the level is nearly met."""
     alarms = []

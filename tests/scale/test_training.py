@@ -30,6 +30,7 @@ def test_the_loss_is_that_of_one_device_in_a_share_of_the_memory(tiny, mesh):
 
 
 @pytest.mark.real
+@pytest.mark.long
 def test_a_run_moves_from_layout_to_layout(folders, tmp_path):
     def losses(name, *meshes):
         for steps, mesh in enumerate(meshes, 1):
