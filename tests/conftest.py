@@ -13,6 +13,7 @@ from specjax.ops import native
 from tests.support import checkpoints
 from tests.support.costs import costs
 from tests.support.heads import write_head
+from tests.support.hub import UNAVAILABLE
 
 # Tiny models spend their time compiling, not running. The variables also reach child processes.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -37,6 +38,14 @@ def pytest_generate_tests(metafunc):
     for name, values in choices.items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, values)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter):
+    """Names the real models that could not be had, so that a green run does not hide them."""
+    reasons = {report.longrepr[-1] for report in terminalreporter.stats.get("skipped", [])}
+    for reason in sorted(reason for reason in reasons if UNAVAILABLE in reason):
+        terminalreporter.write_line(reason, yellow=True)
 
 
 @pytest.fixture(scope="session")

@@ -4,10 +4,10 @@ import re
 import shlex
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from specjax.cli import main
+from tests.support.hub import pretending
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,14 +29,14 @@ def pages(having, slow):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch, folders, tmp_path):
-    def download(repository, **options):
-        return folders["near" if "135M" in repository else "llama"]
+    hub = pretending(lambda name: folders["near" if "135M" in name else "llama"])
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.chdir(tmp_path)
     Path("question.jsonl").write_text('{"category": "qa", "turns": ["Why?"]}')
     Path("scripts").mkdir()
     Path("scripts/editing.jsonl").write_text('{"prompt": "Mend this."}')
+    with hub:
+        yield
 
 
 @pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python"), slow=["extending.md"]))

@@ -3,10 +3,10 @@
 import runpy
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 import specjax
+from tests.support.hub import pretending
 from tests.support.training import PROMPTS, SMALL
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -14,18 +14,17 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 @pytest.fixture
 def script(monkeypatch, folders, tmp_path):
-    def download(repository, **options):
-        return folders["near" if "135M" in repository else "llama"]
+    hub = pretending(lambda name: folders["near" if "135M" in name else "llama"])
 
     def briefly(*models, train=specjax.distill.train, **settings):
         cuts = {name: size for name, size in [("layers", 1), ("vocab", 100)] if name in settings}
         tiny = SMALL | cuts | {"steps": 1, "minutes": None, "prompts": settings["prompts"]}
         return train(*models, **settings | tiny)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(specjax.distill, "train", briefly)
     monkeypatch.chdir(tmp_path)
-    return lambda name: runpy.run_path(str(SCRIPTS / f"{name}.py"))["main"]
+    with hub:
+        yield lambda name: runpy.run_path(str(SCRIPTS / f"{name}.py"))["main"]
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 
 from specjax.errors import ModelError, OptionError
+from specjax.models.download import CONFIGS, download, snapshot
 from specjax.text.loading import FILES as TOKENIZER_FILES
 
 _SMALL_FILES = (
-    "config.json",
+    *CONFIGS,
     "generation_config.json",
-    "adapter_config.json",
     *TOKENIZER_FILES,
     "draft_vocab.json",
     "model.safetensors.index.json",
@@ -36,9 +34,8 @@ class Location:
 
     def fetch(self, files: Sequence[str]) -> None:
         """Downloads those that are missing, from the commit that the small files came from."""
-        missing = [name for name in files if not (self.folder / name).exists()]
-        if missing and self.repository:
-            _download(self.repository, self.folder.name, missing)
+        if self.repository:
+            download(self.repository, self.folder, files)
 
 
 def locate(name: str | Path, revision: str | None) -> Location:
@@ -60,7 +57,7 @@ def locate(name: str | Path, revision: str | None) -> Location:
     if isinstance(name, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ModelError(f"There is no folder {name}. Check the path.")
     with _quietly():
-        return Location(_download(name, revision, _SMALL_FILES), name)
+        return Location(snapshot(name, revision, _SMALL_FILES), name)
 
 
 @contextlib.contextmanager
@@ -74,34 +71,3 @@ def _quietly() -> Iterator[None]:
     finally:
         if shown:
             hub_utils.enable_progress_bars()
-
-
-def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(files)
-        )
-    except (OSError, hub_errors.HTTPError, hub_errors.HFValidationError) as error:
-        raise ModelError(_explain(error, repository, revision)) from error
-    return Path(folder)
-
-
-def _explain(error: Exception, repository: str, revision: str | None) -> str:
-    causes = (error, error.__cause__)
-    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
-        return (
-            f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "
-            "then sign in with `hf auth login`."
-        )
-    if isinstance(error, hub_errors.RevisionNotFoundError):
-        return f"{repository} has no revision {revision!r}. Give a branch, a tag or a commit."
-    if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-        return (
-            f"{repository} is neither a folder nor a model on the Hugging Face Hub. "
-            "Check the spelling; for a private model, sign in with `hf auth login`."
-        )
-    reason = str(error.__cause__ or error).strip().partition("\n")[0]
-    return (
-        f"{repository} is not a folder, and could not be fetched from the Hugging Face Hub "
-        f"({reason:.200}). Check the name, your access to it, the connection and the disk."
-    )

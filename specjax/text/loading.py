@@ -31,6 +31,10 @@ def read_tokenizer(*folders: Path) -> Tokenizer | None:
         raise ModelError(f"{path} is damaged ({error}). Download or copy it again.") from error
 
 
+def has_template(folder: Path) -> bool:
+    return bool(_templates(folder))
+
+
 def copy_tokenizer(folders: Sequence[Path], destination: Path) -> None:
     """Puts in one folder what `read_tokenizer` finds in several."""
     for name, path in _files(folders).items():

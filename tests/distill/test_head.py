@@ -11,6 +11,7 @@ from specjax.distill.head import enrol, new_head
 from specjax.distill.scoring import Objective
 from specjax.models.eagle import Network
 from tests.support.heads import drafted_logprobs, write_head
+from tests.support.hub import require
 from tests.support.training import PROMPTS, train, weights
 
 MANY = [f"{prompt} {i}" for prompt in PROMPTS for i in range(5)]
@@ -51,7 +52,8 @@ def test_rounds_begin_after_a_miss_and_after_the_targets_own_token():
 
 @pytest.mark.real
 def test_a_new_head_favours_a_copy_before_any_training():
-    target = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    require(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    target = specjax.load(name)
     phrase = np.random.default_rng(0).integers(300, 4096, 20)
     head = new_head(target, Settings())
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import specjax
+from tests.support.hub import require
 from tests.support.rollout import logits_of
 from tests.support.training import train
 
@@ -16,6 +17,7 @@ def test_transformers_takes_the_export_as_an_assistant(name, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    require(name)
     train(name, name, tmp_path, layers=2, vocab=1000, steps=3, max_new_tokens=8, held_out=2)
     target = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     draft, report = AutoModelForCausalLM.from_pretrained(

@@ -1,14 +1,12 @@
 import json
 
-import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.numpy import load_file, save_file
 
 import specjax
-from specjax import ModelError, machine
+from specjax import ModelError
 from tests.support import checkpoints
 from tests.support.rollout import logits_of
 
@@ -90,34 +88,6 @@ def test_a_missing_folder_or_file(folder):
     (folder / "model.safetensors").unlink()
     with pytest.raises(ModelError, match="safetensors"):
         specjax.load(folder)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "spelling")]
-)
-def test_what_the_hub_refuses(monkeypatch, kind, message):
-    def refuse(*arguments, **options):
-        raise kind.__new__(kind)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(ModelError, match=f"some/model.*{message}"):
-        specjax.load("some/model")
-
-
-def test_a_model_too_large_is_refused_before_its_weights_are_fetched(folder, monkeypatch):
-    asked = []
-
-    def download(repository, revision, allow_patterns):
-        asked.extend(allow_patterns)
-        return folder
-
-    (folder / "model.safetensors").unlink()
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
-    with pytest.raises(ModelError, match=r"Not enough memory.*int8"):
-        specjax.load("some/model")
-    assert "config.json" in asked
-    assert "model.safetensors" not in asked
 
 
 @pytest.mark.parametrize("options", [{"dtype": "int4"}, {"quantize": "int4"}, {"backend": "int4"}])

@@ -1,12 +1,12 @@
 import json
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import specjax
 from tests.support import checkpoints
+from tests.support.hub import pretending
 from tests.support.reference import random_model, randomize, reference_logits
 from tests.support.rollout import logits_of
 
@@ -39,13 +39,11 @@ def test_an_adapter_is_its_base_plus_its_update(folders, tmp_path):
     assert model.tokenizer.encode([{"role": "user", "content": "Hi"}]) == list(b"Own")
 
 
-def test_merged_weights_beside_an_adapter_on_the_hub_are_not_its_base(
-    folders, tmp_path, monkeypatch
-):
+def test_merged_weights_beside_an_adapter_on_the_hub_are_not_its_base(folders, tmp_path):
     write_adapter(checkpoints.write_llama(tmp_path, noise=1), folders["llama"])
     (tmp_path / "tokenizer_config.json").write_text("{}")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path)
-    model = specjax.load("some/adapter")
+    with pretending(lambda _: tmp_path):
+        model = specjax.load("some/adapter")
     assert model.description.folders == (folders["llama"], tmp_path)
     assert model.tokenizer.chat_template == checkpoints.TEMPLATE
 

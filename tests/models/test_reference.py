@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import specjax
+from tests.support.hub import require
 from tests.support.reference import reference_logits
 from tests.support.rollout import logits_of
 
@@ -15,6 +16,7 @@ CHAT = [{"role": "user", "content": "Why is the sky blue? 你好 🦜"}]
 
 @pytest.mark.parametrize(("name", "prompt"), [(SMOL, CHAT), ("gpt2", "The capital of France is")])
 def test_logits_and_greedy_text(transformers, backend, name, prompt):
+    require(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     if isinstance(prompt, str):
@@ -41,6 +43,7 @@ def test_logits_and_greedy_text(transformers, backend, name, prompt):
     [("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL, CHAT), ("gpt2", "distilgpt2", "The sea is")],
 )
 def test_a_real_draft_gives_the_plain_text(backend, target, draft, prompt):
+    require(target, draft)
     target = specjax.load(target, backend=backend, dtype="float32" if backend == "jax" else None)
     draft = specjax.load(draft, backend=backend, quantize=None if backend == "jax" else "int8")
     out = specjax.generate(target, prompt, draft=draft, max_new_tokens=48)

@@ -9,6 +9,7 @@ from unittest import mock
 
 from specjax.cli import main
 from tests.support.checkpoints import write_llama
+from tests.support.hub import pretending
 from tests.support.provider import serving
 
 TARGET = "samples/target"
@@ -27,7 +28,7 @@ COMMANDS = {
 @contextlib.contextmanager
 def inside(folder):
     """Names the target as if it were on the hub, so that no sample holds a path."""
-    hub = mock.patch("huggingface_hub.snapshot_download", return_value=folder / "target")
+    hub = pretending(lambda _: folder / "target")
     cache = mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache"))
     with hub, cache, contextlib.chdir(folder):
         yield
