@@ -3,7 +3,8 @@ NEW_PYTHON ?= python3.12
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard specjax/ops/kernels/*)
 
-.PHONY: run quick test test-real test-long test-jax test-oldest test-newest wheel lint
+.PHONY: run quick accelerator cuda-compiler test test-real test-compiler test-long test-jax \
+	test-oldest test-newest wheel lint
 
 run: .venv/installed
 	$(BIN)/specjax generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -14,12 +15,30 @@ quick: .venv/installed
 	$(BIN)/specjax bench --target HuggingFaceTB/SmolLM2-360M-Instruct --draft lookup \
 		--prompts scripts/editing.jsonl --limit 2
 
+# It installs nothing: it uses this clone's environment if there is one, unless PYTHON is given.
+accelerator:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) \
+		scripts/accelerator_check.py $(FLAGS)
+
+# XLA's GPU compiler, 2.4 GB, in a folder of its own so that all else stays on the CPU.
+cuda-compiler: .venv/installed
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	folder=build/cuda/$$version && { test -d $$folder || { \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target $$folder.partial \
+			jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version nvidia-cudnn-cu13 \
+			'nvidia-cublas==13.*' 'nvidia-cuda-nvcc==13.*' 'nvidia-cuda-nvrtc==13.*' \
+			'nvidia-cuda-runtime==13.*' 'nvidia-nvjitlink==13.*' 'nvidia-nvvm==13.*' && \
+		mv $$folder.partial $$folder; }; }
+
 test: .venv/tools
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
 	$(BIN)/pytest -n 2 --dist worksteal -m 'real and not long'
+
+test-compiler: .venv/tools cuda-compiler
+	$(BIN)/pytest -n 2 --dist worksteal -m compiler tests/scale/test_compiled.py
 
 test-long: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'

@@ -2,15 +2,20 @@
 
 import os
 import sys
+import traceback
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for transformers
+# Otherwise XLA runs no CUDA graph while it is traced, and the trace would show waits that are not.
+os.environ["XLA_FLAGS"] = "--xla_enable_command_buffers_during_profiling=true " + os.getenv(
+    "XLA_FLAGS", ""
+)
 
 import jax
-from accelerator import decoding, limits, peer, report, shapes, training
+from accelerator import decoding, limits, peer, report, shapes, tracing, training
 from typer import Option
 
 import specjax
@@ -22,6 +27,7 @@ from specjax.measure.planning import check_trial
 from specjax.measure.tasks import default_examples
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model
+from specjax.placement import default_device
 from specjax.text.chat import as_chat
 
 FORMAT_VERSION = 1
@@ -71,17 +77,15 @@ def main(
         del models
     report.plot(out / "results.png", document["pairs"])
     note(f"The results are in {out}.")
+    if any(part["failed"] for found in document["pairs"] for part in found["skipped"]):
+        sys.exit(1)
 
 
 def _pairs(names, target, draft) -> list[tuple[str, str]]:
     if bool(target) != bool(draft) or (target and names):
         raise specjax.OptionError("Give --target with --draft, or else --pair.")
-    names = names or (["tiny"] if jax.default_backend() == "cpu" else ["llama", "qwen"])
-    if unknown := set(names) - set(shapes.PAIRS):
-        raise specjax.OptionError(
-            f"--pair is one of {', '.join(shapes.PAIRS)}, not {min(unknown)}."
-        )
-    return [(target, draft)] if target else [shapes.PAIRS[name] for name in names]
+    names = names or (["tiny"] if default_device().platform == "cpu" else ["llama", "qwen"])
+    return [(target, draft)] if target else list(map(shapes.pair_named, names))
 
 
 def _measure(found, target, draft, batches, ks, peaks, deadline):
@@ -94,6 +98,7 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
     )
     parts = [
         first,
+        ("trace", report.traced, tracing.measure, target, draft, batches[0], ks[len(ks) // 2]),
         ("training", report.training, training.measure, draft, target.mesh, peaks["flops"]),
         *others,
         *[("real", report.real, _real, target, draft)] * bool(target.tokenizer),
@@ -103,12 +108,18 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
     for name, show, measure, *arguments in parts:
         start = perf_counter()
         try:
-            needed = {"training": min(longest, 45), "transformers": 0}.get(name, longest)
+            needed = {"training": min(longest, 45), "trace": 0, "transformers": 0}.get(
+                name, longest
+            )
             if longest and start + needed > deadline:
                 raise TimeoutError("it would run out of time")
             result = measure(*arguments)
-        except (TimeoutError, specjax.ModelError, jax.errors.JaxRuntimeError) as error:
-            found["skipped"].append({"part": name, "reason": str(error)[:300]})
+        except Exception as error:  # the other parts still run
+            too_large = isinstance(error, specjax.ModelError) or "RESOURCE_EXHAUSTED" in str(error)
+            failed = not (too_large or isinstance(error, TimeoutError))
+            found["skipped"].append({"part": name, "reason": str(error)[:300], "failed": failed})
+            if failed:
+                traceback.print_exc()
             print(f"Skipped {name}: {error!s:.300}", flush=True)
         else:
             found |= (

@@ -4,11 +4,12 @@ import math
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
-import jax
 import psutil
 
 from specjax.errors import ModelError, OptionError
+from specjax.placement import default_device
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -28,9 +29,9 @@ def usable_cores() -> int:
     return min(limits)
 
 
-def free_memory() -> int:
-    """Bytes that can still be allocated on the default device."""
-    stats = jax.local_devices()[0].memory_stats() or {}
+def free_memory(device: Any) -> int:
+    """Bytes that can still be allocated on a device."""
+    stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
@@ -38,18 +39,18 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
 
 
-def require_memory(size: int, what: str, remedy: str) -> None:
+def require_memory(size: int, what: str, remedy: str, device: Any = None) -> None:
     """Refuses an allocation that would get the process killed."""
-    if size > (free := free_memory()):
+    if size > (free := free_memory(device or default_device())):
         raise ModelError(
             f"Not enough memory for {what}: {size / 1e9:.1f} GB needed, {free / 1e9:.1f} GB free. "
             + remedy
         )
 
 
-def device_name() -> str:
-    """The default device, for reports."""
-    device = jax.local_devices()[0]
+def device_name(device: Any = None) -> str:
+    """A device, or the default one, for reports."""
+    device = device or default_device()
     if device.platform != "cpu":
         return device.device_kind
     return f"{_cpu_info('model name') or platform.machine()}, {usable_cores()} cores"

@@ -31,6 +31,13 @@ def training(run: dict) -> str:
     )
 
 
+def traced(run: dict) -> str:
+    return (
+        f"A round of k = {run['k']} at batch {run['batch']}, by a trace: {run['kernels']:.0f} "
+        f"kernels and {run['waits']:.1f} waits on the host, with the test that ends the rounds."
+    )
+
+
 def peer(run: dict) -> str:
     if "skipped" in run:
         return f"transformers was skipped: {run['skipped']}."

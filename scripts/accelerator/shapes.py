@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
+from specjax.errors import OptionError
 from specjax.mesh import shardings
 from specjax.models import Pretrained
 from specjax.models.families import FAMILIES, Fields
@@ -35,14 +36,21 @@ PAIRS = {
 }
 
 
+def pair_named(name: str) -> tuple[str, str]:
+    if name not in PAIRS:
+        raise OptionError(f"--pair is one of {', '.join(PAIRS)}, not {name}.")
+    return PAIRS[name]
+
+
 def fields(name: str) -> dict:
     """As config.json has them."""
     return dict(zip(_KEYS, _SHAPES[name], strict=True)) | {"max_position_embeddings": 32768}
 
 
-def random_model(name: str, storage: Storage) -> Pretrained:
+def random_model(name: str, storage: Storage, layers: int | None = None) -> Pretrained:
     """Made on the devices, each shard where it belongs."""
     values, layout = fields(name), storage.layout
+    values["num_hidden_layers"] = layers or values["num_hidden_layers"]
     family = FAMILIES[values["model_type"]]
     config = family.config(Fields(values, name))
     description = Description(name, config, None, (), ())

@@ -13,6 +13,7 @@ from accelerator.limits import fastest
 from specjax.decode.prefill import empty_state
 from specjax.decode.round import propose, settle
 from specjax.mesh import by_rows, put
+from specjax.placement import compiler_options
 
 CONTEXT, CAPACITY = 256, 512
 
@@ -49,8 +50,9 @@ def time_stages(target, drafter, batch: int, ks: list[int]) -> tuple[list[dict],
         for name, (stage, model) in stages.items()
         if k or name != "draft"
     }
+    how = compiler_options(target, drafter)
     with ThreadPoolExecutor() as pool:
-        programs = list(pool.map(lambda program: program.compile(), lowered.values()))
+        programs = list(pool.map(lambda program: program.compile(how), lowered.values()))
     compiling, seconds = perf_counter() - start, {(0, "draft"): 0.0}
 
     def turn(program, model, k):
@@ -93,7 +95,9 @@ def _repeat(stage, target, drafter, options, probs, state):
 
 
 def _draft(target, drafter, options, _, state):
-    made, state = propose(target, drafter, _BLOCK, options, state)
+    made, state = propose(
+        target, drafter, _BLOCK, options, state, unrolled=target.platform == "gpu"
+    )
     # The distributions are read, or the compiler would not store them.
     unsure = made.probs.sum() == 0
     return state._replace(tokens=state.tokens + unsure)

@@ -13,20 +13,26 @@ from specjax.distill.student import Student, master_weights, off_mesh
 from specjax.mesh import put, state_specs
 
 
+def defaults(config, mesh) -> tuple[Objective, Batch]:
+    """The trainer's own settings for the default device, and a step's worth of random rows."""
+    settings = Settings()
+    shape = 1, settings.batch_size * (mesh.size if mesh else 1), settings.sequence_length
+    objective = Objective(config, settings.loss, 1.0, settings.compute_dtype, settings.remat, mesh)
+    return objective, _random_rows(shape, settings.top_logprobs, config.vocab_size)
+
+
 def measure(draft, mesh, flops: float) -> dict:
     """Utilisation counts 6 operations a weight, and attention's, but nothing computed twice."""
-    settings, config, devices = Settings(), draft.config, mesh.size if mesh else 1
-    rows, length = settings.batch_size * devices, settings.sequence_length
-    how = settings.loss, 1.0, settings.compute_dtype, settings.remat
-    objective = Objective(config, *how, mesh)
+    config, devices = draft.config, mesh.size if mesh else 1
+    objective, batch = defaults(config, mesh)
+    _, rows, length = batch.tokens.shape
     student = Student(master_weights(off_mesh(draft), config.vocab_size), None)
     weights = sum(
         w.size for n, w in student.weights.items() if "layers" in n or n == config.head_name
     )
     state = step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh)
     del student
-    batch = deal(mesh, _random_rows((1, rows, length), settings.top_logprobs, config.vocab_size))
-    batch = batch if mesh else jax.device_put(batch)
+    batch = deal(mesh, batch) if mesh else jax.device_put(batch)
 
     def update():
         nonlocal state

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.draft import Proposal
+from specjax.loops import short_scan
 from specjax.sampling import Grammar
 
 
@@ -32,7 +32,7 @@ def with_forced(proposal: Proposal, grammar: Grammar, limits: Int[Array, " batch
         return carry, (token, forced >= 0, going)
 
     columns = jnp.arange(proposal.tokens.shape[1]), proposal.tokens.T
-    _, found = lax.scan(visit, (grammar.state, limits > 0, limits > 0), columns)
+    _, found = short_scan(visit, (grammar.state, limits > 0, limits > 0), columns)
     tokens, certain, live = (x.T for x in found)
     sure = jax.nn.one_hot(tokens, proposal.probs.shape[-1])
     (confidence, free), counts = proposal.hints, live.sum(-1, dtype=jnp.int32)

@@ -7,12 +7,14 @@ from jaxtyping import Array, Int, Key
 
 from specjax.decode import pace
 from specjax.decode.paced import paced_step
+from specjax.decode.planned import Carry, planned_rounds
 from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
 from specjax.decode.state import State
 from specjax.draft import Drafter
 from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
+from specjax.placement import platform_of
 from specjax.sampling import Grammar, Options
 from specjax.verify import Verifier
 
@@ -28,16 +30,19 @@ def advance(
     """Runs up to `rounds` rounds, but stops when a row finishes and frees its slot."""
     finished = state.done.sum()
 
-    def unfinished(carry: tuple[Array, State]) -> Array:
+    def unfinished(carry: Carry) -> Array:
         return (carry[0] < rounds) & (carry[1].done.sum() == finished)
 
-    def one_round(carry: tuple[Array, State]) -> tuple[Array, State]:
+    def one_round(carry: Carry) -> Carry:
         count, state = carry
         if state.pace is None:
-            return count + 1, step(target, drafter, verifier, options, state)[0]
-        return count + 1, paced_step(target, drafter, verifier, options, state)
+            return count + 1, step(*parts, state)[0]
+        return count + 1, paced_step(*parts, state)
 
-    return by_rows(mesh_of(target), lax.while_loop(unfinished, one_round, (jnp.int32(0), state))[1])
+    parts, start = (target, drafter, verifier, options), (jnp.int32(0), state)
+    if state.pace is not None and platform_of(target) == "gpu":
+        return by_rows(mesh_of(target), planned_rounds(*parts, unfinished, start))
+    return by_rows(mesh_of(target), lax.while_loop(unfinished, one_round, start)[1])
 
 
 def refill(

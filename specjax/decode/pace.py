@@ -66,7 +66,7 @@ def worth_drafting(
 ) -> Bool[Array, " batch"]:
     """The rows to take another step for. The running rows share its cost, so it is all or none of
     those that would gain."""
-    draft, verify = _costs_at(pace.costs, lengths)
+    draft, verify = costs_at(pace.costs, lengths)
     chances = _chances(pace, confidence, jnp.zeros(len(lengths), bool))
     reached = jnp.where(jnp.arange(chances.shape[1])[None] < slot, chances, 1).prod(-1)
     typical = (pace.kept[:, 0].sum(-1) + TYPICAL) / (pace.steps + 1)
@@ -78,7 +78,7 @@ def worth_drafting(
 
 def worth_checking(pace: Pace, lengths: Array, proposal: Proposal) -> Int[Array, " batch"]:
     """How many of each row's drafts the target should read."""
-    (confidence, free), (draft, verify) = proposal.hints, _costs_at(pace.costs, lengths)
+    (confidence, free), (draft, verify) = proposal.hints, costs_at(pace.costs, lengths)
     chances = _chances(pace, confidence, free)
     worth = jnp.cumprod(chances, -1) * _price(pace)[:, None]
     pays = _gains(worth, chances[:, 0], jnp.where(free, 0, draft), verify) > 0
@@ -108,7 +108,7 @@ def learn(
 ) -> Pace:
     """A draft counts by its sum of min(p, q), which is steadier than whether it was kept."""
     checked, overlaps = evidence.num_drafted, evidence.overlaps
-    (confidence, free), (draft, verify) = proposal.hints, _costs_at(pace.costs, lengths)
+    (confidence, free), (draft, verify) = proposal.hints, costs_at(pace.costs, lengths)
     confidence = confidence[:, : overlaps.shape[1]]
     judged = jnp.arange(overlaps.shape[1])[None] < jnp.minimum(checked, committed)[:, None]
     cells = jnp.arange(len(free))[:, None], free.astype(jnp.int32)[:, None], _bin(confidence)
@@ -142,7 +142,7 @@ def _bin(confidence: Array) -> Array:
 
 
 @jax.vmap
-def _costs_at(costs: Costs, length: Array) -> tuple[Array, Array]:
+def costs_at(costs: Costs, length: Array) -> tuple[Array, Array]:
     """Attention makes a cost linear in the context. Past the long one all widths grow alike, since
     their own slopes would magnify the noise in the timings."""
     short, long = costs.contexts

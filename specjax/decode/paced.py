@@ -12,13 +12,17 @@ from specjax.decode.round import propose, settle
 from specjax.decode.state import State
 from specjax.draft import Drafter, Proposal
 from specjax.models import Model
+from specjax.placement import platform_of
 from specjax.sampling import Options
 from specjax.verify import Verifier
 
 
-def widths(most: int) -> list[int]:
-    """The numbers of drafts that the target's pass is compiled for. At 0 it is plain decoding's."""
-    return sorted({0, most // 2, most})
+def widths(most: int, platform: str) -> list[int]:
+    """The numbers of drafts that the target's pass is compiled for. At 0 it is plain decoding's.
+
+    A GPU's round takes as many draft steps as it is wide, so it gets one more to choose from.
+    """
+    return sorted({0, most // 4 if platform == "gpu" else 0, most // 2, most})
 
 
 def paced_step(
@@ -39,7 +43,9 @@ def paced_step(
         return state._replace(pace=pace.learn(learnt, lengths, made, evidence, info.committed))
 
     # Each is a loop of one turn or none, since `lax.switch` would copy the caches.
-    for narrower, width in itertools.pairwise([-1, *widths(options.num_draft)]):
+    for narrower, width in itertools.pairwise(
+        [-1, *widths(options.num_draft, platform_of(target))]
+    ):
         turns = ((narrower < counts.max()) & (counts.max() <= width)).astype(jnp.int32)
         state = lax.fori_loop(jnp.int32(0), turns, functools.partial(check, width), state)
     return state

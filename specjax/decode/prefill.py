@@ -16,6 +16,7 @@ from specjax.errors import OptionError, PromptError
 from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
 from specjax.ops import PADDING
+from specjax.placement import platform_of
 from specjax.sampling import Options
 
 CHUNK = 128
@@ -110,7 +111,7 @@ def _read(
     ends: Array,
     caches: tuple[Any, Any],
 ) -> tuple[Any, Any]:
-    size = min(CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK, tokens.shape[1])
+    size = min(CHUNK if platform_of(target) == "cpu" else _ACCELERATOR_CHUNK, tokens.shape[1])
 
     def read_chunk(chunk: Array, caches: tuple[Any, Any]) -> tuple[Any, Any]:
         at = start + chunk * size + jnp.arange(size, dtype=jnp.int32)

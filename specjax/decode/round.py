@@ -10,11 +10,12 @@ from specjax.decode.forced import with_forced, within
 from specjax.decode.parts import check_options, check_target, run_target
 from specjax.decode.state import Info, State
 from specjax.draft.choice import Choice
-from specjax.draft.protocol import Worth, always
+from specjax.draft.protocol import Unrolled, Worth, always
 from specjax.errors import OptionError
 from specjax.mesh import by_rows, mesh_of
 from specjax.models import Model
 from specjax.ops import PADDING, peak
+from specjax.placement import platform_of
 from specjax.sampling import Keys, Options, adjust, distribution, permitted
 
 
@@ -35,7 +36,8 @@ def step(
     if drafter is not None and state.draft is None:
         raise OptionError("This state was made without a drafter. Give init the same one as step.")
     options = check_options(options).for_rows(len(state.lengths))
-    proposal, state = propose(target, drafter, verifier, options, state)
+    unrolled = platform_of(target) == "gpu"
+    proposal, state = propose(target, drafter, verifier, options, state, unrolled=unrolled)
     state, info, _ = settle(target, drafter, verifier, options, proposal, state)
     return state, info
 
@@ -81,6 +83,7 @@ def propose(
     options: Options,
     state: State,
     worth: Worth = always,
+    unrolled: bool = False,
 ) -> tuple[draft.Proposal, State]:
     """Asks the drafter for as many drafts as each row has room for."""
     batch, vocab, k = len(state.lengths), target.vocab_size, options.num_draft
@@ -101,7 +104,8 @@ def propose(
         return jax.vmap(verifier.draw, (0, None, 0))(keys, slot, probs), probs
 
     limits = jnp.clip(room(state, options) - 1, 0, k)
-    context = draft.Context(state.tokens, state.lengths, limits, k, vocab, sample, worth, allowed)
+    kind = Unrolled if unrolled else draft.Context
+    context = kind(state.tokens, state.lengths, limits, k, vocab, sample, worth, allowed)
     proposal, draft_state = drafter.propose(state.draft, context)
     shapes = proposal.tokens.shape, proposal.probs.shape, proposal.counts.shape
     if shapes != ((batch, k), (batch, k, vocab), (batch,)):

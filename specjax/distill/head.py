@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,6 +17,7 @@ from specjax.models.config import EagleConfig, Rotary
 from specjax.models.eagle import EagleHead
 from specjax.models.families.eagle import SPECULATORS
 from specjax.models.model import Description, Pretrained
+from specjax.placement import default_device
 
 _COMMON_TOKENS = 4096  # a tokenizer numbers its commonest first
 
@@ -26,7 +26,7 @@ def design(target: Description, settings: Settings) -> Description:
     """A Llama layer of the target's sizes. vLLM takes three features, short of the last layer's."""
     theirs, depth = target.config, target.config.layers
     sizes = "vocab_size context_length width mlp_width heads kv_heads head_size epsilon"
-    usual = 4096 if jax.default_backend() == "cpu" else 32000
+    usual = 4096 if default_device().platform == "cpu" else 32000
     config = EagleConfig(
         **{name: getattr(theirs, name) for name in sizes.split()},
         layers=1,

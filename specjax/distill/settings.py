@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import jax
-
 from specjax.distill.losses import BY_NAME
 from specjax.errors import OptionError
+from specjax.placement import default_device
 
 SOURCES = "target", "draft", "mix", "text"
 NEW_HEAD = {"loss": "kl", "learning_rate": 1e-3}
@@ -18,7 +17,7 @@ _MOST_SLOTS = 15
 
 
 def _by_device(cpu: Any, accelerator: Any) -> Any:
-    return field(default_factory=lambda: cpu if jax.default_backend() == "cpu" else accelerator)
+    return field(default_factory=lambda: cpu if default_device().platform == "cpu" else accelerator)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,13 +15,14 @@ from specjax.models import Pretrained
 from specjax.models.eagle import EagleHead
 from specjax.models.shortlist import over_vocabulary
 from specjax.ops import PADDING
-from specjax.ops.caches import write
+from specjax.ops.caches import write_rows
+from specjax.placement import platform_of
 
 
 class EagleState(NamedTuple):
     cache: Any
     """Position i is of token i + 1, read with the state at i."""
-    mixed: Float[Array, "batch 1 capacity width"]
+    mixed: Float[Array, "batch capacity width"]
     """The target's states as the head reads them. All are kept, since a row may roll back."""
 
 
@@ -42,7 +43,7 @@ class EagleDrafter:
         return cls(replace(head, weights=weights), embedding, layers)
 
     def init(self, batch: int, capacity: int) -> EagleState:
-        mixed = jnp.zeros((batch, 1, capacity, self.head.config.width), jnp.float32)
+        mixed = jnp.zeros((batch, capacity, self.head.config.width), jnp.float32)
         return EagleState(self.head.init_cache(batch, capacity), mixed)
 
     def prefill(self, state: EagleState, span: Span) -> EagleState:
@@ -61,13 +62,15 @@ class EagleDrafter:
         # The target has read nothing of a row of one token.
         context = context._replace(limits=jnp.where(context.lengths > 1, context.limits, 0))
         before = _states_at(state.mixed, context.lengths[:, None] - 2)
-        drafts, (_, cache) = one_by_one(context, predict, (before, state.cache))
+        drafts, (_, cache) = one_by_one(
+            context, predict, (before, state.cache), platform_of(self.head)
+        )
         return drafts, state._replace(cache=cache)
 
 
 def _read(head: EagleHead, state: EagleState, span: Span, embedded: Array) -> EagleState:
     network, live = head.module(), span.positions < PADDING
-    mixed = write(state.mixed, network.mix(span.hidden, live)[:, None], span.positions)
+    mixed = write_rows(state.mixed, network.mix(span.hidden, live), span.positions)
     at = jnp.where(live & (span.positions > 0), span.positions - 1, PADDING)
     return EagleState(network(embedded, _states_at(mixed, at), at, state.cache)[1], mixed)
 
@@ -79,4 +82,4 @@ def _step(head: EagleHead, embedded: Array, at: Array, before: Array, cache: Any
 
 
 def _states_at(mixed: Array, positions: Array) -> Array:
-    return jax.vmap(lambda row, at: row[0].take(at, axis=0, mode="clip"))(mixed, positions)
+    return jax.vmap(lambda row, at: row.take(at, axis=0, mode="clip"))(mixed, positions)

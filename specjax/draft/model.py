@@ -8,13 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specjax.draft.protocol import Context, Proposal, Span
+from specjax.draft.protocol import Context, Proposal, Span, Unrolled
 from specjax.draft.steps import from_the_end, one_by_one, starting
 from specjax.models import Model
 from specjax.ops import PADDING
+from specjax.placement import platform_of
 
 _CATCH_UP = 32
 """Tokens read in one pass by a draft that has fallen behind."""
+_WIDE_PASS, _FREE_ROWS = 8, 128
+"""With no loop to catch up in, the first pass reads at least this many tokens of each row, within
+the number that a GPU reads in about the time of one."""
 
 
 class DraftState(NamedTuple):
@@ -44,11 +48,17 @@ class ModelDrafter:
         return self._read(state, span.tokens, jnp.where(live, span.positions, PADDING))[1]
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
+        limits = jnp.clip(self.model.context_length - context.lengths + 1, 0, context.limits)
+        state = state._replace(filled=jnp.clip(context.lengths - 1, 0, state.filled))
+        draft = self._without_loops if isinstance(context, Unrolled) else self._with_loops
+        return draft(state, context._replace(limits=limits))
+
+    def commit(self, state: DraftState, span: Span) -> DraftState:
+        return state._replace(filled=jnp.minimum(_ends(span.positions, state), state.filled))
+
+    def _with_loops(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         """Each pass is two tokens wide, since the last draft of a round that kept every draft is
         not in the cache yet. The first of the two is padding whenever it is."""
-        lengths = context.lengths
-        limits = jnp.clip(self.model.context_length - lengths + 1, 0, context.limits)
-        context = context._replace(limits=limits)
 
         def predict(carry: Any, token: Array, position: Array, going: Array) -> tuple[Array, Any]:
             previous, state = carry
@@ -60,13 +70,34 @@ class ModelDrafter:
             logits, state = self._read(state, pair, jnp.where(live, positions, PADDING))
             return logits[:, 1], (token, state)
 
-        state = state._replace(filled=jnp.clip(lengths - 1, 0, state.filled))
-        state = self._catch_up(state, context.tokens, jnp.where(starting(context), lengths - 2, 0))
-        drafts, (_, state) = one_by_one(context, predict, (from_the_end(context, 2), state))
+        goals = jnp.where(starting(context), context.lengths - 2, 0)
+        carry = from_the_end(context, 2), self._catch_up(state, context.tokens, goals)
+        drafts, (_, state) = one_by_one(context, predict, carry, platform_of(self.model))
         return drafts, state
 
-    def commit(self, state: DraftState, span: Span) -> DraftState:
-        return state._replace(filled=jnp.minimum(_ends(span.positions, state), state.filled))
+    def _without_loops(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
+        """The first pass reads all that the last round committed, whoever drafted it.
+
+        Only rounds with no drafter at all can leave a row further behind than that. It then gains
+        a pass's width in each round, and drafts again once it has caught up.
+        """
+        lengths = context.lengths
+        width = max(context.num_draft + 2, min(_WIDE_PASS, _FREE_ROWS // len(lengths)))
+        at = jnp.minimum(state.filled, lengths - width)[:, None] + jnp.arange(width)[None]
+        unread = (at >= state.filled[:, None]) & (at < self.model.context_length)
+
+        def first(state: DraftState, *_: Array) -> tuple[Array, DraftState]:
+            tokens = jnp.take_along_axis(context.tokens, at, 1, mode="clip")
+            logits, state = self._read(state, tokens, jnp.where(unread, at, PADDING))
+            return logits[:, -1], state
+
+        def predict(state: Any, token: Array, position: Array, going: Array) -> tuple[Array, Any]:
+            positions = jnp.where(going, position, PADDING)
+            logits, state = self._read(state, token[:, None], positions[:, None])
+            return logits[:, 0], state
+
+        context = context._replace(limits=jnp.where(at[:, -1] == lengths - 1, context.limits, 0))
+        return one_by_one(context, predict, state, platform_of(self.model), first)
 
     def _catch_up(self, state: DraftState, tokens: Array, goals: Array) -> DraftState:
         """Reads the tokens of the rounds that it sat out."""

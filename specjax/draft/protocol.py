@@ -45,6 +45,10 @@ class Context(NamedTuple):
     """From what `sample` takes, to the logits that a grammar leaves. `sample` applies it too."""
 
 
+class Unrolled(Context):
+    """The context of a round that is meant to be one CUDA graph, which a loop would cut."""
+
+
 class Proposal(NamedTuple):
     """Up to `num_draft` tokens for each row."""
 

@@ -23,17 +23,20 @@ from specjax.hosts import Hosts
 from specjax.machine import device_name, processor
 from specjax.mesh import mesh_of
 from specjax.models import Model, Pretrained
+from specjax.placement import device_of, platform_of
 
 FORMAT_VERSION = 1
 
 _unsaved: dict[str, Costs] = {}
 
+_MOST_DRAFTS = {"cpu": {2: 7, 8: 3}, "accelerator": {16: 15, 64: 7, 256: 3}}
+"""The width of an automatic round, by the largest batch that gets it; beyond those it is 1. Rows
+are nearly free until a pass is bound by arithmetic, which takes some 300 of them on an H100."""
 
-def most_drafts(batch: int) -> int:
-    """The width of an automatic round. A CPU has less and less to spare as the batch grows."""
-    if jax.default_backend() != "cpu" or batch <= 2:
-        return 7
-    return 3 if batch <= 8 else 1
+
+def most_drafts(batch: int, platform: str) -> int:
+    widths = _MOST_DRAFTS["cpu" if platform == "cpu" else "accelerator"]
+    return next((width for largest, width in widths.items() if batch <= largest), 1)
 
 
 def calibration(target: Model, drafter: Drafter, batch: int) -> Costs:
@@ -41,7 +44,8 @@ def calibration(target: Model, drafter: Drafter, batch: int) -> Costs:
 
     All hosts use the first one's, since they must choose alike.
     """
-    key, k, hosts = _key(target, drafter, batch), most_drafts(batch), Hosts.of(mesh_of(target))
+    key, hosts = _key(target, drafter, batch), Hosts.of(mesh_of(target))
+    k = most_drafts(batch, platform_of(target))
     if stored := hosts.first(_stored, key, k):
         return stored
     logging.getLogger("specjax").info("Timing these models on this machine, which is done once.")
@@ -74,7 +78,8 @@ def _key(target: Model, drafter: Drafter, batch: int) -> str:
     leaves = jax.tree.leaves_with_path((target, drafter))
     shapes = [(str(path), np.shape(x), str(getattr(x, "dtype", ""))) for path, x in leaves]
     kinds = [type(part).__qualname__ for part in (target, drafter)]
-    machine = device_name(), processor(), jax.__version__, getattr(target, "backend", None)
+    device = device_name(device_of(target))
+    machine = device, processor(), jax.__version__, getattr(target, "backend", None)
     models = jax.tree.leaves((target, drafter), lambda part: isinstance(part, Pretrained))
     places = [(m.attention, repr(m.layout)) for m in models if isinstance(m, Pretrained)]
     facts = json.dumps([FORMAT_VERSION, machine, batch, kinds, shapes, places])

@@ -24,6 +24,7 @@ from specjax.generation.slots import Slots
 from specjax.hosts import Hosts
 from specjax.mesh import mesh_of, ways
 from specjax.models import Model
+from specjax.placement import platform_of
 from specjax.sampling import Options
 from specjax.sampling.grammar import table_size
 from specjax.sampling.options import stack
@@ -75,7 +76,7 @@ class Job:
             return
         table = stack([request.options for request in self._requests])
         if self._automatic:
-            table = replace(table, num_draft=most_drafts(self._size))
+            table = replace(table, num_draft=most_drafts(self._size, platform_of(self._target)))
         models = self._target, self._drafter
         earlier = cache.take(self._cache, models) if self._cache else None
         capacity = capacity_for(self._target, self._requests)

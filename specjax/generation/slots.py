@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +20,7 @@ from specjax.hosts import Hosts
 from specjax.machine import require_memory
 from specjax.mesh import by_rows, bytes_each, fetch, mesh_of, put, ways
 from specjax.models import Model, Pretrained
+from specjax.placement import compiler_options, default_device
 from specjax.sampling import Grammar, Options
 from specjax.verify import Verifier
 
@@ -81,14 +83,17 @@ class Slots:
         self._models, sizes = (target, drafter), (batch, capacity, options.top_logprobs)
         blank = self._row(0, np.zeros(2, np.uint32), np.zeros(0, np.int32), 0, None)
         shapes = _empty.eval_shape(*self._models, None, blank[-1], *sizes)
-        Hosts.of(self._mesh).each(_require_room, self._mesh, shapes, batch, capacity)
+        hosts = Hosts.of(self._mesh)
+        hosts.each(_require_room, self._mesh, shapes, batch, capacity)
         costs = calibration(target, drafter, batch) if automatic and drafter is not None else None
         state = _empty(*self._models, put(self._mesh, costs), blank[-1], *sizes)
         rounds = _advance.lower(*self._arguments(options, state, 0))
+        how = compiler_options(target, drafter)
         with ThreadPoolExecutor(1) as aside:  # XLA compiles mostly on one core
-            advance = aside.submit(rounds.compile)
-            self._refill = _refill.lower(target, drafter, state, *blank).compile()
+            advance = aside.submit(rounds.compile, how)
+            self._refill = _refill.lower(target, drafter, state, *blank).compile(how)
             self._advance = advance.result()
+        hosts.each(_require_scratch, self._mesh, (self._refill, self._advance), batch, capacity)
         self.state = jax.block_until_ready(state if earlier is None else _carry(earlier, state))
         self.compile_seconds = time.perf_counter() - start
 
@@ -125,16 +130,17 @@ class Slots:
 def _carry(earlier: State, empty: State) -> State:
     """An empty state with the tokens and caches of an earlier one, which is no larger."""
 
-    def grown(old: jax.Array, new: jax.Array) -> jax.Array:
+    names = "tokens", "lengths", "cache", "draft"
+    held = dict(jax.tree.leaves_with_path({name: getattr(earlier, name) for name in names}))
+
+    def grown(path: Any, new: jax.Array) -> jax.Array:
+        old = held.get(path, new)  # a GPU's plain cache grows by new arrays
         if old.shape == new.shape:
             return old
         whole = new.at[tuple(map(slice, old.shape))].set(old)
         return jax.device_put(whole, new.sharding) if new.committed else whole
 
-    names = "tokens", "lengths", "cache", "draft"
-    return empty._replace(
-        **{n: jax.tree.map(grown, getattr(earlier, n), getattr(empty, n)) for n in names}
-    )
+    return empty._replace(**jax.tree.map_with_path(grown, {n: getattr(empty, n) for n in names}))
 
 
 def _require_room(mesh: Any, state: State, batch: int, capacity: int) -> None:
@@ -143,4 +149,16 @@ def _require_room(mesh: Any, state: State, batch: int, capacity: int) -> None:
         size + size // rows,  # a prompt is read into a row of its own
         f"caches of {batch} x {capacity} tokens",
         "Lower max_new_tokens or batch_size.",
+        default_device(mesh),
+    )
+
+
+def _require_scratch(mesh: Any, programs: Sequence[Any], batch: int, capacity: int) -> None:
+    """Only the compiler knows a program's temporaries, such as attention's scores."""
+    analyses = [program.memory_analysis() for program in programs]
+    require_memory(
+        max((found.temp_size_in_bytes for found in analyses if found), default=0),
+        f"reading prompts and decoding, beside caches of {batch} x {capacity} tokens",
+        "Lower max_new_tokens, num_draft or batch_size.",
+        default_device(mesh),
     )

@@ -11,7 +11,7 @@ from specjax import ops
 from specjax.models.config import Config
 
 Cache = tuple[Any, ...]
-"""For each layer, `ops.KeyValues` in decoding and `ops.Segments` in training."""
+"""For each layer, what `ops.empty_cache` makes in decoding and `ops.Segments` in training."""
 Weights = Mapping[str, Any]
 
 

@@ -20,6 +20,7 @@ from specjax.models.decoder import Layer, Linear, Norm, Weights
 from specjax.models.model import Description, empty_cache
 from specjax.models.sharding import Layout
 from specjax.ops.pointwise import apply
+from specjax.placement import note_platform, platform_of
 
 States = Float[Array, "batch tokens width"]
 
@@ -77,6 +78,10 @@ class EagleHead:
     layout: Layout | None = field(default=None, metadata={"static": True})
     """On a mesh, each device has all of it."""
     attention: str | None = field(default=None, metadata={"static": True})
+    platform: str | None = field(default=None, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        note_platform(self)
 
     @property
     def name(self) -> str:
@@ -96,7 +101,7 @@ class EagleHead:
         return Network(self.config, self.weights)
 
     def init_cache(self, batch: int, capacity: int) -> Any:
-        kind = self.dtype, self.attention or self.backend
+        kind = self.dtype, self.attention or self.backend, platform_of(self)
         return empty_cache(self.config, self.layout, batch, capacity, *kind)[0]
 
     def __repr__(self) -> str:

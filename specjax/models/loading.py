@@ -15,15 +15,16 @@ from specjax.hosts import Hosts
 from specjax.machine import require_memory
 from specjax.mesh import MeshLike, make_mesh, mesh_of, put, shardings
 from specjax.models.checkpoint import Checkpoint
-from specjax.models.config import EagleConfig
+from specjax.models.config import Config, EagleConfig
 from specjax.models.eagle import EagleHead
 from specjax.models.model import Description, Pretrained, Shortlist
 from specjax.models.sharding import Layout
 from specjax.models.shortlist import read_head_tokens, read_shortlist
 from specjax.models.tensors import DTYPES
-from specjax.ops import paged
+from specjax.ops import fused
 from specjax.ops.native import choose_backend
 from specjax.ops.weights import Arena, held_as, quantize
+from specjax.placement import default_device
 
 
 def load(
@@ -51,8 +52,9 @@ def load(
             "model", and a batch over "data".
         replicate: Put the whole model on each device of the mesh, as suits a small draft.
             A head always is.
-        attention: "xla", or a fused kernel: "pallas" on a TPU, where it is the default for the
-            models that it supports, or "cudnn" on a GPU. Only "xla" can be differentiated.
+        attention: "xla", or a fused kernel: "cudnn" on a GPU or "pallas" on a TPU. By default the
+            kernel, if it suits the model and passes a check on the device. "pallas" cannot be
+            differentiated.
     """
     storage = Storage.choose(dtype, quantize, backend, mesh, replicate, attention)
     checkpoint = Checkpoint.open(name, revision)
@@ -98,32 +100,27 @@ class Storage:
     def shards(self) -> int:
         return self.layout.shards if self.layout else 1
 
+    @property
+    def device(self) -> Any:
+        """Where the weights will be."""
+        return default_device(mesh_of(self.layout))
+
+    def attention_shape(self, config: Config, dtype: str) -> fused.Shape:
+        heads = config.heads // self.shards, max(1, config.kv_heads // self.shards)
+        windows = tuple(dict.fromkeys(config.windows or [None]))
+        return fused.Shape(*heads, config.head_size, dtype, config.attention_cap, windows)
+
     def fused_attention(self, model: Description, dtype: str) -> str | None:
-        """The kernel that was asked for, or by default a TPU's, if the model suits it."""
-        config, platform = model.config, jax.default_backend()
-        suits = {
-            "pallas": paged.supports(
-                max(1, config.kv_heads // self.shards), config.head_size, dtype
-            ),
-            "cudnn": platform == "gpu"
-            and dtype != "float32"
-            and config.head_size % 8 == 0
-            and not config.attention_cap,
-        }
-        if self.attention is None:
-            return "pallas" if platform == "tpu" and suits["pallas"] else None
-        if not suits.get(self.attention, True):
-            raise OptionError(
-                f"{model.name} cannot use {self.attention} attention here. pallas needs bfloat16, "
-                "heads of 128 or 256 and 1, 2, 4 or 8n key-value heads on a device; cudnn needs a "
-                "GPU, 16 bits and no soft cap. Use xla."
-            )
-        return self.attention if self.attention in suits else None
+        """The kernel that was asked for, or the platform's own if it suits the model and works."""
+        shape, hosts = self.attention_shape(model.config, dtype), Hosts.of(mesh_of(self.layout))
+        found = hosts.each(fused.choose, self.attention, shape, self.device, model.name)
+        return found[0] if all(found) else None
 
     def size(self, checkpoint: Checkpoint, tokens: int) -> int:
         """Bytes that the weights will take on a device, with a cache of so many tokens."""
         dtype, config = self.dtype or checkpoint.dtype, checkpoint.description.config
-        weights = checkpoint.parameters * held_as(self.quantize or dtype, self.backend).itemsize
+        held = held_as(self.quantize or dtype, self.backend, self.device)
+        weights = checkpoint.parameters * held.itemsize
         cached = 2 * config.layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
         cached //= min(self.shards, config.kv_heads)
         return weights // self.shards + cached * min(tokens, config.context_length)
@@ -140,6 +137,7 @@ def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
         " and ".join(checkpoint.description.name for checkpoint, _ in models),
         "Use a smaller model, int8 weights (quantize='int8', --quantize int8), or a mesh."
         + (f" This includes caches for {tokens} tokens of prompt and budget." if tokens else ""),
+        models[0][1].device if models else None,
     )
 
 
@@ -183,7 +181,7 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
 def _held(layout: Layout, name: str, weight: jax.Array, int8: bool) -> ops.Weight:
     """Rounded where it lies, since a row's scale may depend on several devices."""
     if not int8:
-        return weight.astype(held_as(weight.dtype, "jax"))
+        return weight.astype(held_as(weight.dtype, "jax", default_device(layout.mesh)))
     specs = layout.specs(name, jax.eval_shape(quantize, weight))
     return jax.jit(quantize, out_shardings=shardings(layout.mesh, specs))(weight)
 

@@ -1,10 +1,12 @@
 """What decoding asks of a model, and the model that `load` returns."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 from jax.sharding import Mesh
@@ -16,6 +18,7 @@ from specjax.mesh import by_rows, fetch
 from specjax.models.config import Config, EagleConfig
 from specjax.models.decoder import Cache, Decoder, Weights
 from specjax.models.sharding import Layout
+from specjax.placement import note_platform, platform_of
 from specjax.text.tokenizer import Tokenizer
 
 _BLOCK = 8192
@@ -104,6 +107,11 @@ class Pretrained:
     layout: Layout | None = field(default=None, metadata={"static": True})
     attention: str | None = field(default=None, metadata={"static": True})
     """"cudnn" or "pallas", for an accelerator's fused kernel."""
+    platform: str | None = field(default=None, metadata={"static": True})
+    """"cpu", "gpu" or "tpu", by where the weights are."""
+
+    def __post_init__(self) -> None:
+        note_platform(self)
 
     @classmethod
     def build(
@@ -170,7 +178,7 @@ class Pretrained:
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache for `capacity` positions in each of `batch` rows."""
         empty = empty_cache if self.layout is None else _empty_cache_on_mesh
-        kind = self.dtype, self.attention or self.backend
+        kind = self.dtype, self.attention or self.backend, platform_of(self)
         return empty(self.config, self.layout, batch, capacity, *kind)
 
     def __call__(
@@ -201,8 +209,9 @@ class Pretrained:
     def _forward(
         self, weights: Any, head: ops.Weight | None, tokens: Array, positions: Array, cache: Cache
     ) -> tuple[Array, list[Array], Cache]:
-        decoder = nnx.merge(self.graph, weights)
-        hidden, cache = decoder(tokens, positions, cache)
+        decoder, inputs = nnx.merge(self.graph, weights), (tokens, positions)
+        hidden, cache = decoder(*(_in_eights(*inputs) if self.platform == "gpu" else inputs), cache)
+        hidden = [x[:, : tokens.shape[1]] for x in hidden]
         return decoder.logits(hidden[-1], positions < ops.PADDING, head), hidden, cache
 
     def __repr__(self) -> str:
@@ -212,17 +221,27 @@ class Pretrained:
         return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}{spread}>"
 
 
+def _in_eights(tokens: Array, positions: Array) -> tuple[Array, Array]:
+    """Pads a small batch to a multiple of 8 tokens. On a GPU, XLA would otherwise pad the rows of
+    each product, which takes five more kernels a layer."""
+    batch, width = tokens.shape
+    more = (0, 0), (0, -width % (8 // math.gcd(batch, 8)) if batch < 8 else 0)
+    return jnp.pad(tokens, more), jnp.pad(positions, more, constant_values=ops.PADDING)
+
+
 def empty_cache(
     config: Config, layout: Layout | None, batch: int, capacity: int, *kind: str
 ) -> Cache:
     shards = layout.shards if layout else 1
     shape = batch, max(config.kv_heads, shards), capacity, config.head_size
-    dtype, backend = kind
-    caches = (ops.empty_cache(*shape, dtype, backend, shards > 1) for _ in range(config.layers))
-    return by_rows(layout.mesh if layout else None, tuple(caches))
+    dtype, kernel, platform = kind
+    *inner, last = (
+        ops.empty_cache(*shape, dtype, kernel, platform, shards) for _ in range(config.layers)
+    )
+    return by_rows(layout.mesh if layout else None, (*map(ops.inner_layer, inner), last))
 
 
-_empty_cache_on_mesh = jax.jit(empty_cache, static_argnums=range(6))
+_empty_cache_on_mesh = jax.jit(empty_cache, static_argnums=range(7))
 _take_rows = jax.jit(ops.take_rows)
 
 

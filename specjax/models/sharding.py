@@ -104,6 +104,9 @@ class Layout:
     def specs(self, name: str, weight: Any) -> Any:
         return jax.tree.map(lambda x: spec(self.mesh, self.axes(name), x.shape), weight)
 
+    def all_specs(self, weights: Any) -> Any:
+        return _by_name(self.specs, weights)
+
     def run(
         self, config: Config, forward: Callable[..., Any], weights: Any, head: Any, *inputs: Any
     ) -> Any:
@@ -116,7 +119,7 @@ class Layout:
         return jax.shard_map(
             local,
             mesh=self.mesh,
-            in_specs=(_by_name(self.specs, weights), PartitionSpec(), *specs),
+            in_specs=(self.all_specs(weights), PartitionSpec(), *specs),
             out_specs=(rows, rows, cache),
             check_vma=False,
         )(weights, head, *inputs)

@@ -33,6 +33,10 @@ class Trimmed:
     def context_length(self) -> int:
         return self.model.context_length
 
+    @property
+    def platform(self) -> str | None:
+        return self.model.platform
+
     def init_cache(self, batch: int, capacity: int) -> Cache:
         return self.model.init_cache(batch, capacity)
 

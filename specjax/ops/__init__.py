@@ -3,8 +3,9 @@
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import Heads, attention
-from specjax.ops.caches import PADDING, KeyValues, Segments, empty_cache
+from specjax.ops.attention import attention, empty_cache, inner_layer
+from specjax.ops.caches import Segments
+from specjax.ops.heads import PADDING, Heads
 from specjax.ops.linear import linear, take_rows, unpack
 from specjax.ops.peaks import peak
 from specjax.ops.pointwise import Activation, Norm, soft_cap
@@ -14,7 +15,6 @@ __all__ = [
     "PADDING",
     "Activation",
     "Heads",
-    "KeyValues",
     "Norm",
     "Packed",
     "Quantized",
@@ -24,6 +24,7 @@ __all__ = [
     "Weight",
     "attention",
     "empty_cache",
+    "inner_layer",
     "linear",
     "peak",
     "prepare",

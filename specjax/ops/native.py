@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from specjax.errors import OptionError
 from specjax.machine import usable_cores
 from specjax.ops.pointwise import Norm
+from specjax.placement import default_device
 
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
 
@@ -31,7 +32,7 @@ def choose_backend(backend: str | None) -> str:
     """Resolves a user's choice to "jax" or to an instruction set that runs here."""
     backend = backend or os.environ.get("SPECJAX_BACKEND") or "auto"
     if backend == "auto":
-        return _automatic_backend()
+        return _automatic_backend() if default_device().platform == "cpu" else "jax"
     if backend == "jax":
         return backend
     if backend not in ("native", *INSTRUCTION_SETS):
@@ -50,8 +51,6 @@ def choose_backend(backend: str | None) -> str:
 
 @functools.cache
 def _automatic_backend() -> str:
-    if jax.default_backend() != "cpu":
-        return "jax"
     try:
         return instruction_sets()[0]
     except KernelsUnavailableError as error:
@@ -104,8 +103,8 @@ def library() -> ctypes.CDLL:
     """The kernels' library, registered with XLA."""
     # This also starts the backend. A handler that is registered earlier and then refused takes the
     # whole backend down with it, where now it only raises.
-    if jax.default_backend() != "cpu":
-        raise KernelsUnavailableError(f"JAX's default device is a {jax.default_backend()}")
+    if (platform := default_device().platform) != "cpu":
+        raise KernelsUnavailableError(f"JAX's default device is a {platform}")
     try:
         kernels = ctypes.CDLL(str(_library_path()))
         if kernels.specjax_ffi_version() > _jaxlib_ffi_version():

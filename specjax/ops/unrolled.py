@@ -4,15 +4,16 @@ In slot j, position t is the j-th step of a round that began at t - j. As in dec
 0 up to t - j, and then its own round: slot 1 at t - j + 1, and so on up to itself.
 """
 
+import functools
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from specjax.ops import xla
 from specjax.ops.caches import Segments
-
-Heads = Float[Array, "batch heads tokens size"]
+from specjax.ops.heads import PerHead
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +31,11 @@ def delayed(x: Array, steps: int, axis: int = 1) -> Array:
 
 
 def attend(
-    queries: Heads, keys: Heads, values: Heads, visible: Bool[Array, "batch t t"], cache: Unrolled
+    queries: PerHead,
+    keys: PerHead,
+    values: PerHead,
+    visible: Bool[Array, "batch t t"],
+    cache: Unrolled,
 ) -> tuple[Float[Array, "batch tokens width"], Unrolled]:
     """The queries are scaled. `visible` is what each would see if all were in slot 0."""
     (batch, _, tokens, size), slot = queries.shape, len(cache.slots)
@@ -42,7 +47,7 @@ def attend(
 
     def product(formula: str, *parts: Array) -> Array:
         narrow = (part.astype(cache.dtype) for part in parts)
-        return jnp.einsum(formula, *narrow, preferred_element_type=jnp.float32)
+        return xla.product(functools.partial(jnp.einsum, formula), *narrow)
 
     seen = visible & jnp.tri(tokens, k=-slot, dtype=bool)[None]
     far = product("bhgtd,bhsd->bhgts", queries, cache.slots[0][0])

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array
 
 from specjax.ops import native
 from specjax.ops.peaks import peak
+from specjax.placement import default_device
 
 _INT8_GROUP = 64  # kGroup in kernels.h
 _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
@@ -91,12 +93,12 @@ def prepare(
     matrix = np.concatenate(blocks)
     if int8:
         return quantize(matrix)
-    return jnp.asarray(matrix.astype(held_as(matrix.dtype, backend), copy=False))
+    return jnp.asarray(matrix.astype(held_as(matrix.dtype, backend, default_device()), copy=False))
 
 
-def held_as(dtype: DTypeLike, backend: str) -> np.dtype:
+def held_as(dtype: DTypeLike, backend: str, device: Any) -> np.dtype:
     """XLA's CPU backend would widen float16 weights for each product, so they are held wide."""
-    slow = jnp.dtype(dtype) == jnp.float16 and backend == "jax" and jax.default_backend() == "cpu"
+    slow = jnp.dtype(dtype) == jnp.float16 and backend == "jax" and device.platform == "cpu"
     return jnp.dtype(jnp.float32 if slow else dtype)
 
 

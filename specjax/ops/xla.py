@@ -1,4 +1,7 @@
-"""Products and lookups in plain JAX, written to avoid the slow paths of XLA's CPU backend."""
+"""Products and lookups in plain JAX, written to avoid the slow paths of XLA's back ends."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,7 @@ def multiply(
     if isinstance(weight, Quantized):
         y = _integer_dot(rows, weight.values) * weight.scales[None]
     elif len(rows) == 1 and weight.dtype != jnp.float32:
-        y = lax.platform_dependent(rows.astype(weight.dtype), weight, cpu=_padded_dot, default=_dot)
+        y = _padded_dot(rows.astype(weight.dtype), weight)
     else:
         y = _dot(rows.astype(weight.dtype), weight)
     return y.reshape(*x.shape[:-1], -1)
@@ -34,13 +37,37 @@ def take(matrix: Array, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
 take.defjvps(lambda tangent, rows, matrix, ids: tangent.take(ids, axis=0, mode="clip"), None)
 
 
+def product(contract: Callable[..., Array], a: Array, b: Array) -> Array:
+    """`contract(a, b)`, a `dot_general` or `einsum` of one float type, summed in float32.
+
+    Left to itself, a GPU would multiply float32 as TF32, and a TPU as bfloat16. And the backward
+    pass of bfloat16 would be in float32, on a widened copy of each matrix.
+    """
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+
+    def wide(a: Array, b: Array) -> Array:
+        return contract(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+    if a.dtype != jnp.bfloat16:
+        return wide(a, b)
+    mixed = jax.custom_jvp(wide)
+    mixed.defjvps(
+        lambda tangent, _, a, b: contract(tangent, b).astype(jnp.float32),
+        lambda tangent, _, a, b: contract(a, tangent).astype(jnp.float32),
+    )
+    return mixed(a, b)
+
+
 def _dot(rows: Array, matrix: Array) -> Array:
-    wide = jnp.int32 if rows.dtype == jnp.int8 else jnp.float32
-    return lax.dot_general(rows, matrix, (([1], [1]), ([], [])), preferred_element_type=wide)
+    contract = functools.partial(lax.dot_general, dimension_numbers=(([1], [1]), ([], [])))
+    if rows.dtype == jnp.int8:
+        return contract(rows, matrix, preferred_element_type=jnp.int32)
+    return product(contract, rows, matrix)
 
 
 def _padded_dot(row: Array, matrix: Array) -> Array:
-    """One narrow row takes some twenty times as long as two."""
+    """For one narrow row, a CPU takes some twenty times as long as for two, and a GPU widens the
+    matrix to float32."""
     return _dot(jnp.pad(row, ((0, 1), (0, 0))), matrix)[:1]
 
 

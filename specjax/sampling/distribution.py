@@ -1,15 +1,22 @@
 """The distribution that options make of logits. Draft and target both pass through here."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from specjax.sampling.options import Options
 
 Logits = Float[Array, "batch slots vocab"]
+
+_BITS = np.array([[1 << shift] for shift in range(31, -1, -1)], np.uint32)
+_DIGITS = np.array([[d << shift for d in range(16)] for shift in range(28, -1, -4)], np.uint32)
+"""What each pass over the vocabulary tries adding to the cut. A CPU pays for each sum, so it tries
+one bit. An accelerator pays for each kernel, so it tries every hexadecimal digit, in 8 passes."""
 
 
 def distribution(logits: Logits, options: Options) -> Float[Array, "batch slots vocab"]:
@@ -99,15 +106,25 @@ def _keep(logits: Logits, weights: Logits, wanted: Array, sizes: Array, total: A
 
 
 def _top(logits: Logits, sizes: Array, total: Array) -> Bool[Array, "batch slots vocab"]:
-    """Finds the cut bit by bit. It is exact, and 32 sums cost far less than one sort."""
+    """Finds the cut digit by digit. It is exact, and its sums cost far less than one sort."""
     bits = lax.bitcast_convert_type(jnp.where(logits == 0, 0, logits), jnp.uint32)
     sign = jnp.uint32(2**31)
     ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # ordered as the floats are
+    search = functools.partial(_cut, ranks, sizes, total)
+    return ranks >= lax.platform_dependent(
+        cpu=lambda: search(_BITS, unroll=False), default=lambda: search(_DIGITS, unroll=True)
+    )
 
-    def refine(bit: Array, cut: Array) -> Array:
-        trial = cut | (sign >> bit.astype(jnp.uint32))
-        held = jnp.where(ranks >= trial, sizes, 0).sum(-1, keepdims=True)
-        return jnp.where((held >= total) & (held > 0), trial, cut)
 
-    start = jnp.zeros((*logits.shape[:2], 1), jnp.uint32)
-    return ranks >= lax.fori_loop(jnp.int32(0), jnp.int32(32), refine, start)
+def _cut(ranks: Array, sizes: Array, total: Array, passes: np.ndarray, unroll: bool) -> Array:
+    """The highest rank at which the sizes from there up reach the total."""
+
+    def refine(cut: Array, additions: Array) -> tuple[Array, None]:
+        # The trials are the last axis, so that one read of a token serves them all.
+        trials = cut | additions[None, None]
+        held = jnp.where(ranks[..., None] >= trials[:, :, None], sizes[..., None], 0).sum(2)
+        return jnp.where((held >= total) & (held > 0), trials, cut).max(-1, keepdims=True), None
+
+    return lax.scan(
+        refine, jnp.zeros((*ranks.shape[:2], 1), jnp.uint32), jnp.asarray(passes), unroll=unroll
+    )[0]

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int
+
+from specjax.loops import short_scan
 
 _SMALLEST = 2**20
 
@@ -39,7 +40,7 @@ class Grammar(NamedTuple):
         def advance(states: Array, column: Array) -> tuple[Array, Array]:
             return self.after(states, column), states
 
-        last, earlier = lax.scan(advance, self.state, tokens.T)
+        last, earlier = short_scan(advance, self.state, tokens.T)
         return jnp.take_along_axis(jnp.concatenate([earlier, last[None]]).T, steps, 1, mode="clip")
 
     def allowed(self, states: Int[Array, "batch slots"]) -> Bool[Array, "batch slots vocab"]:

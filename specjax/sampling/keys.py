@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, Key
 
+from specjax.loops import short_scan
+
 
 class Purpose(IntEnum):
     """Noise that chose a draft must not also judge it, so each use has a stream of its own."""
@@ -24,6 +26,8 @@ class Keys(NamedTuple):
     length: Int[Array, "*batch"]
 
     def key(self, purpose: int, slot: ArrayLike = 0) -> Key[Array, ""]:
-        # As a loop, since the cipher is a large part of what a round has to compile.
+        # As a scan, since the cipher is a large part of what a round has to compile.
         parts = jnp.stack([jnp.int32(part) for part in (self.length, int(purpose), slot)])
-        return jax.lax.fori_loop(0, 3, lambda i, key: jax.random.fold_in(key, parts[i]), self.row)
+        return short_scan(lambda key, part: (jax.random.fold_in(key, part), None), self.row, parts)[
+            0
+        ]

@@ -77,6 +77,13 @@ def test_a_name_is_not_a_model():
 
 def test_caches_that_will_not_fit(tiny, monkeypatch):
     model = tiny("llama")
-    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    monkeypatch.setattr(machine, "free_memory", lambda device: 1000)
     with pytest.raises(specjax.ModelError, match=r"memory for caches.*batch_size"):
+        specjax.generate(model, "Hi")
+
+
+def test_temporaries_that_will_not_fit(tiny, monkeypatch):
+    model, free = tiny("llama"), iter([2**40, 1000])
+    monkeypatch.setattr(machine, "free_memory", lambda device: next(free))
+    with pytest.raises(specjax.ModelError, match=r"memory for reading prompts.*batch_size"):
         specjax.generate(model, "Hi")

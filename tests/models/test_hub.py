@@ -120,7 +120,7 @@ def test_a_name_that_the_hub_cannot_have(hub):
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    monkeypatch.setattr(machine, "free_memory", lambda device: 1000)
     with pytest.raises(ModelError, match=r"Not enough memory.*int8"):
         specjax.load(NAME)
     assert "config.json" in hub.asked

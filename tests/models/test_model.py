@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,3 +47,17 @@ def test_every_backend_computes_the_same_model(tiny, any_backend, name):
 def test_narrow_weights_stay_close(tiny, backend, options):
     exact, narrow = (logits_of(tiny("llama", backend, **o), TOKENS) for o in ({}, options))
     assert 0 < np.abs(narrow - exact).mean() < 0.06 * np.std(exact)
+
+
+def test_the_platform_follows_the_weights_and_survives_tracing(tiny):
+    class Elsewhere:
+        sharding = SimpleNamespace(addressable_devices=[SimpleNamespace(id=0, platform="gpu")])
+
+    model = tiny("llama", "jax", dtype="bfloat16")
+    moved = jax.tree.map(lambda _: Elsewhere(), model)
+    shapes = jax.tree.unflatten(
+        jax.tree.structure(moved), jax.tree.leaves(jax.eval_shape(lambda: model))
+    )
+    caches = [jax.eval_shape(lambda m: m.init_cache(1, 8), m) for m in (model, shapes)]
+    assert (model.platform, moved.platform) == ("cpu", "gpu")
+    assert [jax.tree.leaves(cache)[0].dtype for cache in caches] == ["float32", "bfloat16"]

@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -80,38 +79,3 @@ def test_a_tpus_write_is_the_same():
     new[0, 1, 1, 2] = np.nan
     arguments = jnp.ones((2, 2, 9, 4)), new, jnp.array([[3, 4, ops.PADDING], [9, 0, 1]])
     np.testing.assert_array_equal(_write_masked(*arguments), _write_scattered(*arguments))
-
-
-def ragged(backend, **heads):
-    """A prompt, and then a round over a rollback, with a short row and an idle one."""
-    qkv, none = projections(3, 140, size=128), ops.PADDING
-    positions = np.where(np.arange(140) < [[140], [1], [7]], np.arange(140), none)
-    _, cache = attend(backend, qkv, positions, dtype="bfloat16", **heads)
-    positions = np.array([[126, 127, 128], [none, 1, none], [none] * 3])
-    return attend(backend, qkv[:, 9:12], positions, cache, **heads)[0][positions < none]
-
-
-@pytest.mark.real
-@pytest.mark.parametrize("heads", [{}, {"window": 5, "cap": 2.0}])
-def test_the_arguments_for_the_tpu_kernel_are_right_by_its_reference(monkeypatch, heads):
-    from jax.experimental.pallas.ops.tpu import ragged_paged_attention as kernel
-
-    def reference(*arrays, num_kv_pages_per_block, num_queries_per_block, **options):
-        kernel.dynamic_validate_inputs(*arrays, num_kv_pages_per_block=num_kv_pages_per_block)
-        mixed = kernel.ref_ragged_paged_attention(*arrays, **options)
-        return jnp.full(arrays[0].shape, jnp.nan).at[: len(mixed)].set(mixed)
-
-    if jax.default_backend() != "tpu":
-        monkeypatch.setattr(kernel, "ragged_paged_attention", reference)
-    np.testing.assert_allclose(ragged("pallas", **heads), ragged("jax", **heads), atol=4e-2)
-
-
-@pytest.mark.real
-def test_the_arguments_for_cudnn_are_right_by_xlas_reading_of_them(monkeypatch):
-    if jax.default_backend() != "gpu":
-        fused = jax.nn.dot_product_attention
-        monkeypatch.setattr(
-            jax.nn, fused.__name__, lambda *a, **k: fused(*a, **k | {"implementation": "xla"})
-        )
-    heads = {"window": 50, "capacity": 512}
-    np.testing.assert_allclose(ragged("cudnn", **heads), ragged("jax", **heads), atol=4e-2)

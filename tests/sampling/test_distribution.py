@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specjax.sampling import Options, distribution, draw
-from specjax.sampling.distribution import _invert
+from specjax.sampling.distribution import _BITS, _DIGITS, _cut, _invert
 from tests.support import laws
 
 VOCAB = 50
@@ -34,6 +34,18 @@ def test_every_way_to_keep_all_tokens_agrees(top_k):
 @pytest.mark.parametrize("temperature", [0, 1e-6, 1e-30, 1e-45])
 def test_a_tiny_temperature_is_greedy(temperature):
     assert (probabilities(temperature=temperature) == np.eye(VOCAB)[LOGITS.argmax()]).all()
+
+
+@pytest.mark.parametrize("passes", [_BITS, _DIGITS], ids=["cpu", "accelerator"])
+def test_each_platforms_search_finds_the_cut_that_a_sort_does(passes):
+    random = np.random.default_rng(0)
+    ranks = (
+        random.integers(2**32, size=(40, 1, 300), dtype=np.uint32)
+        >> np.uint32(np.arange(40) % 32)[:, None, None]
+    )
+    counts = random.integers(1, 301, size=(40, 1, 1))
+    found = _cut(jnp.asarray(ranks), jnp.ones(ranks.shape), counts, passes, unroll=False)
+    assert (found == np.take_along_axis(np.sort(ranks), 300 - counts, -1)).all()
 
 
 def test_ties_stay_together_but_greedy_takes_the_first():

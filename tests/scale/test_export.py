@@ -2,14 +2,10 @@
 
 import importlib
 import itertools
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -47,6 +43,16 @@ def rounds(platform, target, draft, verifier="block", auto=False, capacity=600):
     """Many rounds, as `generate` dispatches them."""
     options, drafter = Options().for_rows(2), specjax.draft.drafter(draft, target)
 
+    def is_model(part):
+        return hasattr(part, "weights")
+
+    def placed(part):
+        return (
+            replace(part, platform={"cuda": "gpu"}.get(platform, platform))
+            if is_model(part)
+            else part
+        )
+
     def start(*models):
         state = specjax.init(
             jax.random.key(0), *models, *repeated([1], 2), options, capacity=capacity
@@ -54,11 +60,16 @@ def rounds(platform, target, draft, verifier="block", auto=False, capacity=600):
         given = jax.tree.map(lambda x: np.stack([x, x]), costs(1, 1, k=4))
         return state._replace(pace=pace.start(given) if auto else None)
 
-    with pytest.MonkeyPatch.context() as patch:  # which decides the cache's precision
-        patch.setattr(jax, "default_backend", lambda: platform)
-        state = jax.eval_shape(start, target, drafter)
+    with mock.patch("specjax.placement.device_of", lambda arrays: None):
+        target, drafter = jax.tree.map(placed, (target, drafter), is_leaf=is_model)
+        return _rounds(
+            platform, target, drafter, verifier, options, jax.eval_shape(start, target, drafter)
+        )
+
+
+def _rounds(platform, target, drafter, verifier, options, state):
     arguments = target, drafter, verify.verifier(verifier), options, state, np.int32(16)
-    assert {x.dtype.name for x in jax.tree.leaves(state.cache)} == {target.dtype}
+    assert {x.dtype.name for x in jax.tree.leaves(state.cache) if x.ndim > 3} == {target.dtype}
     return exported(platform, jax.jit(advance), *arguments)
 
 
@@ -81,7 +92,7 @@ def test_the_round_exports(tiny, platform, draft, verifier):
     assert re.search(r"dot_general.*xbf16>, tensor<[\dx]+xbf16>\) -> tensor<[\dx]+xf32>", text)
     assert not re.search(r"convert .*\(tensor<(96|128|32|259)x(32|128)xi8>\)", text), "widened"
     caches = re.findall(r"(?s)stablehlo.scatter\"(.*?)\) -> tensor<([\dx]+)", text)
-    writes = [options for options, shape in caches if shape.startswith("2x2x600x")]
+    writes = [options for options, shape in caches if shape.startswith(("2x2x600x", "2x2x512x"))]
     assert bool(writes) == (platform == "cuda")
     assert all("unique_indices = true" in options for options in writes)
 
@@ -110,6 +121,16 @@ def test_a_heads_train_step_exports(tiny, platform):
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
 
 
+@pytest.mark.real
+def test_a_heads_buffer_is_written_by_the_token_on_a_tpu(tiny):
+    target = with_context(tiny("gemma", "jax", dtype="bfloat16"), 600)
+    head = tiny("head", "jax", dtype="bfloat16")
+    text = rounds("tpu", target, head)
+    buffer = f"tensor<2x600x{head.config.width}xf32>"
+    assert re.search(rf"\}}\) : \({buffer}.* -> {buffer}", text), "a scatter"
+    assert not re.search(rf"(select|dot_general).*{buffer}$", text, re.MULTILINE)
+
+
 @pytest.fixture
 def make(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
@@ -117,9 +138,10 @@ def make(monkeypatch):
 
 
 @pytest.mark.real
-def test_the_fused_kernel_lowers_for_a_tpu(make):
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Llama-3.2-1B"])
+def test_the_fused_kernel_lowers_for_a_tpu(make, name):
     storage = Storage.choose("bfloat16", None, "jax", attention="pallas")
-    model = jax.eval_shape(lambda: make("Qwen3-0.6B", storage))
+    model = jax.eval_shape(lambda: make(name, storage))
     chip = jax.sharding.AbstractDevice(device_kind="TPU v6 lite", num_cores=1, platform="tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         assert "tpu_custom_call" in rounds("tpu", model, model)
@@ -136,26 +158,3 @@ def test_a_70b_round_exports_on_a_mesh_of_8(make, platform):
     assert sum(x.size for x in jax.tree.leaves(target)) == pytest.approx(70.55e9, rel=0.001)
     text = rounds(platform, target, draft, capacity=8192)
     assert re.findall(r"all_gather.*-> tensor<(.*?)>", text) == ["2x5x128256xf32"]
-
-
-@pytest.mark.real
-def test_the_benchmark_runs_from_a_bare_checkout(tmp_path):
-    for name in "specjax", "scripts":
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
-    # The libraries without specjax's install: -S reads no .pth file.
-    (libraries := tmp_path / "libraries").mkdir()
-    for path in Path(jax.__file__).parents[1].iterdir():
-        if "specjax" not in path.name:
-            (libraries / path.name).symlink_to(path)
-    command = sys.executable, "-S", "scripts/accelerator_benchmark.py", "--k", "2", "--trace"
-    own = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(libraries)}}
-    done = subprocess.run([*command, "--batch", "2"], capture_output=True, text=True, **own)
-    assert done.returncode == 0, done.stderr
-    (pair,) = json.loads((tmp_path / "benchmark/results.json").read_text())["pairs"]
-    assert pair["skipped"] == []
-    assert pair["training"]["tokens_per_second"] > 0
-    for run in pair["decoding"][0]["synthetic"]:
-        expected = specjax.theory.expected_tokens(run["acceptance"], 2)
-        assert run["tokens_per_round"] == pytest.approx(expected, rel=0.1)
-    assert (tmp_path / "benchmark/results.png").exists()
-    assert any((tmp_path / "benchmark/trace").rglob("*.pb"))

@@ -2,7 +2,7 @@
 
 from specjax.models.config import Config
 from specjax.models.families.family import Family, Fields, Source
-from specjax.ops.attention import MAX_HEAD_SIZE
+from specjax.ops.panels import MAX_HEAD_SIZE
 
 
 def read_config(fields: Fields) -> Config:

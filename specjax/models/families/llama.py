@@ -6,7 +6,7 @@ from typing import Any
 
 from specjax.models.config import Config, Rotary
 from specjax.models.families.family import Family, Fields, Source
-from specjax.ops.attention import MAX_HEAD_SIZE
+from specjax.ops.panels import MAX_HEAD_SIZE
 
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 _LAYER_TYPES = "full_attention", "sliding_attention"

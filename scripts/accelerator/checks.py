@@ -1,0 +1,116 @@
+"""What must be right on a device before its speed matters. A new feature adds a row to `CHECKS`.
+
+Each check returns its figures, and raises if they are wrong. The models are tiny, except where the
+shape itself chooses a kernel.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from accelerator import shapes, training
+from specjax.distill import step
+from specjax.distill.student import Student, master_weights
+from specjax.models.loading import Storage
+from specjax.ops import fused
+from specjax.placement import default_device
+from specjax.sampling import distribution
+from specjax.testing.basics import expect
+from specjax.testing.models import single_pass
+from specjax.testing.reference import filtered
+
+_HEADS = {
+    "Llama-3.1-8B": fused.Shape(32, 8, 128, "bfloat16"),
+    "Llama-3.2-1B": fused.Shape(32, 8, 64, "bfloat16"),
+    "Gemma-3-1B": fused.Shape(4, 1, 256, "bfloat16", windows=(None, 512)),
+    "Gemma-2-9B": fused.Shape(16, 8, 256, "bfloat16", cap=50.0, windows=(4096,)),
+}
+_NEAR_TIE = {"float32": 1e-4, "bfloat16": 0.03}
+"""How far below the best logit a greedy token may be, by rounding. The logits' deviation is 0.3."""
+_LONGEST_PROMPT, _NEW = 490, 48  # which crosses 512, where plain attention reads more of its cache
+
+
+def greedy(dtype: str, num_draft: int | str) -> dict:
+    """Speculative against plain text. They may part only at a near-tie, as float32 judges it."""
+    target = shapes.random_model("tiny target", Storage.choose(dtype, None, "jax"))
+    exact = jax.tree.map(lambda x: x.astype(jnp.float32), target)
+    exact = replace(exact, dtype="float32", attention=None)
+    noise = np.random.default_rng(0)
+    draft = jax.tree.map(lambda x: x * noise.normal(1, 0.1, x.shape).astype(x.dtype), target)
+    prompts = [noise.integers(target.vocab_size, size=n).tolist() for n in (1, 7, _LONGEST_PROMPT)]
+    complete = partial(specjax.generate_batch, target, prompts, max_new_tokens=_NEW)
+    plain, outs = complete(), complete(draft=draft, num_draft=num_draft)
+    gap = max(map(partial(_largest_gap, exact), prompts * 2, plain + outs))
+    accepted = sum(out.stats.accepted for out in outs)
+    expect(gap <= _NEAR_TIE[dtype], f"A greedy token is {gap:.2g} below the best logit.")
+    expect(accepted or num_draft == "auto", "No draft was accepted.")
+    identical = sum(a.tokens == b.tokens for a, b in zip(plain, outs, strict=True))
+    return {
+        "attention": target.attention or "xla",
+        "identical": f"{identical} of {len(prompts)}",
+        "largest_gap": gap,
+        "accepted": accepted,
+    }
+
+
+def _largest_gap(model, prompt: list[int], out: specjax.Completion) -> float:
+    text = prompt + out.tokens
+    logits = single_pass(model, np.pad(text, (0, _LONGEST_PROMPT + _NEW - len(text))))
+    logits = logits[len(prompt) - 1 : len(text) - 1]
+    return float((logits.max(-1) - logits[np.arange(len(logits)), out.tokens]).max())
+
+
+def attention() -> dict:
+    """Each attention that the device has against the definition, at real models' heads."""
+    device, errors = default_device(), {}
+    for name, shape in _HEADS.items():
+        errors[f"xla, {name}"] = fused.largest_error("jax", shape, device, tiles=8)
+        kernel = fused.DEFAULTS.get(device.platform)
+        if kernel and not fused.objection(kernel, shape, device):
+            errors[f"{kernel}, {name}"] = fused.largest_error(kernel, shape, device, tiles=8)
+    expect(max(errors.values()) <= fused.TOLERANCE, f"The largest errors are {errors}.")
+    return errors
+
+
+def law() -> dict:
+    """Sampled texts against exact enumeration, and the filters against a sort of 262,144 logits."""
+    specjax.testing.check_verifier("block")
+    logits, errors = 3 * np.random.default_rng(0).standard_normal(2**18, np.float32), []
+    for options in {"top_k": 50}, {"top_p": 0.9}, {"top_k": 1000, "top_p": 0.95}:
+        rows = specjax.Options(temperature=1.0, **options).for_rows(1)
+        found = jax.jit(distribution)(logits[None, None], rows)[0, 0]
+        errors.append(float(np.abs(found - filtered(logits, temperature=1.0, **options)).sum() / 2))
+    # A sum in float32 may put the cut of top-p a token or two away, each of about 1e-5.
+    expect(max(errors) < 1e-4, f"The filters are {max(errors):.2g} from a sort's.")
+    return {"total_variation_of_the_filters": max(errors)}
+
+
+def train_step() -> dict:
+    """With the trainer's defaults, the first loss is float32's, and a few steps lower it."""
+    draft = shapes.random_model("tiny draft", Storage.choose("float32", None, "jax"))
+    objective, batch = training.defaults(draft.config, None)
+    student = Student(master_weights(draft, draft.vocab_size), None)
+    first = jax.tree.map(lambda x: x[0], batch)
+    exact = step.evaluate(objective._replace(dtype="float32"), student, first)
+    state, losses = step.start(student), []
+    for _ in range(8):
+        state, sums, _ = step.train_step(objective, state, batch, np.float32(1e-3))
+        losses.append(float(sums.loss / sums.tokens))
+    expected = float(exact.loss / exact.tokens)
+    expect(abs(losses[0] - expected) < 0.01 * expected, f"The loss is {losses[0]}, not {expected}.")
+    expect(losses[-1] < losses[0], f"The loss does not fall: {losses}.")
+    return {"dtype": objective.dtype, "first_loss": losses[0], "last_loss": losses[-1]}
+
+
+CHECKS = {
+    "greedy in bfloat16": partial(greedy, "bfloat16", 4),
+    "greedy in float32": partial(greedy, "float32", 2),
+    "greedy under auto": partial(greedy, "bfloat16", "auto"),
+    "attention": attention,
+    "sampled law": law,
+    "train step": train_step,
+}

@@ -1,0 +1,110 @@
+"""The programs that `generate` and `distill` run, lowered for devices that hold no arrays."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+import specjax
+from accelerator import hlo, shapes, training
+from specjax.decode.pace import Costs
+from specjax.distill import step
+from specjax.distill.student import Student
+from specjax.generation import slots
+from specjax.generation.calibration import most_drafts
+from specjax.mesh import AXES, row_specs, state_specs
+from specjax.models import Pretrained
+from specjax.models.loading import Storage
+from specjax.ops import fused
+from specjax.placement import compiler_options
+
+
+class Lowered(NamedTuple):
+    program: jax.stages.Lowered
+    caches: set[str]
+    """The shapes that one device holds, as HLO writes them."""
+    weights: set[str]
+    options: dict
+
+
+class Pair:
+    """A target on one device or split over several, with its draft whole on each."""
+
+    def __init__(self, names, devices, dtype, quantize, attention, layers=None) -> None:
+        self.device = devices[0]
+        self.mesh = Mesh(np.array([devices]), ("data", "model")) if len(devices) > 1 else None
+        self.target, self.draft = (
+            self._model(
+                name,
+                Storage.choose(dtype, quantize, "jax", self.mesh, whole, "xla"),
+                attention,
+                layers,
+            )
+            for name, whole in zip(names, (False, True), strict=True)
+        )
+        self.drafter = specjax.draft.drafter(self.draft, self.target)
+
+    def round(self, batch: int, capacity: int, k: int | None) -> Lowered:
+        """Rounds of k drafts, or with None of "auto". Greedy and sampled are one program."""
+        automatic, k = k is None, most_drafts(batch, "gpu") if k is None else k
+        costs = Costs(*(np.ones(s, np.float32) for s in (2, 2, (k + 1, 2)))) if automatic else None
+        drafter = self.drafter if k else None
+        state = self._state(drafter, batch, capacity, costs)
+        options, rounds = self._placed((specjax.Options(num_draft=k).for_rows(batch), np.int32(1)))
+        verifier = specjax.verify.verifier("block")
+        program = slots._advance.lower(self.target, drafter, verifier, options, state, rounds)
+        return self._lowered(program, state)
+
+    def prefill(self, batch: int, capacity: int) -> Lowered:
+        state, zero = self._state(self.drafter, batch, capacity, None), np.int32(0)
+        row = self._placed((zero, np.zeros(2, np.uint32), np.zeros(capacity, np.int32), zero, zero))
+        return self._lowered(slots._refill.lower(self.target, self.drafter, state, *row), state)
+
+    def target_pass(self, batch: int, capacity: int, width: int) -> Lowered:
+        state = self._state(None, batch, capacity, None)
+        ids = self._placed(np.zeros((batch, width), np.int32))
+        call = jax.jit(Pretrained.__call__, donate_argnums=3)
+        return self._lowered(call.lower(self.target, ids, ids, state.cache), state)
+
+    def train_step(self) -> Lowered:
+        with jax.default_device(self.device):  # which decides the trainer's defaults
+            objective, batch = training.defaults(self.draft.config, self.mesh)
+        masters = {
+            n: jax.ShapeDtypeStruct(w.shape, "float32") for n, w in self.draft.tensors().items()
+        }
+        state = step.start.eval_shape(Student(masters, None))
+        state = self._placed(state, self.mesh and state_specs(self.mesh, state))
+        rows = jax.tree.map(lambda _: PartitionSpec(None, AXES["rows"]), batch)
+        arguments = self._placed(batch, rows), self._placed(np.float32(0))
+        return Lowered(step.train_step.lower(objective, state, *arguments), set(), set(), {})
+
+    def _model(self, name, storage, attention, layers) -> Pretrained:
+        """With the kernel that `load` would choose if its check passed."""
+        model = jax.eval_shape(lambda: shapes.random_model(name, storage, layers))
+        heads = storage.attention_shape(model.config, storage.dtype)
+        suits = attention != "xla" and not fused.objection("cudnn", heads, self.device)
+        specs = storage.layout and storage.layout.all_specs(model.weights)
+        weights = self._placed(model.weights, specs)
+        return replace(model, weights=weights, attention="cudnn" if suits else None)
+
+    def _state(self, drafter, batch, capacity, costs):
+        state = slots._empty.eval_shape(self.target, drafter, costs, None, batch, capacity, 0)
+        return self._placed(state, self.mesh and row_specs(self.mesh, state))
+
+    def _placed(self, tree, specs=None):
+        def place(x, spec):
+            mesh = self.mesh
+            sharding = NamedSharding(mesh, spec) if mesh else SingleDeviceSharding(self.device)
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map(place, tree, specs or jax.tree.map(lambda _: PartitionSpec(), tree))
+
+    def _lowered(self, program, state) -> Lowered:
+        def names(tree, rank):
+            arrays = (x for x in jax.tree.leaves(tree) if x.ndim == rank)
+            return {hlo.shape_name(x.dtype, x.sharding.shard_shape(x.shape)) for x in arrays}
+
+        caches, weights = names((state.cache, state.draft), 4), names((self.target, self.draft), 2)
+        return Lowered(program, caches, weights, compiler_options(self.target, self.draft))

@@ -1,0 +1,93 @@
+"""What the real GPU compiler makes of two layers of Llama's shapes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.compiler
+
+SCRIPT = Path(__file__).parents[2] / "scripts/inspect_compiled.py"
+
+
+def inspect(flags, prelude=""):
+    """`prelude` runs once the script's imports are done, to plant a fault."""
+    code = (
+        f"import runpy, sys; sys.path.insert(0, {str(SCRIPT.parent)!r})\n"
+        f"script = runpy.run_path({str(SCRIPT)!r})\n{prelude}\nscript['run'](script['main'])"
+    )
+    command = [sys.executable, "-c", code, "--json", "--layers", "2", *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def assert_lean(found):
+    faults = "cache_bytes_copied", "weight_bytes_copied", "sorts", "tf32_products"
+    assert {name: found[name] for name in faults if found[name]} == {}
+
+
+def test_a_layer_is_at_most_12_kernels():
+    for found in inspect("--devices 1 --program layer"):
+        assert 4 < found["kernels_for_a_token"] <= 12
+        assert 4 < found["kernels_for_a_block"] <= 12
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--program round --batch 8 --k 2",
+        "--program plain --batch 1 --quantize int8",
+        "--program plain --batch 8 --dtype float32",
+    ],
+)
+def test_a_round_is_one_graph_and_copies_nothing(flags):
+    (found,) = inspect(f"--devices 1 {flags}")
+    assert_lean(found)
+    assert (found["graphs"], found["outside_graphs"]) == (1, {})
+
+
+def test_auto_waits_at_most_twice():
+    (found,) = inspect("--devices 1 --program auto --batch 1")
+    assert_lean(found)
+    assert found["graphs"]
+    assert found["waits"] <= 2
+
+
+def test_on_four_devices_a_layer_sums_twice_and_the_logits_are_gathered():
+    (found,) = inspect("--devices 4 --program plain --batch 8")
+    assert_lean(found)
+    assert found["collectives"] == {"all-reduce": 1 + 2 * 2, "all-gather": 1}
+    assert found["waits"] == 0
+
+
+@pytest.mark.parametrize("attention", ["cudnn", "xla"])
+def test_prefill_needs_little_beside_a_long_cache(attention):
+    (found,) = inspect(f"--devices 1 --program prefill --batch 1 --attention {attention}")
+    assert_lean(found)
+    assert found["temporary_bytes"] < 0.5e9
+
+
+def test_the_train_step_multiplies_in_bfloat16():
+    for found in inspect("--program train"):
+        assert found["tf32_products"] == 0
+        assert bool(found["collectives"]) == (found["devices"] > 1)
+
+
+def test_the_report_shows_each_fault_where_there_is_one():
+    faults = """
+import jax, sys
+from specjax.ops import caches, xla
+sys.modules["specjax.ops.attention"].Pieces = caches.KeyValues
+sys.modules["specjax.sampling.keys"].short_scan = jax.lax.scan
+sys.modules["specjax.sampling.distribution"]._top = lambda x, *_: x >= x.sort()[..., -9:-8]
+xla.product = lambda contract, a, b: contract(a, b)
+"""
+    (found,) = inspect("--devices 1 --program plain --batch 8 --dtype float32", faults)
+    half_of_each_cache = 2 * 2 * (8 * 8 * 2048 * 128 * 4)
+    assert found["cache_bytes_copied"] == half_of_each_cache
+    assert found["waits"] == 1
+    assert found["sorts"]
+    assert found["tf32_products"]
