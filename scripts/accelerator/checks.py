@@ -6,6 +6,7 @@ shape itself chooses a kernel.
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,11 @@ import numpy as np
 
 import specjax
 from accelerator import shapes, training
+from specjax.decode.pace import Costs
 from specjax.distill import step
 from specjax.distill.student import Student, master_weights
+from specjax.generation import slots
+from specjax.generation.calibration import calibration
 from specjax.models.loading import Storage
 from specjax.ops import fused
 from specjax.placement import default_device
@@ -43,11 +47,12 @@ def greedy(dtype: str, num_draft: int | str) -> dict:
     draft = jax.tree.map(lambda x: x * noise.normal(1, 0.1, x.shape).astype(x.dtype), target)
     prompts = [noise.integers(target.vocab_size, size=n).tolist() for n in (1, 7, _LONGEST_PROMPT)]
     complete = partial(specjax.generate_batch, target, prompts, max_new_tokens=_NEW)
-    plain, outs = complete(), complete(draft=draft, num_draft=num_draft)
+    with mock.patch.object(slots, "calibration", _as_if_cheap):
+        plain, outs = complete(), complete(draft=draft, num_draft=num_draft)
     gap = max(map(partial(_largest_gap, exact), prompts * 2, plain + outs))
     accepted = sum(out.stats.accepted for out in outs)
     expect(gap <= _NEAR_TIE[dtype], f"A greedy token is {gap:.2g} below the best logit.")
-    expect(accepted or num_draft == "auto", "No draft was accepted.")
+    expect(accepted, "No draft was accepted.")
     identical = sum(a.tokens == b.tokens for a, b in zip(plain, outs, strict=True))
     return {
         "attention": target.attention or "xla",
@@ -55,6 +60,13 @@ def greedy(dtype: str, num_draft: int | str) -> dict:
         "largest_gap": gap,
         "accepted": accepted,
     }
+
+
+def _as_if_cheap(*models_and_batch) -> Costs:
+    """The draft is as large as its target, so by its true costs auto would never run it."""
+    costs = calibration(*models_and_batch)
+    plain = np.broadcast_to(costs.verify[0], costs.verify.shape)
+    return costs._replace(draft=costs.verify[0] / 10, verify=plain)
 
 
 def _largest_gap(model, prompt: list[int], out: specjax.Completion) -> float:
@@ -65,13 +77,17 @@ def _largest_gap(model, prompt: list[int], out: specjax.Completion) -> float:
 
 
 def attention() -> dict:
-    """Each attention that the device has against the definition, at real models' heads."""
+    """Each attention that the device has against the definition, at real models' heads.
+
+    A CPU's plain attention is the definition, so there a GPU's is run in its place.
+    """
     device, errors = default_device(), {}
+    platform = "gpu" if device.platform == "cpu" else device.platform
     for name, shape in _HEADS.items():
-        errors[f"xla, {name}"] = fused.largest_error("jax", shape, device, tiles=8)
+        errors[f"xla, {name}"] = fused.largest_error("jax", shape, device, 4, platform)
         kernel = fused.DEFAULTS.get(device.platform)
         if kernel and not fused.objection(kernel, shape, device):
-            errors[f"{kernel}, {name}"] = fused.largest_error(kernel, shape, device, tiles=8)
+            errors[f"{kernel}, {name}"] = fused.largest_error(kernel, shape, device, tiles=4)
     expect(max(errors.values()) <= fused.TOLERANCE, f"The largest errors are {errors}.")
     return errors
 

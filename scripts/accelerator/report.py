@@ -33,8 +33,8 @@ def training(run: dict) -> str:
 
 def traced(run: dict) -> str:
     return (
-        f"A round of k = {run['k']} at batch {run['batch']}, by a trace: {run['kernels']:.0f} "
-        f"kernels and {run['waits']:.1f} waits on the host, with the test that ends the rounds."
+        f"Rounds of k = {run['k']} at batch {run['batch']}, by a trace: {run['kernels']:.0f} "
+        f"kernels and {run['waits']:.1f} waits on the host a round."
     )
 
 

@@ -76,13 +76,16 @@ def _fault(kernel: str, shape: Shape, device: Any) -> str | None:
     return None if error <= TOLERANCE else f"its results are off by {error:.2g}"
 
 
-def largest_error(kernel: str, shape: Shape, device: Any, tiles: int = 1) -> float:
+def largest_error(
+    kernel: str, shape: Shape, device: Any, tiles: int = 1, platform: str | None = None
+) -> float:
     """How far a kernel is from the definition, over a prompt, a block and a lone token.
 
     The rows are ragged, and one is idle. The block rolls back, crosses the end of some `tiles` of
-    keys, and has NaN in its last slot, which must show there and nowhere else.
+    keys, and has NaN in its last slot, which must show there and nowhere else. `platform` asks for
+    another's format of cache than the device's own.
     """
-    random, errors = np.random.default_rng(0), []
+    random, errors, platform = np.random.default_rng(0), [], platform or device.platform
     starts, ids = np.array([[tiles * _TILE - 2], [1], [PADDING]]), np.arange(tiles * _TILE + 16)
     prompt = np.where(ids < [[len(ids)], [1], [7]], ids, PADDING)
     passes = [np.minimum(x, PADDING) for x in (prompt, starts + np.arange(_BLOCK), starts + 2)]
@@ -92,7 +95,7 @@ def largest_error(kernel: str, shape: Shape, device: Any, tiles: int = 1) -> flo
     for window in dict.fromkeys(window and _WINDOW for window in shape.windows):
         heads = Heads(shape.size**-0.5, window=window, cap=shape.cap)
         sizes = len(starts), shape.kv_heads, 4 * tiles * _TILE, shape.size
-        tried = functools.partial(empty_cache, *sizes, shape.dtype, kernel, device.platform)
+        tried = functools.partial(empty_cache, *sizes, shape.dtype, kernel, platform)
         definition = functools.partial(KeyValues.empty, *sizes, "float32", 1)
         found, expected = (_run(empty, heads, device, inputs) for empty in (tried, definition))
         gaps = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
