@@ -16,7 +16,17 @@ COLLECTIVES = "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "colle
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$")
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 _CONTROL = {"while", "conditional", "call"}
-_MOVES = {"copy", "slice", "dynamic-slice", "transpose", "convert", "concatenate", "pad", "reshape"}
+_MOVES = {
+    "copy",
+    "copy-start",
+    "slice",
+    "dynamic-slice",
+    "transpose",
+    "convert",
+    "concatenate",
+    "pad",
+    "reshape",
+}
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int8": "s8"}
 _BYTES = {short: jnp.dtype(name).itemsize for name, short in _TYPES.items()}
 
@@ -100,7 +110,8 @@ class Program:
         sources = (shape for name in step.operands for shape in self._views(name))
         if not (work and work <= _MOVES and any(shape in shapes for shape in sources)):
             return 0
-        results = (re.findall(r"\w+", shape) for shape in step.shapes)
+        written = step.shapes[:1] if step.opcode == "copy-start" else step.shapes
+        results = (re.findall(r"\w+", shape) for shape in written)
         return sum(_BYTES.get(kind, 4) * math.prod(map(int, sizes)) for kind, *sizes in results)
 
     def _views(self, name: str) -> list[str]:

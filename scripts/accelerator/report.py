@@ -14,7 +14,7 @@ def decoding(run: dict) -> str:
     ]
     for row in run["stage_seconds"]:
         times = ", ".join(f"{name} {1e3 * row[name]:.2f}" for name in _STAGES)
-        lines += [f"  k = {row['k']}: {times} ms"]
+        lines += [f"  k = {row['k']}: {times} ms; top-k and top-p add {1e3 * row['filters']:.2f}"]
     for row in run["synthetic"]:
         lines += [
             f"  Synthetic acceptance {row['acceptance']}, k = {row['k']}: {row['speedup']:.2f} "

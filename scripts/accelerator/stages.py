@@ -54,20 +54,25 @@ def time_stages(target, drafter, batch: int, ks: list[int]) -> tuple[list[dict],
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda program: program.compile(how), lowered.values()))
     compiling, seconds = perf_counter() - start, {(0, "draft"): 0.0}
+    filters = dict.fromkeys(given, 0.0)
 
-    def turn(program, model, k):
+    def turn(program, model, inputs):
         nonlocal state
-        state = program(model, drafter, *given[k], state)
+        state = program(model, drafter, *inputs, state)
         return state
 
     for (k, name), program in zip(lowered, programs, strict=True):
-        seconds[k, name] = fastest(turn, program, stages[name][1], k) / _REPEATS
+        seconds[k, name] = fastest(turn, program, stages[name][1], given[k]) / _REPEATS
+        inputs = put(target.mesh, _inputs(batch, k, target.vocab_size, top_k=50, top_p=0.9))
+        filtered = fastest(turn, program, stages[name][1], inputs) / _REPEATS
+        filters[k] += 0 if name == "check" else max(0, filtered - seconds[k, name])
     rows = [
         {
             "k": k,
             "draft": seconds[k, "draft"],
             "verify": max(0, seconds[k, "check"] - seconds[k, "sampling"]),
             "sampling": min(seconds[k, "check"], seconds[k, "sampling"]),
+            "filters": filters[k],
         }
         for k in (0, *ks)
     ]
@@ -79,9 +84,9 @@ def _start(target, drafter, batch):
     return empty_state(jax.random.split(jax.random.key(0), batch), target, drafter, CAPACITY, 0)
 
 
-def _inputs(batch, k, vocab):
+def _inputs(batch, k, vocab, **filters):
     """As arguments, so that the compiler can take no shortcut that decoding lacks."""
-    options = specjax.Options(temperature=1.0, num_draft=k, max_new_tokens=CAPACITY)
+    options = specjax.Options(temperature=1.0, num_draft=k, max_new_tokens=CAPACITY, **filters)
     return options.for_rows(batch), jnp.full((batch, k, vocab), 1 / vocab)
 
 

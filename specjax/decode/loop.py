@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Key
 
+from specjax import ops
 from specjax.decode import pace
 from specjax.decode.paced import paced_step
 from specjax.decode.planned import Carry, planned_rounds
@@ -12,8 +13,9 @@ from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
 from specjax.decode.state import State
 from specjax.draft import Drafter
+from specjax.draft.choice import is_built_in
 from specjax.mesh import by_rows, mesh_of
-from specjax.models import Model
+from specjax.models import Model, Pretrained
 from specjax.placement import platform_of
 from specjax.sampling import Grammar, Options
 from specjax.verify import Verifier
@@ -59,7 +61,7 @@ def refill(
     """Starts a prompt in one slot of a batch.
 
     A batch of one keeps its caches if they hold the prompt's first `known` tokens. Otherwise
-    nothing of the slot's last row remains.
+    nothing of the slot's last row can be seen.
     """
     row = empty_state(key[None], target, drafter, len(tokens), state.top_tokens.shape[-1])
     row = row._replace(grammar=jax.tree.map(lambda x: x[None], grammar))
@@ -72,9 +74,8 @@ def refill(
             (row.cache, row.draft),
         )
         row = row._replace(cache=cache, draft=draft)
+    elif isinstance(target, Pretrained) and target.mesh is None and is_built_in(drafter):
+        # Users' own parts are promised a state in which each array leads with their batch.
+        row = ops.lend_row(state, row, slot)
     row = read_prompts(target, drafter, row, tokens[None], length[None], known)
-    if not alone:
-        row = jax.tree.map(
-            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 0), state, row
-        )
-    return by_rows(mesh_of(target), row)
+    return by_rows(mesh_of(target), row if alone else ops.return_row(state, row, slot))

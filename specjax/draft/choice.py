@@ -14,7 +14,7 @@ from specjax.mesh import mesh_of
 from specjax.models import Model, Pretrained
 from specjax.models.eagle import EagleHead
 from specjax.models.sharding import Layout
-from specjax.models.shortlist import for_drafting
+from specjax.models.shortlist import Trimmed, for_drafting
 
 LOOKUP = "lookup"
 
@@ -43,6 +43,15 @@ def drafter(choice: object, target: Any) -> Drafter | None:
     raise OptionError(
         f'draft must be a model or a head from specjax.load, "lookup" or a Drafter, not {choice!r}.'
     )
+
+
+def is_built_in(part: Drafter | None) -> bool:
+    """Whether no code of the user's handles a drafter's state."""
+    if type(part) is WithLookup:
+        return is_built_in(part.other)
+    if type(part) is ModelDrafter:
+        return type(part.model) in (Pretrained, Trimmed)
+    return part is None or type(part) in (Lookup, EagleDrafter)
 
 
 def _beside(model: Any, target: object) -> Any:

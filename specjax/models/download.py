@@ -16,7 +16,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from specjax.errors import ModelError
-from specjax.models.tensors import has_weights
+from specjax.models.tensors import weight_files
 from specjax.text.loading import has_template
 
 CONFIGS = "config.json", "adapter_config.json"
@@ -50,7 +50,7 @@ def snapshot(repository: str, revision: str | None, files: Sequence[str]) -> Pat
 def download(repository: str, folder: Path, files: Sequence[str]) -> list[str]:
     """Adds files to a snapshot from its own commit. Returns those that the server does not have."""
     missing = [name for name in files if not (folder / name).exists()]
-    fetch = functools.partial(_fetch, repository, folder.name)
+    fetch = functools.partial(_fetch, repository, folder)
     with _explained(repository, folder.name), ThreadPoolExecutor(_WORKERS) as pool:
         found = list(pool.map(fetch, missing))
     return [name for name, served in zip(missing, found, strict=True) if not served]
@@ -64,9 +64,15 @@ def _is_served(repository: str, revision: str | None, name: str) -> bool:
     return False
 
 
-def _fetch(repository: str, commit: str, name: str) -> bool:
-    with _unless_absent():
-        return bool(huggingface_hub.hf_hub_download(repository, name, revision=commit))
+def _fetch(repository: str, folder: Path, name: str) -> bool:
+    try:
+        with _unless_absent():
+            return bool(huggingface_hub.hf_hub_download(repository, name, revision=folder.name))
+        if _is_served(repository, folder.name, name):  # the 404 was the storage's, not the hub's
+            raise FileNotFoundError(f"{name} is listed, but its download was not found")
+    except _FAILURES:
+        if not _absence(folder, name).exists():
+            raise
     return False
 
 
@@ -95,7 +101,8 @@ def _cached(repository: str, revision: str | None, files: Sequence[str], error: 
     unknown = [n for n in files if not (folder / n).exists() and not _absence(folder, n).exists()]
     # `hf download` records no absence. The small files arrive before the weights, so with the
     # weights and a template there is nothing left to doubt.
-    trusted = constants.HF_HUB_OFFLINE or (has_weights(folder) and has_template(folder))
+    weights = all((folder / name).exists() for name in weight_files(folder))
+    trusted = constants.HF_HUB_OFFLINE or (weights and has_template(folder))
     if unknown and not trusted:
         raise ModelError(
             f"The Hugging Face Hub did not give {repository} ({_reason(error)}), and the cache "

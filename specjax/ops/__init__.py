@@ -3,7 +3,7 @@
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import attention, empty_cache, inner_layer
+from specjax.ops.attention import attention, empty_cache, inner_layer, lend_row, return_row
 from specjax.ops.caches import Segments
 from specjax.ops.heads import PADDING, Heads
 from specjax.ops.linear import linear, take_rows, unpack
@@ -25,9 +25,11 @@ __all__ = [
     "attention",
     "empty_cache",
     "inner_layer",
+    "lend_row",
     "linear",
     "peak",
     "prepare",
+    "return_row",
     "soft_cap",
     "take_rows",
     "unpack",

@@ -3,18 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.ops import unrolled
 from specjax.ops.caches import KeyValues, Pieces, Segments
-from specjax.ops.cudnn import CudnnCache
+from specjax.ops.cudnn import CudnnCache, OneRow
 from specjax.ops.heads import Heads, Mixed, Positions, attend, split, visible
 from specjax.ops.paged import Pages
 from specjax.ops.panels import Panels
 
 LayerCache = KeyValues | Pieces | CudnnCache | Pages | Panels
+
+_LONG = 1024
+"""A prompt is read in place if the capacity is at least this many times the batch. That costs a
+little for each other row, and saves allocating, clearing and copying a whole row."""
 
 
 def empty_cache(
@@ -46,6 +52,28 @@ def empty_cache(
 def inner_layer(cache: LayerCache) -> LayerCache:
     """An empty cache for a layer other than the last, which keeps no record of NaN."""
     return replace(cache, first_bad=None) if isinstance(cache, CudnnCache | Pages) else cache
+
+
+def lend_row(whole: Any, empty: Any, row: Array) -> Any:
+    """The state of one `empty` row, with views into a batch's caches in place of its own caches,
+    where the format has such views and they pay."""
+
+    def choose(whole: Any, empty: Any) -> Any:
+        long = isinstance(whole, CudnnCache) and whole.keys.shape[1] >= _LONG * len(whole.keys)
+        return OneRow(whole, row) if long else empty
+
+    return jax.tree.map(choose, whole, empty, is_leaf=lambda node: isinstance(node, CudnnCache))
+
+
+def return_row(whole: Any, one: Any, row: Array) -> Any:
+    """The batch's state with one row replaced, which `lend_row` may have lent."""
+
+    def put(one: Any, whole: Any) -> Any:
+        if isinstance(one, OneRow):
+            return one.whole
+        return lax.dynamic_update_slice_in_dim(whole, one, row, 0)
+
+    return jax.tree.map(put, one, whole, is_leaf=lambda node: isinstance(node, OneRow))
 
 
 def attention(

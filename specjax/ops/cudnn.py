@@ -1,6 +1,5 @@
-"""Attention on a GPU, through cuDNN's flash attention, which reads each row's live length."""
+"""A GPU's cache for cuDNN's flash attention, which reads each row's live length."""
 
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.ops.caches import write_rows
-from specjax.ops.heads import Heads, Mixed, Positions, split, visible
+from specjax.ops.flash import flash_attention
+from specjax.ops.heads import PADDING, Heads, Mixed, Positions, split, visible
 from specjax.ops.screening import FirstBad, none_bad, screen
 
 _TILE = 128
@@ -54,52 +54,40 @@ class CudnnCache:
     def logical_axes(self) -> tuple[str | None, ...]:
         return "batch", None, "heads" if self.sharded else None
 
-    def attend(self, qkv: Array, positions: Positions, heads: Heads) -> tuple[Mixed, "CudnnCache"]:
-        (batch, tokens), (_, capacity, kv_heads, size) = positions.shape, self.keys.shape
-        parts, dtype = split(qkv, positions, kv_heads, size, heads), self.keys.dtype
-        (queries, keys, values), first_bad = screen(parts, positions, self.first_bad, dtype)
-        keys = write_rows(self.keys, keys, positions)
-        values = write_rows(self.values, values, positions)
+    def attend(
+        self, qkv: Array, positions: Positions, heads: Heads, row: Array | None = None
+    ) -> tuple[Mixed, "CudnnCache"]:
+        """Given a `row`, the inputs are a batch of one, and are that row's."""
+        tokens, (batch, capacity, kv_heads, size) = positions.shape[1], self.keys.shape
         at = jnp.where(positions < capacity, positions, 0)
         # A lone query sees all of its row's length. A block takes a mask, since `is_causal` would
         # align its first query with the first key. Any mask inside the block would do as well.
         alone = tokens == 1 and heads.window is None
         mask = None if alone else visible(at, jnp.arange(capacity)[None], heads.window)[:, None]
-        lengths = at.max(-1).astype(jnp.int32) + 1
-        mixed = _kernel(heads.scale, queries, keys, values, mask, lengths)
-        mixed = mixed.reshape(batch, tokens, -1).astype(jnp.float32)
-        return mixed, CudnnCache(keys, values, first_bad, self.sharded)
+        parts = split(qkv, positions, kv_heads, size, heads)
+        if row is not None:
+            positions = jnp.where(jnp.arange(batch)[:, None] == row, positions, PADDING)
+            parts = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), parts)
+        (queries, *new), first_bad = screen(parts, positions, self.first_bad, self.keys.dtype)
+        keys = write_rows(self.keys, new[0], positions)
+        values = write_rows(self.values, new[1], positions)
+        lengths = jnp.where(positions < capacity, positions, 0).max(-1).astype(jnp.int32) + 1
+        mixed = flash_attention(heads.scale, queries, keys, values, lengths, mask)
+        mixed = (mixed if row is None else mixed[row]).reshape(len(qkv), tokens, -1)
+        return mixed.astype(jnp.float32), CudnnCache(keys, values, first_bad, self.sharded)
 
 
-def _attention(
-    implementation: Any,
-    scale: float,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    mask: Bool[Array, "batch 1 tokens capacity"] | None,
-    lengths: Int[Array, " batch"],
-) -> Array:
-    return jax.nn.dot_product_attention(
-        queries,
-        keys,
-        values,
-        mask=mask,
-        scale=scale,
-        query_seq_lengths=jnp.full_like(lengths, queries.shape[1]),
-        key_value_seq_lengths=lengths,
-        implementation=implementation,
-    )
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OneRow:
+    """One row of a batch's cache, as the cache of a batch of one. Nothing is copied.
 
+    The kernel takes whole arrays, so the other rows ask the same queries, of their first key only.
+    """
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _kernel(scale: float, *arrays: Any) -> Array:
-    return _attention("cudnn", scale, *arrays)
+    whole: CudnnCache
+    row: Int[Array, ""]
 
-
-@_kernel.defjvp
-def _plain_derivative(scale: float, arrays: Any, tangents: Any) -> tuple[Array, Array]:
-    """A GPU's default model can be differentiated at any shape, which cuDNN's own rule cannot."""
-    return jax.jvp(
-        lambda *qkv: _attention("xla", scale, *qkv, *arrays[3:]), arrays[:3], tangents[:3]
-    )
+    def attend(self, qkv: Array, positions: Positions, heads: Heads) -> tuple[Mixed, "OneRow"]:
+        mixed, whole = self.whole.attend(qkv, positions, heads, self.row)
+        return mixed, OneRow(whole, self.row)

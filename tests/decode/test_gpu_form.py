@@ -1,5 +1,8 @@
 """The round as a GPU runs it, with no waits on the host, here on a CPU."""
 
+import sys
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ from specjax import Options, draft, testing, verify
 from specjax.decode import pace
 from specjax.decode.loop import advance
 from specjax.generation import calibration, timing
+from specjax.ops.cudnn import OneRow
 from specjax.testing.table import random_table
 from tests.decode.test_law import slightly_lenient
 from tests.support import checkpoints, laws
@@ -141,7 +145,7 @@ def test_greedy_text_is_a_cpus_as_a_conversation_outgrows_its_cache(tiny, name, 
 def test_a_nan_is_an_error_in_a_prompt_and_harmless_in_a_rejected_draft(tmp_path, attention):
     folder = checkpoints.write_llama(tmp_path, tie_word_embeddings=False)
     checkpoints.edit_tensors(folder, lambda t: t["model.embed_tokens.weight"][9].fill(np.nan))
-    target = on_a_gpu(specjax.load(folder, backend="jax"), attention)
+    target = on_a_gpu(specjax.load(folder, backend="jax", dtype="bfloat16"), attention)
     always_nine = GpuTable(jnp.broadcast_to(9.0 * (np.arange(10) == 9), (10,) * 3))
     options = {"max_new_tokens": 8, "num_draft": 2, "draft": always_nine}
     out = specjax.generate(target, [1, 2, 3], **options)
@@ -158,3 +162,42 @@ def test_a_model_with_cudnn_can_be_differentiated(tiny):
     model = tiny("llama", "jax")
     found, expected = gradient(on_a_gpu(model, "cudnn")), gradient(model)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-2), found, expected)
+
+
+@pytest.mark.real
+def test_it_can_be_mapped_and_exported(tiny, monkeypatch):
+    model, texts = (
+        on_a_gpu(tiny("llama", "jax", dtype="bfloat16"), "cudnn"),
+        jnp.arange(8).reshape(2, 4),
+    )
+    expected = [logits_of(model, text) for text in texts]
+    real = jax.nn.dot_product_attention
+
+    def only_xla(*arrays, implementation, **options):
+        right = real(*arrays, implementation="xla", **options)
+        return right if implementation == "xla" else right * np.nan
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", only_xla)
+    jax.clear_caches()
+    mapped = jax.vmap(lambda text: logits_of(model, text))(texts)
+    np.testing.assert_allclose(mapped, expected, atol=0.2)
+    exported = jax.export.export(jax.jit(logits_of))(model, texts[0])
+    np.testing.assert_allclose(exported.call(model, texts[0]), expected[0], atol=0.2)
+    assert np.isnan(logits_of(model, texts[0])).all(), "otherwise the kernel runs"
+    jax.clear_caches()
+
+
+@pytest.mark.real
+def test_prompts_read_in_place_give_the_same_text(tiny, monkeypatch):
+    target, small = (on_a_gpu(tiny(n, "jax", dtype="bfloat16"), "cudnn") for n in ("gemma", "near"))
+    prompts = [list(range(size)) for size in (40, 1, 9, 2, 30)]
+    options = {"draft": small, "num_draft": 2, "max_new_tokens": 12, "batch_size": 2}
+    expected = specjax.generate_batch(target, prompts, **options)
+    monkeypatch.setattr(sys.modules["specjax.ops.attention"], "_LONG", 1)
+    jax.clear_caches()
+    with mock.patch.object(OneRow, "attend", autospec=True, side_effect=OneRow.attend) as attend:
+        found = specjax.generate_batch(target, prompts, **options)
+    jax.clear_caches()
+    assert attend.called
+    for one, other in zip(found, expected, strict=True):
+        assert (one.tokens, one.stats.accepted) == (other.tokens, other.stats.accepted)

@@ -47,8 +47,26 @@ def test_a_sharded_model_loads_by_name(hub, folder, tiny):
 
 def test_an_absent_file_is_remembered_for_when_the_hub_is_down(hub):
     assert template() is None
-    hub.faults["*"] = "hang up"
-    assert template() is None
+    for name in TEMPLATE, "*":
+        hub.faults[name] = "hang up"
+        assert template() is None
+
+
+def test_a_template_that_the_storage_has_lost_is_not_absent(hub, folder):
+    (folder / TEMPLATE).write_text("Own")
+    hub.faults[TEMPLATE] = "lost"
+    with pytest.raises(ModelError, match=f"could not be fetched.*{TEMPLATE}"):
+        template()
+
+
+def test_an_index_of_shards_does_not_vouch_for_a_partial_cache(hub, folder):
+    shard(checkpoints.write_llama(folder))
+    (folder / TEMPLATE).write_text("Newer than the one in tokenizer_config.json")
+    for name in "config.json", "tokenizer_config.json", "model.safetensors.index.json":
+        huggingface_hub.hf_hub_download(NAME, name)
+    hub.faults["config.json"] = (429,)
+    with pytest.raises(ModelError, match=f"whether it has .*{TEMPLATE}"):
+        template()
 
 
 @pytest.mark.parametrize("fault", ["hang up", (500,), (403,), (429,)], ids=str)

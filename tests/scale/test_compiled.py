@@ -63,11 +63,11 @@ def test_on_four_devices_a_layer_sums_twice_and_the_logits_are_gathered():
     assert found["waits"] == 0
 
 
-@pytest.mark.parametrize("attention", ["cudnn", "xla"])
-def test_prefill_needs_little_beside_a_long_cache(attention):
-    (found,) = inspect(f"--devices 1 --program prefill --batch 1 --attention {attention}")
+@pytest.mark.parametrize("flags", ["--batch 1", "--batch 8", "--batch 1 --attention xla"])
+def test_prefill_needs_little_beside_a_long_cache(flags):
+    (found,) = inspect(f"--devices 1 --program prefill {flags}")
     assert_lean(found)
-    assert found["temporary_bytes"] < 0.5e9
+    assert found["temporary_bytes"] < 0.4e9  # less than these layers' caches for one row
 
 
 def test_the_train_step_multiplies_in_bfloat16():

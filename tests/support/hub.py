@@ -8,6 +8,7 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
+from huggingface_hub import errors
 
 UNAVAILABLE = "model unavailable"
 
@@ -21,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.asked.append(name or self.path)
         commit = hub.main if revision == "main" else revision
         fault = hub.faults.get(name, hub.faults.get("*"))
+        if fault == "lost":  # known to the hub, and missing from its storage
+            fault = (404,) if self.command == "GET" else None
         if fault == "hang up":
             return b""
         if fault:
@@ -78,5 +81,5 @@ def require(*names):
         try:
             for file in "config.json", "model.safetensors":
                 huggingface_hub.hf_hub_download(name, file)
-        except (OSError, huggingface_hub.errors.HTTPError):
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError):
             pytest.skip(f"{UNAVAILABLE}: {name}")

@@ -1,0 +1,81 @@
+"""cuDNN's flash attention, as an operation that all of JAX's transformations accept.
+
+A GPU's model uses it by default, and must still be one that can be differentiated, mapped and
+exported. JAX's own binding refuses some of those with a mask, so they take XLA's implementation.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir
+from jaxtyping import Array, Bool, Float, Int
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def flash_attention(
+    scale: float,
+    queries: Float[Array, "batch tokens heads size"],
+    keys: Float[Array, "batch capacity kv_heads size"],
+    values: Float[Array, "batch capacity kv_heads size"],
+    lengths: Int[Array, " batch"],
+    mask: Bool[Array, "#batch 1 tokens capacity"] | None,
+) -> Float[Array, "batch tokens heads size"]:
+    """Over the keys within each row's length that the mask shows."""
+    arrays = queries, keys, values, lengths, *([] if mask is None else [mask])
+    if queries.dtype == jnp.float32:  # a model that was cast after it was loaded
+        return _attention("xla", scale, *arrays)
+    # Traced here and not when it is lowered, since JAX must see that it needs to know its devices.
+    fused = jax.make_jaxpr(functools.partial(_attention, "cudnn", scale))(*arrays)
+    return _FLASH.bind(*arrays, scale=scale, fused=fused)
+
+
+def _attention(
+    implementation: Any,
+    scale: float,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    lengths: Array,
+    mask: Array | None = None,
+) -> Array:
+    return jax.nn.dot_product_attention(
+        queries,
+        keys,
+        values,
+        mask=mask,
+        scale=scale,
+        query_seq_lengths=jnp.full_like(lengths, queries.shape[1]),
+        key_value_seq_lengths=lengths,
+        implementation=implementation,
+    )
+
+
+def _lower(context: Any, *arrays: Any, scale: float, fused: Any) -> Any:
+    def attend(*arrays: Array) -> Array:
+        if context.module_context.lowering_parameters.for_export:
+            return _attention("xla", scale, *arrays)
+        return jaxpr_as_fun(fused)(*arrays)[0]
+
+    return mlir.lower_fun(attend, multiple_results=False)(context, *arrays)
+
+
+def _map(arrays: Any, axes: Any, scale: float, fused: Any) -> tuple[Array, int]:
+    return jax.vmap(functools.partial(_attention, "xla", scale), tuple(axes))(*arrays), 0
+
+
+@flash_attention.defjvp
+def _differentiate(scale: float, arrays: Any, tangents: Any) -> tuple[Array, Array]:
+    def attend(*qkv: Any) -> Array:
+        return _attention("xla", scale, *qkv, *arrays[3:])
+
+    return jax.jvp(attend, arrays[:3], tangents[:3])
+
+
+_FLASH = Primitive("flash_attention")
+_FLASH.def_abstract_eval(lambda queries, *_, **__: queries)
+_FLASH.def_impl(jax.jit(_FLASH.bind, static_argnames=("scale", "fused")))
+mlir.register_lowering(_FLASH, _lower)
+batching.primitive_batchers[_FLASH] = _map
