@@ -43,6 +43,11 @@ def main(
         raise specjax.OptionError(f"--program is one of {', '.join(PROGRAMS)}, not {min(unknown)}.")
     if attention not in (None, "xla", "cudnn"):
         raise specjax.OptionError(f"--attention on a GPU is xla or cudnn, not {attention}.")
+    if jax.__version_info__ >= (0, 12) and attention != "xla":
+        raise specjax.OptionError(
+            "From JAX 0.12, compiling cuDNN's attention needs a GPU. Use JAX 0.10 or 0.11, or give "
+            "--attention xla."
+        )
     cards = compiler.h100s(max(devices))
     for count in devices:
 

@@ -70,10 +70,6 @@ def h100s(count: int) -> list:
 
 
 def compile_for_gpu(lowered: jax.stages.Lowered, options: dict) -> Compiled:
-    if jax.__version_info__ >= (0, 12):  # which asks cuDNN about each call, as earlier ones did not
-        options = options | {
-            "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"
-        }
     with tempfile.TemporaryDirectory() as folder:
         program = lowered.compile(options | {"xla_dump_to": folder})
         # The later of the two files is missing if no graph was made.
