@@ -63,9 +63,10 @@ def time_stages(target, drafter, batch: int, ks: list[int]) -> tuple[list[dict],
 
     for (k, name), program in zip(lowered, programs, strict=True):
         seconds[k, name] = fastest(turn, program, stages[name][1], given[k]) / _REPEATS
-        inputs = put(target.mesh, _inputs(batch, k, target.vocab_size, top_k=50, top_p=0.9))
-        filtered = fastest(turn, program, stages[name][1], inputs) / _REPEATS
-        filters[k] += 0 if name == "check" else max(0, filtered - seconds[k, name])
+        if name != "check":  # its filters are those of "sampling"
+            inputs = put(target.mesh, _inputs(batch, k, target.vocab_size, top_k=50, top_p=0.9))
+            filtered = fastest(turn, program, stages[name][1], inputs) / _REPEATS
+            filters[k] += max(0, filtered - seconds[k, name])
     rows = [
         {
             "k": k,

@@ -46,6 +46,16 @@ def test_it_passes_from_a_bare_checkout(tmp_path):
     assert (tmp_path / "accelerator/benchmark/results.png").exists()
 
 
+def test_the_benchmark_writes_a_profiler_trace(tmp_path):
+    flags = "--k", "2", "--batch", "2", "--minutes", "0", "--trace"
+    command = sys.executable, ROOT / "scripts/accelerator_benchmark.py", *flags
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (pair,) = json.loads((tmp_path / "benchmark/results.json").read_text())["pairs"]
+    assert all("filters" in row for row in pair["decoding"][0]["stage_seconds"])
+    assert any((tmp_path / "benchmark/trace").rglob("*.pb"))
+
+
 @pytest.fixture
 def scripts(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
