@@ -13,7 +13,7 @@ from specjax.ops import native
 from tests.support import checkpoints
 from tests.support.costs import costs
 from tests.support.heads import write_head
-from tests.support.hub import UNAVAILABLE
+from tests.support.hub import UNAVAILABLE, pretending
 
 # Tiny models spend their time compiling, not running. The variables also reach child processes.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -72,6 +72,19 @@ def tiny(folders):
 
 
 @pytest.fixture
+def stand_ins(monkeypatch, folders, tmp_path):
+    """For examples: tiny models answer to the hub's names, in a folder with files of prompts."""
+    hub = pretending(lambda name: folders["near" if "135M" in name else "llama"])
+
+    monkeypatch.chdir(tmp_path)
+    Path("question.jsonl").write_text('{"category": "qa", "turns": ["Why?"]}')
+    Path("scripts").mkdir()
+    Path("scripts/editing.jsonl").write_text('{"prompt": "Mend this."}')
+    with hub:
+        yield
+
+
+@pytest.fixture
 def optimized():
     """For tests that spend their time running, as those that draw many samples do."""
     jax.config.update("jax_disable_most_optimizations", False)
@@ -127,8 +140,12 @@ def room_for_programs():
 
 @pytest.fixture(autouse=True, scope="session")
 def compile_once(tmp_path_factory):
-    """Copies of a tiny model differ to `jax.jit`, but are the same program to XLA."""
+    """Copies of a tiny model differ to `jax.jit`, but are the same program to XLA.
+
+    SPECJAX_TEST_PROGRAMS names a folder that keeps the programs from one run to the next.
+    """
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
-    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
+    folder = os.environ.get("SPECJAX_TEST_PROGRAMS") or str(shared / "compiled")
+    jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from specjax.cli import main
-from tests.support.hub import pretending
+
+pytestmark = pytest.mark.usefixtures("stand_ins")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,18 +26,6 @@ def commands(page):
 def pages(having, slow):
     marks = dict.fromkeys(slow, pytest.mark.real)
     return [pytest.param(p, marks=marks.get(p.name, ()), id=p.name) for p in PAGES if having(p)]
-
-
-@pytest.fixture(autouse=True)
-def stand_ins(monkeypatch, folders, tmp_path):
-    hub = pretending(lambda name: folders["near" if "135M" in name else "llama"])
-
-    monkeypatch.chdir(tmp_path)
-    Path("question.jsonl").write_text('{"category": "qa", "turns": ["Why?"]}')
-    Path("scripts").mkdir()
-    Path("scripts/editing.jsonl").write_text('{"prompt": "Mend this."}')
-    with hub:
-        yield
 
 
 @pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python"), slow=["extending.md"]))

@@ -1,0 +1,29 @@
+"""Runs the examples in docstrings, with tiny models in place of those on the hub."""
+
+import doctest
+import importlib
+from pathlib import Path
+
+import pytest
+
+import specjax
+
+PACKAGE = Path(specjax.__file__).parent
+SLOW = "distill.trainer", "measure.", "testing."
+"""Their examples train, time or draw many samples."""
+
+
+def modules_with_examples():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        name = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+        if ">>> " in path.read_text(encoding="utf-8"):
+            yield pytest.param(name, marks=[pytest.mark.real] * name.startswith(SLOW))
+
+
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.parametrize("name", list(modules_with_examples()))
+def test_examples_run(name):
+    module = importlib.import_module(f"specjax.{name}".removesuffix(".__init__"))
+    results = doctest.testmod(module, optionflags=doctest.ELLIPSIS, verbose=False)
+    assert results.attempted
+    assert not results.failed
