@@ -22,12 +22,11 @@ import specjax
 from specjax.cli import run
 from specjax.cli.output import note, unused
 from specjax.files import write_json
-from specjax.machine import device_name
+from specjax.machine import default_device, device_name
 from specjax.measure.planning import check_trial
 from specjax.measure.tasks import default_examples
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model
-from specjax.placement import default_device
 from specjax.text.chat import as_chat
 
 FORMAT_VERSION = 1

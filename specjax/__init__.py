@@ -2,7 +2,8 @@
 
 from importlib import import_module as _import_module
 
-from specjax import draft, theory, verify
+from specjax import draft, policies, theory, verify
+from specjax.constraints import Constraint
 from specjax.decode import State, Status, init, step
 from specjax.errors import (
     EndpointError,
@@ -19,6 +20,8 @@ from specjax.generation import (
     Piece,
     PromptCache,
     Stats,
+    auto,
+    constraint,
     generate,
     generate_batch,
     stream,
@@ -33,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "PADDING",
     "Completion",
+    "Constraint",
     "EndpointError",
     "Model",
     "ModelError",
@@ -49,8 +53,10 @@ __all__ = [
     "Status",
     "StorageError",
     "audit",
+    "auto",
     "bench",
     "collect",
+    "constraint",
     "distill",
     "draft",
     "generate",
@@ -58,6 +64,7 @@ __all__ = [
     "init",
     "load",
     "plan",
+    "policies",
     "step",
     "stream",
     "sweep",

@@ -1,12 +1,12 @@
 """Short loops inside a round."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax import lax
+from jaxtyping import PyTree
 
 
-def short_scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
+def short_scan(step: Callable[..., PyTree], carry: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
     """`lax.scan`, unrolled on an accelerator.
 
     A GPU's loops are run by the host, and each one cuts the round's CUDA graph in two. A CPU loses

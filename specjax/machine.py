@@ -6,12 +6,24 @@ import platform
 from pathlib import Path
 from typing import Any
 
+import jax
 import psutil
+from jax.sharding import Mesh
 
 from specjax.errors import ModelError, OptionError
-from specjax.placement import default_device
+
+Device = Any
+"""A `jax.Device`, which JAX gives no type that a checker accepts."""
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def default_device(mesh: Mesh | None = None) -> Device:
+    """Where new arrays go: this host's first device of a mesh, or by `jax.default_device`."""
+    if mesh is not None:
+        return (mesh.local_devices or list(mesh.devices.flat))[0]
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def usable_cores() -> int:
@@ -29,7 +41,7 @@ def usable_cores() -> int:
     return min(limits)
 
 
-def free_memory(device: Any) -> int:
+def free_memory(device: Device) -> int:
     """Bytes that can still be allocated on a device."""
     stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
@@ -39,7 +51,7 @@ def free_memory(device: Any) -> int:
     return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
 
 
-def require_memory(size: int, what: str, remedy: str, device: Any = None) -> None:
+def require_memory(size: int, what: str, remedy: str, device: Device | None = None) -> None:
     """Refuses an allocation that would get the process killed."""
     if size > (free := free_memory(device or default_device())):
         raise ModelError(
@@ -48,7 +60,7 @@ def require_memory(size: int, what: str, remedy: str, device: Any = None) -> Non
         )
 
 
-def device_name(device: Any = None) -> str:
+def device_name(device: Device | None = None) -> str:
     """A device, or the default one, for reports."""
     device = device or default_device()
     if device.platform != "cpu":

@@ -1,13 +1,13 @@
-"""Where arrays live: one table from logical axes to the axes of a mesh."""
+"""A mesh from a user's choice, and one table from logical axes to the axes of that mesh."""
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import mesh_utils, multihost_utils
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specjax.errors import OptionError
@@ -66,10 +66,6 @@ def _sizes(given: Any) -> dict[str, int]:
     )
 
 
-def mesh_of(model: object) -> Mesh | None:
-    return getattr(model, "mesh", None)
-
-
 def ways(mesh: Mesh | None, axis: str | None) -> int:
     """Into how many parts a logical axis is cut."""
     return 1 if mesh is None else math.prod(mesh.shape[name] for name in AXES[axis])
@@ -103,58 +99,3 @@ def state_specs(mesh: Mesh, tree: Any) -> Any:
 
 def shardings(mesh: Mesh, specs: Any) -> Any:
     return jax.tree.map(lambda one: NamedSharding(mesh, one), specs)
-
-
-def by_rows(mesh: Mesh | None, tree: Any) -> Any:
-    """Inside `jax.jit`: keeps each row of a batch on its own devices."""
-    if mesh is None:
-        return tree
-    return jax.lax.with_sharding_constraint(tree, shardings(mesh, row_specs(mesh, tree)))
-
-
-def each_row(mesh: Mesh | None, function: Callable[..., Any], whole: Any, *rows: Any) -> Any:
-    """`function(whole, *rows)`, with each device taking only its own rows of the batch."""
-    if mesh is None:
-        return function(whole, *rows)
-    own = spec(mesh, ["batch"], jax.tree.leaves(rows)[0].shape)
-    specs: Any = {"in_specs": (PartitionSpec(), *[own] * len(rows)), "out_specs": own}
-    return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(whole, *rows)
-
-
-def bytes_each(mesh: Mesh | None, tree: Any) -> int:
-    """What a device holds of arrays that lie by rows."""
-    leaves = jax.tree.leaves(tree)
-    if mesh is None:
-        return sum(x.size * x.dtype.itemsize for x in leaves)
-    cuts = zip(leaves, jax.tree.leaves(shardings(mesh, row_specs(mesh, tree))), strict=True)
-    return sum(math.prod(cut.shard_shape(x.shape)) * x.dtype.itemsize for x, cut in cuts)
-
-
-def put(mesh: Mesh | None, tree: Any, specs: Any = None) -> Any:
-    """Places what every host holds alike: whole on each device, unless `specs` say otherwise.
-
-    A host sends only its own devices' parts. An array that is on the mesh already stays as it is.
-    """
-    if mesh is None:
-        return tree
-
-    def place(x: Any, sharding: NamedSharding) -> jax.Array:
-        if isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == mesh:
-            return x
-        if sharding.is_fully_addressable:
-            return jax.device_put(x, sharding)
-        array = np.asarray(x, jax.dtypes.result_type(x))
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-
-    whole = jax.tree.map(lambda _: PartitionSpec(), tree)
-    return jax.tree.map(place, tree, shardings(mesh, whole if specs is None else specs))
-
-
-def fetch(tree: Any) -> Any:
-    """NumPy copies. Every host must call it, if an array lies on several."""
-
-    def copy(x: Any) -> np.ndarray:
-        local = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
-        return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
-
-    return jax.tree.map(copy, tree)

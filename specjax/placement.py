@@ -1,24 +1,138 @@
-"""Which kind of device a model is on. That decides its caches, its kernels and its loops."""
+"""Where a model runs: its platform, its mesh and the hosts of that mesh.
 
+`load` makes one `Placement`, and the model carries it. All other code asks that object to place an
+array, and never needs to know whether there is a mesh.
+"""
+
+import math
 import os
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
-_OWN_PRODUCTS = "xla_gpu_enable_triton_gemm"
+from specjax import mesh as axes
+from specjax.hosts import Hosts
+from specjax.machine import Device, default_device
+
+Tree = TypeVar("Tree")
+
+_TRITON_PRODUCTS = "xla_gpu_enable_triton_gemm"
 
 
-def default_device(mesh: Mesh | None = None) -> Any:
-    """Where new arrays go: this host's first device of a mesh, or by `jax.default_device`."""
-    if mesh is not None:
-        return (mesh.local_devices or list(mesh.devices.flat))[0]
-    chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+@dataclass(frozen=True)
+class Placement:
+    """A static field of each loaded model. Without a mesh, its methods leave arrays as they are."""
+
+    platform: str
+    """One of "cpu", "gpu" and "tpu". It decides the caches, the kernels and the loops."""
+    mesh: Mesh | None = None
+    shards: int = 1
+    """The number of devices that each matrix is split over. At 1, each has the whole model."""
+
+    @classmethod
+    def on(cls, mesh: axes.MeshLike = None, replicate: bool = False) -> "Placement":
+        """The placement for a user's choice of mesh, or for JAX's default device."""
+        devices = axes.make_mesh(mesh)
+        shards = 1 if replicate else axes.ways(devices, "heads")
+        return cls(default_device(devices).platform, devices, shards)
+
+    def replicated(self) -> "Placement":
+        """The same devices, each with the whole model."""
+        return replace(self, shards=1)
+
+    def following(self, weights: PyTree) -> "Placement":
+        """This placement with the platform that the weights are on, if they say.
+
+        JAX rebuilds a pytree whenever it moves or traces it. A model that calls this when it is
+        built follows `jax.device_put`, and keeps its platform under `jax.jit`.
+        """
+        device = device_of(weights)
+        return self if device is None else replace(self, platform=device.platform)
+
+    @property
+    def device(self) -> Device:
+        """This host's first device, which stands for the others in checks of memory."""
+        return default_device(self.mesh)
+
+    @property
+    def hosts(self) -> Hosts:
+        return Hosts.of(self.mesh)
+
+    def ways(self, axis: str) -> int:
+        """The number of parts that a logical axis is cut into."""
+        return axes.ways(self.mesh, axis)
+
+    def row_specs(self, tree: PyTree) -> PyTree:
+        """For `put`: the specs that give each row of a batch to its own devices."""
+        return self.mesh and axes.row_specs(self.mesh, tree)
+
+    def by_rows(self, tree: Tree) -> Tree:
+        """Inside `jax.jit`: keeps each row of a batch on its own devices."""
+        if self.mesh is None:
+            return tree
+        shardings = axes.shardings(self.mesh, self.row_specs(tree))
+        return jax.lax.with_sharding_constraint(tree, shardings)
+
+    def map_rows(self, function: Callable[..., Tree], whole: PyTree, *rows: PyTree) -> Tree:
+        """Runs `function(whole, *rows)` with each device taking only its own rows of the batch."""
+        if self.mesh is None:
+            return function(whole, *rows)
+        own = axes.spec(self.mesh, ["batch"], jax.tree.leaves(rows)[0].shape)
+        given = PartitionSpec(), *[own] * len(rows)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=given, out_specs=own, check_vma=False
+        )(whole, *rows)
+
+    def bytes_per_device(self, tree: PyTree) -> int:
+        """What one device holds of arrays that are placed by rows."""
+        leaves = jax.tree.leaves(tree)
+        if self.mesh is None:
+            return sum(x.size * x.dtype.itemsize for x in leaves)
+        shardings = jax.tree.leaves(axes.shardings(self.mesh, self.row_specs(tree)))
+        pairs = zip(leaves, shardings, strict=True)
+        return sum(math.prod(part.shard_shape(x.shape)) * x.dtype.itemsize for x, part in pairs)
+
+    def put(self, tree: Tree, specs: PyTree = None) -> Tree:
+        """Places arrays that every host holds alike: whole on each device, or by `specs`.
+
+        A host sends only its own devices' parts. An array that is on the mesh already is not moved.
+        """
+        if self.mesh is None:
+            return tree
+
+        def place(x: Any, sharding: NamedSharding) -> jax.Array:
+            if isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == self.mesh:
+                return x
+            if sharding.is_fully_addressable:
+                return jax.device_put(x, sharding)
+            array = np.asarray(x, jax.dtypes.result_type(x))
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        specs = jax.tree.map(lambda _: PartitionSpec(), tree) if specs is None else specs
+        return jax.tree.map(place, tree, axes.shardings(self.mesh, specs))
+
+    def compiler_options(self, *models: PyTree) -> dict[str, str | bool]:
+        """What decoding's programs are compiled with. A choice in `XLA_FLAGS` is left to stand.
+
+        On a GPU, XLA's own products of a few rows are split along their sum, which takes another
+        kernel to add up. cuBLAS's take in the residual instead. But for cuBLAS, XLA would pad and
+        so copy any matrix with a side that is no multiple of 8, such as GPT-2's vocabulary.
+        """
+        matrices = (np.shape(x) for x in jax.tree.leaves(models) if np.ndim(x) == 2)
+        aligned = all(side % 8 == 0 for shape in matrices for side in shape)
+        chosen = _TRITON_PRODUCTS in os.environ.get("XLA_FLAGS", "")
+        return (
+            {_TRITON_PRODUCTS: False} if self.platform == "gpu" and aligned and not chosen else {}
+        )
 
 
-def device_of(arrays: Any) -> Any | None:
+def device_of(arrays: PyTree) -> Device | None:
     """A device that holds the first array of a pytree. None if it is traced or only a shape."""
     first = next(iter(jax.tree.leaves(arrays)), None)
     sharding = None if isinstance(first, jax.core.Tracer) else getattr(first, "sharding", None)
@@ -27,29 +141,11 @@ def device_of(arrays: Any) -> Any | None:
     return min(sharding.addressable_devices or sharding.device_set, key=lambda device: device.id)
 
 
-def note_platform(model: Any) -> None:
-    """Sets a frozen model's static `platform` from its weights.
+def fetch(tree: Tree) -> Tree:
+    """NumPy copies of a pytree's arrays. If one lies on several hosts, all must call this."""
 
-    JAX rebuilds a pytree whenever it moves or traces it. So the field follows `jax.device_put`,
-    and keeps its value under `jax.jit`, where the weights no longer say where they are.
-    """
-    if (device := device_of(model.weights)) is not None or model.platform is None:
-        object.__setattr__(model, "platform", (device or default_device()).platform)
+    def copy(x: Any) -> np.ndarray:
+        local = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+        return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
 
-
-def platform_of(model: object) -> str:
-    """One of "cpu", "gpu" and "tpu". A model that does not say is on the default device."""
-    return getattr(model, "platform", None) or default_device().platform
-
-
-def compiler_options(target: object, drafter: object) -> dict[str, Any]:
-    """What decoding's programs are compiled with. A choice in `XLA_FLAGS` is left to stand.
-
-    On a GPU, XLA's own products of a few rows are split along their sum, which takes another kernel
-    to add up. cuBLAS's take in the residual instead. But for cuBLAS, XLA would pad and so copy any
-    matrix with a side that is no multiple of 8, such as GPT-2's vocabulary.
-    """
-    matrices = (np.shape(x) for x in jax.tree.leaves((target, drafter)) if np.ndim(x) == 2)
-    aligned = all(side % 8 == 0 for shape in matrices for side in shape)
-    chosen = _OWN_PRODUCTS in os.environ.get("XLA_FLAGS", "")
-    return {_OWN_PRODUCTS: False} if platform_of(target) == "gpu" and aligned and not chosen else {}
+    return jax.tree.map(copy, tree)

@@ -14,14 +14,14 @@ import numpy as np
 
 import specjax
 from accelerator import shapes, training
-from specjax.decode.pace import Costs
 from specjax.distill import step
 from specjax.distill.student import Student, master_weights
 from specjax.generation import slots
 from specjax.generation.calibration import calibration
+from specjax.machine import default_device
 from specjax.models.loading import Storage
 from specjax.ops import fused
-from specjax.placement import default_device
+from specjax.policies.costs import Costs
 from specjax.sampling import distribution
 from specjax.testing.basics import expect
 from specjax.testing.models import single_pass

@@ -10,7 +10,6 @@ import specjax
 from accelerator.limits import peak_bytes
 from accelerator.stages import CAPACITY, CONTEXT, time_stages
 from specjax.generation.completion import total
-from specjax.mesh import bytes_each, put
 from specjax.sampling import Purpose
 
 RATES = 0.5, 0.7, 0.9
@@ -35,7 +34,7 @@ class Synthetic(NamedTuple):
 
 def measure(target, draft, batch: int, ks: list[int], bandwidth: float) -> dict:
     """Speeds are of one row. The synthetic runs use the middle one of `ks`."""
-    drafter, k = put(target.mesh, specjax.draft.drafter(draft, target)), ks[len(ks) // 2]
+    drafter, k = target.placement.put(specjax.draft.drafter(draft, target)), ks[len(ks) // 2]
     stages, compiling = time_stages(target, drafter, batch, ks)
     rounds = {row["k"]: row["draft"] + row["verify"] + row["sampling"] for row in stages}
     plain = complete(target, batch)
@@ -86,4 +85,4 @@ def _traffic(target, batch: int) -> float:
     read = [weight for name, weight in target.tensors().items() if name not in looked_up]
     weights = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(read))
     cache = jax.eval_shape(lambda: target.init_cache(batch, CONTEXT + _NEW // 2))
-    return weights + bytes_each(target.mesh, cache)
+    return weights + target.placement.bytes_per_device(cache)

@@ -9,16 +9,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 import specjax
 from accelerator import hlo, shapes, training
-from specjax.decode.pace import Costs
+from specjax.decode.loop import NewRow
 from specjax.distill import step
 from specjax.distill.student import Student
-from specjax.generation import slots
+from specjax.generation.batch import empty_batch, jitted_advance, jitted_refill
 from specjax.generation.calibration import most_drafts
 from specjax.mesh import AXES, row_specs, state_specs
 from specjax.models import Pretrained
 from specjax.models.loading import Storage
 from specjax.ops import fused
-from specjax.placement import compiler_options
+from specjax.policies.costs import Costs
+from specjax.policies.per_round import PerRoundPolicy
 
 
 class Lowered(NamedTuple):
@@ -51,16 +52,16 @@ class Pair:
         automatic, k = k is None, most_drafts(batch, "gpu") if k is None else k
         costs = Costs(*(np.ones(s, np.float32) for s in (2, 2, (k + 1, 2)))) if automatic else None
         drafter = self.drafter if k else None
-        state = self._state(drafter, batch, capacity, costs)
+        state = self._state(drafter, batch, capacity, costs and PerRoundPolicy.start(costs))
         options, rounds = self._placed((specjax.Options(num_draft=k).for_rows(batch), np.int32(1)))
         verifier = specjax.verify.verifier("block")
-        program = slots._advance.lower(self.target, drafter, verifier, options, state, rounds)
+        program = jitted_advance.lower(self.target, drafter, verifier, options, state, rounds)
         return self._lowered(program, state)
 
     def prefill(self, batch: int, capacity: int) -> Lowered:
-        state, zero = self._state(self.drafter, batch, capacity, None), np.int32(0)
-        row = self._placed((zero, np.zeros(2, np.uint32), np.zeros(capacity, np.int32), zero, zero))
-        return self._lowered(slots._refill.lower(self.target, self.drafter, state, *row), state)
+        state, row = self._state(self.drafter, batch, capacity, None), _new_row(capacity)
+        program = jitted_refill.lower(self.target, self.drafter, state, self._placed(row))
+        return self._lowered(program, state)
 
     def target_pass(self, batch: int, capacity: int, width: int) -> Lowered:
         state = self._state(None, batch, capacity, None)
@@ -89,8 +90,9 @@ class Pair:
         weights = self._placed(model.weights, specs)
         return replace(model, weights=weights, attention="cudnn" if suits else None)
 
-    def _state(self, drafter, batch, capacity, costs):
-        state = slots._empty.eval_shape(self.target, drafter, costs, None, batch, capacity, 0)
+    def _state(self, drafter, batch, capacity, policy):
+        row = _new_row(capacity)._replace(policy=policy)
+        state = empty_batch.eval_shape(self.target, drafter, row, batch, capacity, 0)
         return self._placed(state, self.mesh and row_specs(self.mesh, state))
 
     def _placed(self, tree, specs=None):
@@ -107,4 +109,10 @@ class Pair:
             return {hlo.shape_name(x.dtype, x.sharding.shard_shape(x.shape)) for x in arrays}
 
         caches, weights = names((state.cache, state.draft), 4), names((self.target, self.draft), 2)
-        return Lowered(program, caches, weights, compiler_options(self.target, self.draft))
+        options = self.target.placement.compiler_options(self.target, self.draft)
+        return Lowered(program, caches, weights, options)
+
+
+def _new_row(capacity: int) -> NewRow:
+    key, tokens, zero = np.zeros(2, np.uint32), np.zeros(capacity, np.int32), np.int32(0)
+    return NewRow(zero, key, tokens, zero, zero, constrained=np.False_)

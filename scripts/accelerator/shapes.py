@@ -68,7 +68,7 @@ def random_model(name: str, storage: Storage, layers: int | None = None) -> Pret
         weights[tensor] = _random(seed, *how, places)
     model = Pretrained.build(description, weights, "jax", storage.dtype, storage.quantize)
     attention = storage.fused_attention(description, storage.dtype)
-    return replace(model, layout=layout, attention=attention)
+    return replace(model, placement=storage.placement, attention=attention)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 
 import specjax
 from accelerator.limits import fastest
+from specjax.decode.drafting import Drafts, draft
+from specjax.decode.inputs import RoundInputs
 from specjax.decode.prefill import empty_state
-from specjax.decode.round import propose, settle
-from specjax.mesh import by_rows, put
-from specjax.placement import compiler_options
+from specjax.decode.round import verify_and_commit
+from specjax.models import as_target
 
 CONTEXT, CAPACITY = 256, 512
 
@@ -29,6 +30,11 @@ class _Free:
     logits: jax.Array
     mesh: object
 
+    context_length = CAPACITY
+
+    def init_cache(self, batch, capacity):
+        return ()
+
     @property
     def vocab_size(self):
         return self.logits.shape[-1]
@@ -41,16 +47,16 @@ def time_stages(target, drafter, batch: int, ks: list[int]) -> tuple[list[dict],
     """For each k, and for 0, at temperature 1. Also returns the seconds spent compiling."""
     start, state = perf_counter(), _start(target, drafter, batch)
     logits = jax.random.normal(jax.random.key(0), (8, target.vocab_size))
-    free = put(target.mesh, _Free(logits, target.mesh))
+    free = target.placement.put(as_target(_Free(logits, target.mesh)))
     stages = {"draft": (_draft, target), "check": (_check, target), "sampling": (_check, free)}
-    given = {k: put(target.mesh, _inputs(batch, k, target.vocab_size)) for k in (0, *ks)}
+    given = {k: target.placement.put(_inputs(batch, k, target.vocab_size)) for k in (0, *ks)}
     lowered = {
         (k, name): _repeat.lower(stage, model, drafter, *given[k], state)
         for k in (0, *ks)
         for name, (stage, model) in stages.items()
         if k or name != "draft"
     }
-    how = compiler_options(target, drafter)
+    how = target.placement.compiler_options(target, drafter)
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda program: program.compile(how), lowered.values()))
     compiling, seconds = perf_counter() - start, {(0, "draft"): 0.0}
@@ -64,7 +70,7 @@ def time_stages(target, drafter, batch: int, ks: list[int]) -> tuple[list[dict],
     for (k, name), program in zip(lowered, programs, strict=True):
         seconds[k, name] = fastest(turn, program, stages[name][1], given[k]) / _REPEATS
         if name != "check":  # its filters are those of "sampling"
-            inputs = put(target.mesh, _inputs(batch, k, target.vocab_size, top_k=50, top_p=0.9))
+            inputs = target.placement.put(_inputs(batch, k, target.vocab_size, top_k=50, top_p=0.9))
             filtered = fastest(turn, program, stages[name][1], inputs) / _REPEATS
             filters[k] += max(0, filtered - seconds[k, name])
     rows = [
@@ -97,13 +103,11 @@ def _repeat(stage, target, drafter, options, probs, state):
     state = state._replace(lengths=lengths, status=jnp.zeros_like(state.status))
     state = state._replace(draft=state.draft._replace(filled=lengths))
     once = functools.partial(stage, target, drafter, options, probs)
-    return by_rows(target.mesh, jax.lax.fori_loop(0, _REPEATS, lambda _, s: once(s), state))
+    return target.placement.by_rows(jax.lax.fori_loop(0, _REPEATS, lambda _, s: once(s), state))
 
 
 def _draft(target, drafter, options, _, state):
-    made, state = propose(
-        target, drafter, _BLOCK, options, state, unrolled=target.platform == "gpu"
-    )
+    made, state = draft(RoundInputs(target, drafter, _BLOCK, options), state)
     # The distributions are read, or the compiler would not store them.
     unsure = made.probs.sum() == 0
     return state._replace(tokens=state.tokens + unsure)
@@ -112,5 +116,5 @@ def _draft(target, drafter, options, _, state):
 def _check(target, drafter, options, probs, state):
     tokens = state.lengths[:, None] + jnp.arange(options.num_draft)[None]
     counts = jnp.full_like(state.lengths, options.num_draft)
-    made = specjax.draft.Proposal(tokens, probs, counts)
-    return settle(target, drafter, _BLOCK, options, made, state)[0]
+    made = Drafts.of(specjax.draft.Proposal(tokens, probs, counts))
+    return verify_and_commit(RoundInputs(target, drafter, _BLOCK, options), made, state)[0]

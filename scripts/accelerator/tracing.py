@@ -10,8 +10,8 @@ import numpy as np
 import specjax
 from accelerator.decoding import Synthetic
 from accelerator.stages import CAPACITY, CONTEXT
+from specjax.generation.batch import DeviceBatch
 from specjax.generation.request import Request
-from specjax.generation.slots import Slots
 
 _FEW, _MANY = 2, 10
 """Two profiles of this many rounds. Their difference leaves out the return to Python."""
@@ -21,12 +21,12 @@ def measure(target, draft, batch: int, k: int) -> dict:
     """A wait is a copy from the device to the host. The loop over the rounds needs one."""
     options = specjax.Options(temperature=1.0, max_new_tokens=CAPACITY - CONTEXT, num_draft=k)
     rows, drafter = options.for_rows(batch), specjax.draft.drafter(draft, target)
-    slots = Slots(target, drafter, Synthetic(0.0), rows, CAPACITY, 0, None, automatic=False)
+    on_device = DeviceBatch(target, drafter, Synthetic(0.0), rows, CAPACITY)
     prompt = np.arange(CONTEXT, dtype=np.int32)
-    for slot in range(batch):
-        slots.fill(slot, Request(prompt, options, np.zeros(2, np.uint32), (), None), 0)
-    slots.advance(rows, 1)
-    few, many = (_profile(lambda n=n: slots.advance(rows, n)) for n in (_FEW, _MANY))
+    for row in range(batch):
+        on_device.fill(row, Request(prompt, options, np.zeros(2, np.uint32), ()))
+    on_device.advance(rows, 1)
+    few, many = (_profile(lambda n=n: on_device.advance(rows, n)) for n in (_FEW, _MANY))
     counts = {name: (many[name] - few[name]) / (_MANY - _FEW) for name in ("kernels", "waits")}
     return {"batch": batch, "k": k} | counts
 

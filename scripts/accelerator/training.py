@@ -10,7 +10,8 @@ from specjax.distill import Settings, step
 from specjax.distill.data.packing import Batch, deal
 from specjax.distill.scoring import Objective
 from specjax.distill.student import Student, master_weights, off_mesh
-from specjax.mesh import put, state_specs
+from specjax.mesh import state_specs
+from specjax.placement import Placement
 
 
 def defaults(config, mesh) -> tuple[Objective, Batch]:
@@ -30,7 +31,7 @@ def measure(draft, mesh, flops: float) -> dict:
     weights = sum(
         w.size for n, w in student.weights.items() if "layers" in n or n == config.head_name
     )
-    state = step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh)
+    state = step.start(Placement.on(mesh).put(student, mesh and state_specs(mesh, student)), mesh)
     del student
     batch = deal(mesh, batch) if mesh else jax.device_put(batch)
 

@@ -8,9 +8,10 @@ from specjax.cli.output import counted, note
 from specjax.cli.pair import Pair
 from specjax.errors import NumericalError, OptionError
 from specjax.generation import PerPrompt
-from specjax.generation.job import ROUNDS, Job, check_batch_size
+from specjax.generation.job import ROUNDS, Job
 from specjax.generation.records import FORMAT_VERSION, SPEED_ONLY, Records, as_record, open_records
 from specjax.generation.settings import is_lossy
+from specjax.sampling.values import check_batch_size
 from specjax.text.prompts import Example
 
 
@@ -28,8 +29,8 @@ def complete_file(
         options = options | {"json_schema": schemas_of(examples, options["json_schema"])}
     requests = pair.prepare(prompts, options, [example.source for example in examples])
     pair, failures = pair.fetched(requests), dict[int, NumericalError]()
-    free = () if is_lossy(options) else SPEED_ONLY
-    hosts, opening = pair.hosts, open_records(out, prompts, options | pair.describe(), free)
+    may_change = () if is_lossy(options) else SPEED_ONLY
+    hosts, opening = pair.hosts, open_records(out, prompts, options | pair.describe(), may_change)
     with hosts.entering(opening) as opened:
         records: Any = opened  # only the first host has them
         done = hosts.first(lambda: {index for index in range(len(prompts)) if index in records})

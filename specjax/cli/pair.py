@@ -13,7 +13,6 @@ from specjax.generation.capacity import longest
 from specjax.generation.request import Request, prepare
 from specjax.generation.settings import is_lossy
 from specjax.hosts import Hosts
-from specjax.mesh import mesh_of
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
@@ -41,7 +40,7 @@ class Pair:
             quantize = "none" if heavy.backend == "jax" else "int8"
         light = storage("--draft-quantize", quantize, replicate=not given.shard_draft)
         checkpoint = Checkpoint.open(given.target, given.revision)
-        checkpoint.description.require_whole()
+        checkpoint.description.require_model()
         if checkpoint.description.tokenizer is None:
             raise ModelError(f"{given.target} has no tokenizer.json, so it cannot read text.")
         if given.draft in (None, LOOKUP):
@@ -55,7 +54,7 @@ class Pair:
 
     @property
     def hosts(self) -> Hosts:
-        return Hosts.of(mesh_of(self.target[1].layout))
+        return self.target[1].placement.hosts
 
     @property
     def chats(self) -> bool:

@@ -1,107 +1,112 @@
-"""The one place where a row grows, and where it ends."""
+"""The last stage of a round, and the one place where a row grows or ends."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-from specjax.decode.state import Counts, Info, State, Status
+from specjax.decode.drafting import Drafts, room
+from specjax.decode.inputs import RoundInputs
+from specjax.decode.scoring import Judgement, Scores
+from specjax.decode.state import Counts, Info, State, Status, rows_of
+from specjax.draft import Span
 from specjax.ops import PADDING
+from specjax.policies import Outcome
 from specjax.sampling import Options
-from specjax.verify import Evidence, Verdict
+
+Tokens = Int[Array, "batch slots"]
 
 
-def room(state: State, options: Options) -> Int[Array, " batch"]:
-    """How many more tokens each row may take."""
-    budget = options.max_new_tokens - (state.lengths - state.prompt_lengths)
-    space = state.tokens.shape[1] - state.lengths
-    return jnp.where(state.done, 0, jnp.minimum(budget, space).clip(0))
-
-
+@jax.named_scope("commit")
 def commit(
-    state: State,
-    options: Options,
-    evidence: Evidence,
-    verdict: Verdict,
-    raw_logits: Float[Array, "batch slots vocab"],
-    sound: Bool[Array, "batch slots"],
-    emitted: Float[Array, "batch slots vocab"] | None,
+    inputs: RoundInputs, drafts: Drafts, scores: Scores, judgement: Judgement, state: State
 ) -> tuple[State, Info]:
-    """Appends the accepted drafts and the next token, as far as an end token or the row's room.
+    """Appends the kept tokens, and brings the caches, the constraint and the policy up to them."""
+    info, status = _decide(inputs.options, judgement, state)
+    lengths, block = state.lengths + info.committed, scores.block
+    # The newest token stays out of the caches, since it opens the next round.
+    positions = jnp.where(block.positions < lengths[:, None] - 1, block.positions, PADDING)
+    span, drafter = Span(block.tokens, positions, scores.output.hidden), inputs.drafter
+    unverified = (0, 0), (0, inputs.options.num_draft - drafts.tokens.shape[1])
+    overlaps = jnp.pad(judgement.evidence.overlaps, unverified)
+    outcome = Outcome(drafts.counts, info.counts.accepted, info.committed, overlaps)
+    state = _append(state, info, scores, judgement)._replace(
+        lengths=lengths,
+        status=status,
+        counts=jax.tree.map(jnp.add, state.counts, info.counts),
+        cache=inputs.target.commit_block(scores.output.cache, block._replace(positions=positions)),
+        draft=state.draft if drafter is None else drafter.commit(state.draft, span),
+        pace=state.pace and state.pace.update(rows_of(state), drafts.summary, outcome),
+        grammar=state.constraint.advance(info.tokens, info.committed),
+    )
+    return inputs.target.placement.by_rows(state), info
 
-    `emitted` is what the tokens were drawn from, if that is not the target's distribution.
-    """
-    slots = jnp.arange(sound.shape[1], dtype=jnp.int32)[None]
+
+def _decide(options: Options, judgement: Judgement, state: State) -> tuple[Info, Array]:
+    """The accepted drafts and the next token, up to an end token or the room; and the status."""
+    evidence, verdict = judgement.evidence, judgement.verdict
+    slots = jnp.arange(judgement.valid.shape[1], dtype=jnp.int32)[None]
     accepted = jnp.clip(verdict.num_accepted, 0, evidence.num_drafted).astype(jnp.int32)
     drafts = jnp.pad(evidence.draft_tokens, ((0, 0), (0, 1)))
     tokens = jnp.where(slots < accepted[:, None], drafts, verdict.next_token[:, None])
-    tokens = tokens.astype(jnp.int32)
 
-    stops, space = _is_stop(tokens, options), room(state, options)
-    wanted = jnp.minimum(jnp.minimum(accepted, _leading(~stops)) + 1, space)
-    committed = jnp.minimum(wanted, _leading(sound))
+    def is_end(tokens: Tokens) -> Bool[Array, "batch slots"]:
+        stops = (tokens[..., None] == options.stop_tokens[:, None]).any(-1)
+        return stops | state.constraint.is_end(tokens)
+
+    ends, space = is_end(tokens), room(state, options)
+    wanted = jnp.minimum(jnp.minimum(accepted, _leading(~ends)) + 1, space)
+    committed = jnp.minimum(wanted, _leading(judgement.valid))
     kept = slots < committed[:, None]
     endings = {
-        Status.INVALID: committed < wanted,
-        Status.STOP: (stops & kept).any(-1),
-        Status.LENGTH: committed == space,
+        int(Status.INVALID): committed < wanted,
+        int(Status.STOP): (ends & kept).any(-1),
+        int(Status.LENGTH): committed == space,
     }
-    status = jnp.select(list(endings.values()), [int(s) for s in endings], int(Status.RUNNING))
+    status = jnp.select(list(endings.values()), list(endings), int(Status.RUNNING))
+    drafted = jnp.minimum(evidence.num_drafted, _leading(~is_end(evidence.draft_tokens)) + 1)
+    judged = jnp.minimum(drafted, committed)
+    counts = Counts(
+        rounds=(committed > 0).astype(jnp.int32),
+        drafted=drafted,
+        accepted=jnp.minimum(accepted, committed),
+        judged=judged,
+        overlap=jnp.where(slots[:, :-1] < judged[:, None], evidence.overlaps, 0).sum(-1),
+        distance=jnp.zeros(len(committed), jnp.float32),
+    )
+    if judgement.emitted is not None:
+        distances = jnp.abs(judgement.emitted - evidence.target_probs).sum(-1) / 2
+        counts = counts._replace(distance=distances.sum(-1, where=kept))
+    info = Info(jnp.where(kept, tokens, 0).astype(jnp.int32), committed, counts)
+    return info, jnp.where(state.done, state.status, status).astype(jnp.int32)
+
+
+def _append(state: State, info: Info, scores: Scores, judgement: Judgement) -> State:
+    """Writes the new tokens and their logprobs after each row's end."""
+    slots = jnp.arange(info.tokens.shape[1], dtype=jnp.int32)[None]
+    at = jnp.where(slots < info.committed[:, None], state.lengths[:, None] + slots, PADDING)
 
     def append(buffer: Array, values: Array) -> Array:
-        at = jnp.where(kept, state.lengths[:, None] + slots, PADDING)
         return buffer.at[jnp.arange(len(at))[:, None], at].set(values, mode="drop")
 
-    logits, top = raw_logits.astype(jnp.float32), state.top_tokens.shape[-1]
+    def of_tokens(values: Array) -> Array:
+        return jnp.take_along_axis(values, info.tokens[..., None], -1)[..., 0]
+
+    logits, emitted = scores.output.logits.astype(jnp.float32), judgement.emitted
+    drawn_from = judgement.evidence.target_probs if emitted is None else emitted
     normalizer = jax.nn.logsumexp(logits, -1)
-    if top:
+    if top := state.top_tokens.shape[-1]:
         top_logits, top_tokens = jax.lax.top_k(logits, top)
         state = state._replace(
             top_tokens=append(state.top_tokens, top_tokens),
             top_logprobs=append(state.top_logprobs, top_logits - normalizer[..., None]),
         )
-    counts, drawn_from = _count(options, evidence, accepted, committed), evidence.target_probs
-    if emitted is not None:
-        distances = jnp.abs(emitted - drawn_from).sum(-1) / 2
-        counts, drawn_from = counts._replace(distance=distances.sum(-1, where=kept)), emitted
-    if (grammar := state.grammar) is not None:
-        reached = grammar.path(tokens, committed[:, None])[:, 0]
-        state = state._replace(grammar=grammar._replace(state=reached))
-    state = state._replace(
-        tokens=append(state.tokens, tokens),
-        lengths=state.lengths + committed,
-        logprobs=append(state.logprobs, _pick(logits, tokens) - normalizer),
-        sampling_logprobs=append(state.sampling_logprobs, jnp.log(_pick(drawn_from, tokens))),
-        status=jnp.where(state.done, state.status, status).astype(jnp.int32),
-        counts=jax.tree.map(jnp.add, state.counts, counts),
-    )
-    return state, Info(jnp.where(kept, tokens, 0), committed, counts)
-
-
-def _count(options: Options, evidence: Evidence, accepted: Array, committed: Array) -> Counts:
-    drafted = jnp.minimum(
-        evidence.num_drafted, _leading(~_is_stop(evidence.draft_tokens, options)) + 1
-    )
-    judged = jnp.minimum(drafted, committed)
-    overlaps = evidence.overlaps
-    slots = jnp.arange(overlaps.shape[1])[None]
-    return Counts(
-        rounds=(committed > 0).astype(jnp.int32),
-        drafted=drafted,
-        accepted=jnp.minimum(accepted, committed),
-        judged=judged,
-        overlap=jnp.where(slots < judged[:, None], overlaps, 0).sum(-1),
-        distance=jnp.zeros(len(committed), jnp.float32),
+    return state._replace(
+        tokens=append(state.tokens, info.tokens),
+        logprobs=append(state.logprobs, of_tokens(logits) - normalizer),
+        sampling_logprobs=append(state.sampling_logprobs, jnp.log(of_tokens(drawn_from))),
     )
 
 
-def _is_stop(tokens: Array, options: Options) -> Array:
-    return (tokens[..., None] == options.stop_tokens[:, None]).any(-1)
-
-
-def _leading(flags: Array) -> Array:
+def _leading(flags: Bool[Array, "batch slots"]) -> Int[Array, " batch"]:
     """How many flags are true before the first false one."""
     return jnp.cumprod(flags, -1).sum(-1, dtype=jnp.int32)
-
-
-def _pick(values: Array, tokens: Array) -> Array:
-    return jnp.take_along_axis(values, tokens[..., None], -1)[..., 0]

@@ -1,81 +1,109 @@
-"""Many rounds, and the refill of a row, without a return to Python."""
+"""Many rounds, and a new prompt in one row, without a return to Python."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, ArrayLike, Bool, Int, UInt32
 
 from specjax import ops
-from specjax.decode import pace
-from specjax.decode.paced import paced_step
-from specjax.decode.planned import Carry, planned_rounds
+from specjax.constraints import Constraint
 from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
-from specjax.decode.state import State
+from specjax.decode.state import State, rows_of
+from specjax.decode.widths import capped
 from specjax.draft import Drafter
-from specjax.draft.choice import is_built_in
-from specjax.mesh import by_rows, mesh_of
-from specjax.models import Model, Pretrained
-from specjax.placement import platform_of
-from specjax.sampling import Grammar, Options
+from specjax.draft.protocol import accepts_row_views
+from specjax.models import Target
+from specjax.policies import DraftPolicy
+from specjax.sampling import Options
 from specjax.verify import Verifier
 
 
+class _Loop(NamedTuple):
+    rounds: Int[Array, ""]
+    state: State
+    width: Int[Array, ""]
+    """The next round's. Were each loop to compute it, rounding could leave a round to none."""
+
+
 def advance(
-    target: Model,
+    target: Target,
     drafter: Drafter | None,
     verifier: Verifier,
     options: Options,
     state: State,
     rounds: Int[Array, ""],
 ) -> State:
-    """Runs up to `rounds` rounds, but stops when a row finishes and frees its slot."""
-    finished = state.done.sum()
+    """Runs `step` up to `rounds` times, but stops when a row ends, so that it can be refilled.
 
-    def unfinished(carry: Carry) -> Array:
-        return (carry[0] < rounds) & (carry[1].done.sum() == finished)
-
-    def one_round(carry: Carry) -> Carry:
-        count, state = carry
-        if state.pace is None:
-            return count + 1, step(*parts, state)[0]
-        return count + 1, paced_step(*parts, state)
-
-    parts, start = (target, drafter, verifier, options), (jnp.int32(0), state)
-    if state.pace is not None and platform_of(target) == "gpu":
-        return by_rows(mesh_of(target), planned_rounds(*parts, unfinished, start))
-    return by_rows(mesh_of(target), lax.while_loop(unfinished, one_round, start)[1])
-
-
-def refill(
-    target: Model,
-    drafter: Drafter | None,
-    state: State,
-    slot: Int[Array, ""],
-    key: Key[Array, ""],
-    tokens: Int[Array, " capacity"],
-    length: Int[Array, ""],
-    known: Int[Array, ""],
-    grammar: Grammar | None = None,
-) -> State:
-    """Starts a prompt in one slot of a batch.
-
-    A batch of one keeps its caches if they hold the prompt's first `known` tokens. Otherwise
-    nothing of the slot's last row can be seen.
+    Where the policy chooses among widths, the rounds of each run in a loop of their own until it
+    chooses another. A GPU's host then waits once a round, where `step` would test every width.
     """
-    row = empty_state(key[None], target, drafter, len(tokens), state.top_tokens.shape[-1])
-    row = row._replace(grammar=jax.tree.map(lambda x: x[None], grammar))
-    if state.pace is not None:
-        row = row._replace(pace=pace.start(jax.tree.map(lambda x: x[:1], state.pace.costs)))
+    ended, widths = state.done.sum(), capped(state.policy.draft_widths, options.num_draft)
+
+    def next_width(state: State) -> Int[Array, ""]:
+        chosen = state.policy.choose_width(rows_of(state), widths) if widths[1:] else 0
+        return jnp.array(widths)[(jnp.array(widths[:-1], jnp.int32) < chosen).sum()]
+
+    def unfinished(loop: _Loop) -> Bool[Array, ""]:
+        return (loop.rounds < rounds) & (loop.state.done.sum() == ended)
+
+    def one_round(width: int, loop: _Loop) -> _Loop:
+        state, _ = step(target, drafter, verifier, options, _with_widths(loop.state, (width,)))
+        state = _with_widths(state, loop.state.policy.draft_widths)
+        return _Loop(loop.rounds + 1, state, next_width(state))
+
+    def suits(width: int, loop: _Loop) -> Bool[Array, ""]:
+        return unfinished(loop) & (loop.width == width)
+
+    def each_width(loop: _Loop) -> _Loop:
+        for width in widths:
+            loop = lax.while_loop(partial(suits, width), partial(one_round, width), loop)
+        return loop
+
+    loop = _Loop(jnp.int32(0), state, next_width(state))
+    loop = lax.while_loop(unfinished, each_width, loop) if widths[1:] else each_width(loop)
+    return target.placement.by_rows(loop.state)
+
+
+def _with_widths(state: State, widths: tuple[int, ...]) -> State:
+    return state._replace(pace=state.pace and replace(state.pace, draft_widths=widths))
+
+
+class NewRow(NamedTuple):
+    """A prompt and the row that it goes into."""
+
+    row: Int[ArrayLike, ""]
+    key: UInt32[ArrayLike, " 2"]
+    tokens: Int[ArrayLike, " capacity"]
+    length: Int[ArrayLike, ""]
+    cached: Int[ArrayLike, ""]
+    """In a batch of one: how many of its first tokens the caches hold already."""
+    policy: DraftPolicy | None = None
+    constraint: Constraint | None = None
+    constrained: Bool[ArrayLike, ""] = True
+    """False if `constraint` only fills the shape, for the sake of other rows."""
+
+
+def refill(target: Target, drafter: Drafter | None, state: State, new: NewRow) -> State:
+    """Starts a prompt in one row of a batch. Nothing of that row's last prompt can be seen."""
+    new = jax.tree.map(jnp.asarray, new)
+    keys = jax.random.wrap_key_data(jnp.array([new.key]), impl="threefry2x32")
+    sizes = state.tokens.shape[1], state.top_tokens.shape[-1]
+    row = empty_state(keys, target, drafter, *sizes, new.policy, [new.constraint])
+    if row.grammar is not None:
+        row = row._replace(grammar=replace(row.grammar, active=jnp.array([new.constrained])))
     if alone := len(state.lengths) == 1:
-        cache, draft = jax.tree.map(
-            lambda old, new: jnp.where(known > 0, old, new),
-            (state.cache, state.draft),
-            (row.cache, row.draft),
-        )
+        old, empty = (state.cache, state.draft), (row.cache, row.draft)
+        cache, draft = jax.tree.map(partial(jnp.where, new.cached != 0), old, empty)
         row = row._replace(cache=cache, draft=draft)
-    elif isinstance(target, Pretrained) and target.mesh is None and is_built_in(drafter):
-        # Users' own parts are promised a state in which each array leads with their batch.
-        row = ops.lend_row(state, row, slot)
-    row = read_prompts(target, drafter, row, tokens[None], length[None], known)
-    return by_rows(mesh_of(target), row if alone else ops.return_row(state, row, slot))
+    elif target.accepts_row_views and accepts_row_views(drafter):
+        cache, draft = ops.lend_row((state.cache, state.draft), (row.cache, row.draft), new.row)
+        row = row._replace(cache=cache, draft=draft)
+    prompt = jnp.array([new.tokens]), jnp.array([new.length])
+    row = read_prompts(target, drafter, row, *prompt, new.cached)
+    return target.placement.by_rows(row if alone else ops.return_row(state, row, new.row))

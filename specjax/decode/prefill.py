@@ -1,28 +1,30 @@
 """The first state: prompts read into both caches."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Int, Key
+from jaxtyping import Array, ArrayLike, Int, Key, PyTree
 
 from specjax import draft
-from specjax.decode.parts import check_bias, check_options, check_target, run_target
+from specjax.constraints import Constraint
+from specjax.constraints.batch import Constrained, check_constraint
+from specjax.decode.inputs import check_bias, check_options
 from specjax.decode.state import Counts, State, Status
 from specjax.draft.choice import Choice
+from specjax.draft.protocol import layers_of
 from specjax.errors import OptionError, PromptError
-from specjax.mesh import by_rows, mesh_of
-from specjax.models import Model
-from specjax.ops import PADDING
-from specjax.placement import platform_of
+from specjax.models import Model, Target, as_target
+from specjax.ops import PADDING, Block
+from specjax.policies import DraftPolicy
 from specjax.sampling import Options
 
 CHUNK = 128
 """Tokens of a prompt read in one pass. It bounds memory, and one program serves all lengths."""
 _ACCELERATOR_CHUNK = 512
-"""With fewer, an accelerator would wait for its weights."""
+"""With fewer tokens in a pass, an accelerator would wait for its weights."""
 
 
 def init(
@@ -34,56 +36,70 @@ def init(
     options: Options,
     *,
     capacity: int | None = None,
+    policy: DraftPolicy | None = None,
+    constraint: Constraint | Sequence[Constraint | None] | None = None,
 ) -> State:
-    """Reads a batch of prompts, padded on the right, and returns the state before any round.
+    """Reads a batch of prompts, and returns the state that `step` starts from.
 
-    `keys` has one key for each row, or is one key to split among them. `capacity` is the most
-    tokens that a row can hold, prompt included. It is a shape: by default the prompts' width plus
-    `options.max_new_tokens`, so it must be given when that option is traced.
+    The function is pure. Traced prompts cannot raise an error, so under `jax.jit` a row with a bad
+    prompt starts as `Status.INVALID`.
+
+    Args:
+        keys: One random key for each row, or one key to split among them.
+        target: A model from `load`, or any `Model`.
+        drafter: Any value of `generate`'s `draft`. None decodes plainly.
+        tokens: The prompts' ids, padded on the right to one width.
+        lengths: The length of each prompt.
+        options: Those that `step` will be given.
+        capacity: The most tokens that a row can hold, prompt included. By default it is the
+            prompts' width plus `options.max_new_tokens`, so give it if that option is traced.
+        policy: Chooses how many drafts each round makes, up to `options.num_draft`. See `auto`. By
+            default every round makes that many.
+        constraint: Limits what may be written: one for all rows, or a list with one or None for
+            each. See `constraint`.
+
+    Returns:
+        The state before any round.
+
+    Raises:
+        PromptError: If a prompt is empty, too long, or outside the vocabulary.
+        OptionError: If another argument is of the wrong kind or out of range.
+        ModelError: If the drafter does not suit the target.
+
+    Examples:
+        >>> import jax, specjax
+        >>> target, options = specjax.testing.toy_model(0), specjax.Options(max_new_tokens=8)
+        >>> prompts, lengths = [[1, 2, 3], [2, 0, 0]], [3, 1]
+        >>> state = specjax.init(jax.random.key(0), target, "lookup", prompts, lengths, options)
+        >>> state.tokens.shape, state.lengths.tolist()
+        ((2, 11), [3, 1])
     """
-    check_target(target)
-    drafter = draft.drafter(drafter, target)
+    model, drafter = as_target(target), draft.drafter(drafter, target)
     options = check_options(options).checked()
-    capacity = _capacity(target, tokens, lengths, options, capacity)
-    _check_values(target, tokens, lengths, capacity)
-    check_bias(options, target.vocab_size)
+    capacity = _capacity(model, tokens, lengths, options, capacity)
+    _check_values(model, tokens, lengths, capacity)
+    check_bias(options, model.vocab_size)
+    if not isinstance(policy, DraftPolicy | None):
+        raise OptionError(
+            f"policy must be a DraftPolicy, as from specjax.auto, not {policy!r:.80}."
+        )
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
+    constraints = _row_constraints(constraint, len(lengths), model.vocab_size)
     keys = _row_keys(keys, len(lengths))
-    state = empty_state(keys, target, drafter, capacity, options.top_logprobs)
-    state = read_prompts(target, drafter, state, tokens, lengths, jnp.int32(0))
-    return by_rows(mesh_of(target), state)
-
-
-def read_prompts(
-    target: Model,
-    drafter: draft.Drafter | None,
-    state: State,
-    tokens: Int[Array, "batch width"],
-    lengths: Int[Array, " batch"],
-    known: Int[Array, ""],
-) -> State:
-    """Starts the rows of an empty state, whose caches already hold the first `known` tokens."""
-    valid = (lengths > 0) & (lengths < state.tokens.shape[1]) & (lengths <= tokens.shape[1])
-    lengths = jnp.where(valid, lengths, 0)
-    prompts = jnp.where(jnp.arange(tokens.shape[1])[None] < lengths[:, None], tokens, 0)
-    valid &= ((prompts >= 0) & (prompts < target.vocab_size)).all(-1)
-    cache, draft_state = _read(
-        target, drafter, prompts, known, lengths - 1, (state.cache, state.draft)
-    )
-    return state._replace(
-        tokens=state.tokens.at[:, : tokens.shape[1]].set(prompts),
-        lengths=lengths,
-        prompt_lengths=lengths.copy(),  # one buffer cannot be donated twice
-        status=jnp.where(valid, int(Status.RUNNING), int(Status.INVALID)).astype(jnp.int32),
-        cache=cache,
-        draft=draft_state,
-    )
+    state = empty_state(keys, model, drafter, capacity, options.top_logprobs, policy, constraints)
+    return model.placement.by_rows(read_prompts(model, drafter, state, tokens, lengths, 0))
 
 
 def empty_state(
-    keys: Array, target: Model, drafter: draft.Drafter | None, capacity: int, top: int
+    keys: Key[Array, " batch"],
+    target: Target,
+    drafter: draft.Drafter | None,
+    capacity: int,
+    top: int = 0,
+    policy: DraftPolicy | None = None,
+    constraints: Sequence[Constraint | None] = (),
 ) -> State:
-    """A batch of finished rows that hold nothing."""
+    """A batch of rows that hold nothing, and count as ended."""
     batch, top = len(keys), min(top, target.vocab_size)
     state = State(
         keys=keys,
@@ -95,37 +111,57 @@ def empty_state(
         top_tokens=jnp.zeros((batch, capacity, top), jnp.int32),
         top_logprobs=jnp.zeros((batch, capacity, top), jnp.float32),
         status=jnp.full(batch, int(Status.LENGTH), jnp.int32),
-        counts=Counts(*(jnp.zeros(batch, kind) for kind in [jnp.int32] * 4 + [jnp.float32] * 2)),
+        counts=Counts.zeros(batch),
         cache=target.init_cache(batch, capacity),
         draft=None if drafter is None else drafter.init(batch, capacity),
+        pace=jax.tree.map(lambda x: jnp.full((batch, *np.shape(x)), x, jnp.result_type(x)), policy),
+        grammar=Constrained.start(constraints, batch),
     )
-    return by_rows(mesh_of(target), state)
+    return target.placement.by_rows(state)
 
 
 @jax.named_scope("prefill")
-def _read(
-    target: Model,
+def read_prompts(
+    target: Target,
     drafter: draft.Drafter | None,
-    tokens: Array,
-    start: Array,
-    ends: Array,
-    caches: tuple[Any, Any],
-) -> tuple[Any, Any]:
-    size = min(CHUNK if platform_of(target) == "cpu" else _ACCELERATOR_CHUNK, tokens.shape[1])
+    state: State,
+    tokens: Int[Array, "batch width"],
+    lengths: Int[Array, " batch"],
+    cached: Int[ArrayLike, ""],
+) -> State:
+    """Starts the rows of an empty state, whose caches already hold the first `cached` tokens."""
+    width, on_cpu = tokens.shape[1], target.placement.platform == "cpu"
+    valid = (lengths > 0) & (lengths < state.tokens.shape[1]) & (lengths <= width)
+    lengths = jnp.where(valid, lengths, 0)
+    prompts = jnp.where(jnp.arange(width)[None] < lengths[:, None], tokens, 0)
+    valid &= ((prompts >= 0) & (prompts < target.vocab_size)).all(-1)
+    size, layers = min(CHUNK if on_cpu else _ACCELERATOR_CHUNK, width), layers_of(drafter)
 
-    def read_chunk(chunk: Array, caches: tuple[Any, Any]) -> tuple[Any, Any]:
-        at = start + chunk * size + jnp.arange(size, dtype=jnp.int32)
-        piece = jnp.take(tokens, at, axis=1, mode="clip")
-        positions = jnp.where(at[None] < ends[:, None], at[None], PADDING)
-        _, hidden, cache = run_target(target, drafter, piece, positions, caches[0])
-        if drafter is None:
-            return cache, None
-        return cache, drafter.prefill(caches[1], draft.Span(piece, positions, hidden))
+    def read_chunk(chunk: Array, caches: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        at = cached + chunk * size + jnp.arange(size, dtype=jnp.int32)
+        # A prompt's last token stays out of the caches, since it opens the first round.
+        positions = jnp.where(at[None] < lengths[:, None] - 1, at[None], PADDING)
+        block = Block(jnp.take(prompts, at, axis=1, mode="clip"), positions)
+        output = target.read_block(block, caches[0], layers)
+        span = draft.Span(block.tokens, positions, output.hidden)
+        draft_state = None if drafter is None else drafter.prefill(caches[1], span)
+        return target.commit_block(output.cache, block), draft_state
 
-    return lax.fori_loop(jnp.int32(0), (ends.max() - start + size - 1) // size, read_chunk, caches)
+    chunks = (lengths.max() - 1 - cached + size - 1) // size
+    cache, draft_state = lax.fori_loop(jnp.int32(0), chunks, read_chunk, (state.cache, state.draft))
+    return state._replace(
+        tokens=state.tokens.at[:, :width].set(prompts),
+        lengths=lengths,
+        prompt_lengths=lengths.copy(),  # one buffer cannot be donated twice
+        status=jnp.where(valid, int(Status.RUNNING), int(Status.INVALID)).astype(jnp.int32),
+        cache=cache,
+        draft=draft_state,
+    )
 
 
-def _capacity(target: Model, tokens: Any, lengths: Any, options: Options, given: int | None) -> int:
+def _capacity(
+    target: Target, tokens: ArrayLike, lengths: ArrayLike, options: Options, given: int | None
+) -> int:
     try:
         tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
     except (TypeError, ValueError) as error:
@@ -145,8 +181,7 @@ def _capacity(target: Model, tokens: Any, lengths: Any, options: Options, given:
     return min(int(given), target.context_length)
 
 
-def _check_values(target: Model, tokens: Any, lengths: Any, capacity: int) -> None:
-    """Traced prompts cannot raise an error, so their bad rows start as INVALID instead."""
+def _check_values(target: Target, tokens: ArrayLike, lengths: ArrayLike, capacity: int) -> None:
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((tokens, lengths))):
         return
     for row, length in zip(np.asarray(tokens), np.asarray(lengths), strict=True):
@@ -166,3 +201,11 @@ def _row_keys(keys: Array, batch: int) -> Array:
     if keys.shape not in ((), (batch,)):
         raise OptionError(f"init takes one key or {batch}, one for each row, not {keys.shape}.")
     return keys.copy() if keys.shape else jax.random.split(keys, batch)
+
+
+def _row_constraints(given: object, batch: int, vocab_size: int) -> list[Constraint | None]:
+    if not isinstance(given, list | tuple):
+        return [check_constraint(given, vocab_size)]
+    if len(given) != batch:
+        raise OptionError(f"init takes one constraint or {batch}, one a row, not {len(given)}.")
+    return [check_constraint(constraint, vocab_size) for constraint in given]

@@ -15,9 +15,10 @@ from specjax.distill.student import Student
 from specjax.errors import StorageError
 from specjax.files import check_version, read_json, replacing, write_json
 from specjax.models.checkpoint import HEAD
-from specjax.models.config import Config, EagleConfig
+from specjax.models.config import Config
 from specjax.models.families import Family, eagle, read_fields
 from specjax.models.families.llama import typed_layer_fields
+from specjax.models.heads.eagle import EagleConfig
 from specjax.models.model import Description
 from specjax.models.shortlist import write_shortlist
 from specjax.text.loading import copy_tokenizer

@@ -12,12 +12,13 @@ from specjax import ops
 from specjax.distill import induction
 from specjax.distill.settings import Settings
 from specjax.distill.student import Student, held
-from specjax.mesh import fetch
-from specjax.models.config import EagleConfig, Rotary
-from specjax.models.eagle import EagleHead
+from specjax.machine import default_device
+from specjax.models.config import Rotary
 from specjax.models.families.eagle import SPECULATORS
+from specjax.models.heads import Head
+from specjax.models.heads.eagle import EagleConfig
 from specjax.models.model import Description, Pretrained
-from specjax.placement import default_device
+from specjax.placement import Placement, fetch
 
 _COMMON_TOKENS = 4096  # a tokenizer numbers its commonest first
 
@@ -44,17 +45,19 @@ def design(target: Description, settings: Settings) -> Description:
     return Description("a new head", config, None, (), ())
 
 
-def adopted(head: EagleHead, target: Description) -> EagleHead:
+def adopted(head: Head, target: Description) -> Head:
     """The head as this target's, whichever it was made for, and on no mesh."""
     folder = Path(target.name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else target.name
     features = head.config.features_in(target.config)
-    config = replace(head.config, features=features, made_for=name, target_mark=target.mark)
-    head = replace(fetch(head), layout=None) if head.mesh else head
+    config = replace(
+        head.config, features=features, made_for=name, target_fingerprint=target.norm_fingerprint
+    )
+    head = replace(fetch(head), placement=Placement.on()) if head.mesh else head
     return replace(head, description=replace(head.description, config=config))
 
 
-def new_head(target: Pretrained, settings: Settings) -> EagleHead:
+def new_head(target: Pretrained, settings: Settings) -> Head:
     """With the target's final norm and output rows. Its tokens stand in until there is data."""
     description = design(target.description, settings)
     config: Any = description.config
@@ -70,11 +73,11 @@ def new_head(target: Pretrained, settings: Settings) -> EagleHead:
     weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
     ready = {name: held(w, target.backend, target.dtype) for name, w in weights.items()}
     tokens = jnp.arange(config.draft_vocab, dtype=jnp.int32)
-    head = EagleHead(ready, tokens, description, target.backend, target.dtype)
+    head = Head(ready, tokens, description, target.backend, target.dtype)
     return adopted(head, target.description)
 
 
-def enrol(head: EagleHead, target: Pretrained, kept: np.ndarray | None) -> Student:
+def enrol(head: Head, target: Pretrained, kept: np.ndarray | None) -> Student:
     """Tokens that are `kept` take the place of the head's, with the target's rows, frozen."""
     weights = {name: ops.unpack(weight) for name, weight in head.weights.items()}
     own = weights.pop("embedding.weight", None)
@@ -86,7 +89,7 @@ def enrol(head: EagleHead, target: Pretrained, kept: np.ndarray | None) -> Stude
     return Student(weights, jnp.array(head.tokens if kept is None else kept), frozen)
 
 
-def fingerprint(head: EagleHead) -> str:
+def fingerprint(head: Head) -> str:
     """A new head's weights are left out, since their rounding depends on the machine."""
     digest = hashlib.sha256(f"{head.config.essentials}{head.dtype}".encode())
     for name in sorted(head.weights) if head.description.folders else ():

@@ -8,7 +8,7 @@ query is the token, the key is the token before, and the value is the token itse
 
 import numpy as np
 
-from specjax.models.config import EagleConfig
+from specjax.models.heads.eagle import EagleConfig
 
 _MATCH = 9.0
 """The attention score of a position that follows the query's own token."""

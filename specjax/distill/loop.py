@@ -23,8 +23,8 @@ from specjax.distill.folder import Folder
 from specjax.distill.scoring import Objective, Sums
 from specjax.distill.step import TrainState, evaluate, train_step
 from specjax.errors import NumericalError
-from specjax.mesh import fetch
 from specjax.models.model import Description, Pretrained
+from specjax.placement import fetch
 
 _EVALUATIONS = 6
 _LEAST_STEPS = 15  # between two of them

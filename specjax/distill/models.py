@@ -9,14 +9,14 @@ from specjax.distill.student import off_mesh
 from specjax.draft.pairing import check_pair, check_shapes
 from specjax.errors import ModelError, OptionError
 from specjax.machine import require_memory
-from specjax.mesh import MeshLike, make_mesh, mesh_of, ways
+from specjax.mesh import MeshLike, make_mesh, ways
 from specjax.models.checkpoint import Checkpoint
-from specjax.models.eagle import EagleHead
+from specjax.models.heads import Head
 from specjax.models.loading import Storage, read_model, require_room
 from specjax.models.model import Description, Pretrained
 from specjax.ops.pointwise import GATED
 
-Named = str | Path | Pretrained | EagleHead
+Named = str | Path | Pretrained | Head
 
 _SHARED = 3  # copies of the weights that a mesh shares out: themselves and Adam's two moments
 _WHOLE = 2  # and on each device: the gradients, and one to compute with or save
@@ -28,12 +28,12 @@ class Models:
     def __init__(
         self, target: Named, draft: Named | None, as_head: bool, settings: Settings, mesh: MeshLike
     ) -> None:
-        self.mesh = make_mesh(mesh) or mesh_of(target)
+        self.mesh = make_mesh(mesh) or getattr(target, "mesh", None)
         if isinstance(target, Pretrained) and target.mesh != self.mesh:
             raise OptionError("The target was not loaded on this mesh. Give its name, or no mesh.")
         self._target, self._draft = _open(target), None if draft is None else _open(draft)
         self.target = self._target.description
-        self.target.require_whole()
+        self.target.require_model()
         if self.target.tokenizer is None:
             raise ModelError(f"{self.target.name} has no tokenizer.json, which training needs.")
         if getattr(draft, "quantize", None):
@@ -65,15 +65,15 @@ class Models:
             target = _read(self._target, heavy)
             return target, head.new_head(target, settings)
         draft = _read(self._draft, light)
-        if isinstance(draft, EagleHead):
+        if isinstance(draft, Head):
             target = _read(self._target, heavy)
             return target, head.adopted(draft, target.description)
         same = self._target == self._draft and self.mesh is None
         return draft if same else _read(self._target, heavy), off_mesh(draft)
 
 
-def _open(model: Named) -> Pretrained | EagleHead | Checkpoint:
-    return model if isinstance(model, Pretrained | EagleHead) else Checkpoint.open(model)
+def _open(model: Named) -> Pretrained | Head | Checkpoint:
+    return model if isinstance(model, Pretrained | Head) else Checkpoint.open(model)
 
 
 def _read(model: Any, storage: Storage) -> Any:

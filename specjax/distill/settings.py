@@ -7,7 +7,7 @@ from typing import Any
 
 from specjax.distill.losses import BY_NAME
 from specjax.errors import OptionError
-from specjax.placement import default_device
+from specjax.machine import default_device
 
 SOURCES = "target", "draft", "mix", "text"
 NEW_HEAD = {"loss": "kl", "learning_rate": 1e-3}

@@ -13,9 +13,9 @@ from specjax.distill.display import Display
 from specjax.distill.folder import RECORD, Folder
 from specjax.distill.student import Student, master_weights
 from specjax.errors import StorageError
-from specjax.mesh import put, state_specs
+from specjax.mesh import state_specs
 from specjax.models import Pretrained
-from specjax.models.eagle import EagleHead
+from specjax.models.heads import Head
 
 _VOCAB_SHARDS = 32
 
@@ -38,7 +38,7 @@ def starting_point(
     checkpoints: Checkpoints, corpus: Corpus, draft: Any, shards: int, display: Display
 ) -> tuple[step.TrainState, Progress]:
     target, mesh, saved = corpus.target, corpus.target.mesh, checkpoints.latest()
-    new_head = isinstance(draft, EagleHead) and not draft.description.folders
+    new_head = isinstance(draft, Head) and not draft.description.folders
     count, kept = len(draft.tokens) if new_head else corpus.settings.vocab, None
     if count and saved is None:
         shown = (s for i in range(min(shards, _VOCAB_SHARDS)) for s in corpus.shard(i).samples)
@@ -46,12 +46,14 @@ def starting_point(
         kept = surgery.choose_tokens(scored, count, target.description)
     elif count:
         kept = np.zeros(count, np.int32)
-    if isinstance(draft, EagleHead):
+    if isinstance(draft, Head):
         student = head.enrol(draft, target, kept)
     else:
         student = _enrol(draft, target.vocab_size, kept)
     if saved is None:
-        return step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh), Progress()
+        return step.start(
+            target.placement.put(student, mesh and state_specs(mesh, student)), mesh
+        ), Progress()
     display.say(f"Resuming from step {saved}.")
     shapes = step.start.eval_shape(student)
     del student

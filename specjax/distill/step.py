@@ -16,8 +16,8 @@ from specjax.distill.scoring import Objective, Sums, mark
 from specjax.distill.student import Student
 from specjax.distill.unrolling import head_sums
 from specjax.mesh import AXES, shardings, state_specs
-from specjax.models.config import EagleConfig
 from specjax.models.decoder import Decoder
+from specjax.models.heads.eagle import EagleConfig
 
 _OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=0.9, b2=0.95))
 

@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specjax import ops
-from specjax.mesh import fetch, put
 from specjax.models.model import Description, Pretrained, Shortlist
-from specjax.models.sharding import Layout
+from specjax.placement import fetch
 
 
 class Student(NamedTuple):
@@ -62,8 +61,8 @@ def beside(
     """The student as a model that runs where the target does."""
     if target.mesh is None:
         return to_model(student, description, target.backend, dtype)
-    model = put(target.mesh, to_model(fetch(student), description, target.backend, dtype))
-    return replace(model, layout=Layout.of(target.mesh, replicate=True))
+    model = target.placement.put(to_model(fetch(student), description, target.backend, dtype))
+    return replace(model, placement=target.placement.replicated())
 
 
 def off_mesh(model: Pretrained) -> Pretrained:

@@ -12,8 +12,7 @@ from specjax import ops
 from specjax.distill.data.packing import Batch
 from specjax.distill.scoring import Objective, Sums, mark
 from specjax.distill.student import Student
-from specjax.models.config import EagleConfig
-from specjax.models.eagle import Network, States
+from specjax.models.heads.eagle import EagleConfig, Network, States
 from specjax.ops.unrolled import Unrolled, delayed
 
 _DECAY = 0.8

@@ -1,8 +1,8 @@
 """From the `draft` option to a drafter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 from specjax.draft.eagle import EagleDrafter
 from specjax.draft.lookup import Lookup, WithLookup
@@ -10,30 +10,52 @@ from specjax.draft.model import ModelDrafter
 from specjax.draft.pairing import check_pair
 from specjax.draft.protocol import Drafter
 from specjax.errors import OptionError
-from specjax.mesh import mesh_of
-from specjax.models import Model, Pretrained
-from specjax.models.eagle import EagleHead
-from specjax.models.sharding import Layout
-from specjax.models.shortlist import Trimmed, for_drafting
+from specjax.models import Head, Model, Pretrained, as_target
+from specjax.models.config import HeadConfig
+from specjax.models.heads.eagle import EagleConfig
+from specjax.models.shortlist import for_drafting
+
+HEAD_DRAFTERS: dict[type[HeadConfig], Callable[[Head, Pretrained], Drafter]] = {
+    EagleConfig: EagleDrafter.of,
+}
+"""How each kind of head drafts for a target."""
 
 LOOKUP = "lookup"
 
-Part = Model | EagleHead | Drafter | str
-Choice = Part | Sequence[Part] | None
+Single = Model | Head | Drafter | str
+Choice = Single | Sequence[Single] | None
+Draft = TypeVar("Draft", Model, Head)
 
 
-def drafter(choice: object, target: Any) -> Drafter | None:
-    """The drafter for a target: a model drafts by sampling, and a `Drafter` stands for itself."""
+def drafter(choice: object, target: Model) -> Drafter | None:
+    """Makes a `Drafter` of any value of `generate`'s `draft`.
+
+    Args:
+        choice: A model or a head from `load`, any `Model`, "lookup", a list of one of the first
+            three and "lookup", a `Drafter`, or None.
+        target: The model that it will draft for.
+
+    Returns:
+        The drafter. A `Drafter` and None are returned as they are.
+
+    Raises:
+        OptionError: If the choice is none of those.
+        ModelError: If it has another tokenizer than the target, or is another target's head.
+
+    Examples:
+        >>> import specjax
+        >>> specjax.draft.drafter("lookup", specjax.testing.toy_model(0))
+        Lookup(min_match=2)
+    """
     if isinstance(choice, list | tuple) and not isinstance(choice, Drafter | Model):
         return _combined(choice, target)
     if isinstance(choice, Model):
         check_pair(target, choice)
         return ModelDrafter(for_drafting(_beside(choice, target)))
-    if isinstance(choice, EagleHead):
+    if isinstance(choice, Head):
         check_pair(target, choice)
-        return EagleDrafter.of(_beside(choice, target), target)
-    if isinstance(choice, ModelDrafter):
-        check_pair(target, choice.model)
+        assert isinstance(target, Pretrained)
+        return HEAD_DRAFTERS[type(choice.config)](_beside(choice, target), target)
     if isinstance(choice, Lookup):
         choice.check()
     if choice is None or isinstance(choice, Drafter):
@@ -45,31 +67,22 @@ def drafter(choice: object, target: Any) -> Drafter | None:
     )
 
 
-def is_built_in(part: Drafter | None) -> bool:
-    """Whether no code of the user's handles a drafter's state."""
-    if type(part) is WithLookup:
-        return is_built_in(part.other)
-    if type(part) is ModelDrafter:
-        return type(part.model) in (Pretrained, Trimmed)
-    return part is None or type(part) in (Lookup, EagleDrafter)
-
-
-def _beside(model: Any, target: object) -> Any:
-    """A draft that has no mesh runs whole on each device of the target's."""
-    mesh = mesh_of(target)
-    if mesh_of(model) not in (None, mesh):
+def _beside(draft: Draft, target: Model) -> Draft:
+    """A loaded draft that has no mesh runs whole on each device of the target's."""
+    placement = as_target(target).placement
+    if not isinstance(draft, Pretrained | Head) or draft.mesh == placement.mesh:
+        return draft
+    if draft.mesh is not None:
         raise OptionError("The draft is on a mesh that the target is not on. Give both the same.")
-    if mesh is None or not isinstance(model, Pretrained | EagleHead) or model.layout:
-        return model
-    return replace(model, layout=Layout.of(mesh, replicate=True))
+    return replace(draft, placement=placement.replicated())
 
 
-def _combined(choices: list[Any] | tuple[Any, ...], target: object) -> Drafter | None:
-    parts = [drafter(choice, target) for choice in choices]
-    if len(parts) == 1:
-        return parts[0]
-    others = [part for part in parts if not isinstance(part, Lookup)]
-    if len(parts) != 2 or len(others) != 1 or others[0] is None:
+def _combined(choices: Sequence[object], target: Model) -> Drafter | None:
+    drafters = [drafter(choice, target) for choice in choices]
+    if len(drafters) == 1:
+        return drafters[0]
+    others = [each for each in drafters if not isinstance(each, Lookup)]
+    if len(drafters) != 2 or len(others) != 1 or others[0] is None:
         raise OptionError(f'A list of drafts must be [model, "lookup"], not {choices!r}.')
     tuned = [choice for choice in choices if isinstance(choice, Lookup)]
     return WithLookup(others[0], *tuned)

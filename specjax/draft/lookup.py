@@ -1,46 +1,68 @@
 """Drafts that cost no model: what followed the same tokens earlier in the row."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
-from specjax.draft.protocol import Context, Drafter, Proposal, Span
+from specjax.draft.protocol import Context, Drafter, Proposal, Span, accepts_row_views
 from specjax.errors import OptionError
 from specjax.sampling.values import is_whole
 
 _LONGEST = 32
-"""Matches longer than this tie."""
+"""Matches are compared up to this length. By then a longer one says little more."""
+_BEST_CHANCE, _HALFWAY = 0.95, 2
+"""A rough curve: a draft after a match of n tokens is given the chance 0.95 n / (n + 2). `auto`
+calibrates it as it goes."""
+_WITH_MODEL = 4
+"""Beside a draft model, a match must be this long to be likelier than the model's own draft."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lookup:
-    """Finds the longest suffix of a row that occurs earlier in it, and proposes what came next.
+    """A drafter that needs no model: prompt lookup decoding.
 
-    Of equal matches it takes the latest. One shorter than `min_match` gives no draft.
+    It finds the longest suffix of a row that also occurs earlier in it, and proposes the tokens
+    that came next there. Of equally long matches it takes the latest.
+
+    Attributes:
+        min_match: A shorter match gives no draft. It is from 1 to 32.
+
+    Examples:
+        >>> import specjax
+        >>> target, lookup = specjax.testing.toy_model(0), specjax.draft.Lookup(min_match=1)
+        >>> out = specjax.generate(target, [0], draft=lookup, num_draft=2, max_new_tokens=32)
+        >>> out.stats.accepted > 0  # greedy text from so small a model soon repeats itself
+        True
     """
 
     min_match: int = 2
 
+    _accepts_row_views = True
+
     def check(self) -> None:
+        """Raises `OptionError` if `min_match` is out of range."""
         size = self.min_match
         if not isinstance(size, jax.Array) and not (is_whole(size) and 1 <= size <= _LONGEST):
             raise OptionError(f"min_match must be from 1 to {_LONGEST}, not {size!r}.")
 
     @property
     def layers(self) -> tuple[int, ...]:
+        """It reads none of the target's hidden states."""
         return ()
 
     def init(self, batch: int, capacity: int) -> tuple[()]:
+        """It has no state, since the context holds the tokens."""
         return ()
 
     def prefill(self, state: tuple[()], span: Span) -> tuple[()]:
+        """Does nothing."""
         return state
 
     def propose(self, state: tuple[()], context: Context) -> tuple[Proposal, tuple[()]]:
+        """Copies what followed each row's best match, as drafts that are certain."""
         matched, after = jax.vmap(_match)(context.tokens, context.lengths)
         # A copy that reaches the end of the row goes on into its own draft.
         period = jnp.maximum(context.lengths - after, 1)
@@ -48,11 +70,17 @@ class Lookup:
         tokens = jnp.take_along_axis(context.tokens, after[:, None] + slots % period[:, None], 1)
         counts = jnp.where(matched >= self.min_match, context.limits, 0)
         # Each draft that is kept makes the match longer, and a longer match more often goes on.
-        confidence = 0.95 * (matched[:, None] + slots) / (matched[:, None] + slots + 2)
-        probs, free = jax.nn.one_hot(tokens, context.vocab_size), jnp.ones(len(tokens), bool)
-        return Proposal(tokens, probs, counts, confidence, free), state
+        confidence = (
+            _BEST_CHANCE * (matched[:, None] + slots) / (matched[:, None] + slots + _HALFWAY)
+        )
+        probs, costs_nothing = (
+            jax.nn.one_hot(tokens, context.vocab_size),
+            jnp.ones(len(tokens), bool),
+        )
+        return Proposal(tokens, probs, counts, confidence, costs_nothing), state
 
     def commit(self, state: tuple[()], span: Span) -> tuple[()]:
+        """Does nothing."""
         return state
 
 
@@ -72,19 +100,23 @@ class WithLookup:
     """Looks up the drafts of rows that have a long match, and asks another drafter for the rest."""
 
     other: Drafter
-    lookup: Lookup = field(default_factory=lambda: Lookup(min_match=4))
+    lookup: Lookup = Lookup(_WITH_MODEL)
+
+    @property
+    def _accepts_row_views(self) -> bool:
+        return accepts_row_views(self.other)
 
     @property
     def layers(self) -> tuple[int, ...]:
         return self.other.layers
 
-    def init(self, batch: int, capacity: int) -> Any:
+    def init(self, batch: int, capacity: int) -> PyTree:
         return self.other.init(batch, capacity)
 
-    def prefill(self, state: Any, span: Span) -> Any:
+    def prefill(self, state: PyTree, span: Span) -> PyTree:
         return self.other.prefill(state, span)
 
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
         copied, _ = self.lookup.propose((), context)
         found = copied.counts > 0
         rest = context._replace(limits=jnp.where(found, 0, context.limits))
@@ -92,5 +124,5 @@ class WithLookup:
         drafted = Proposal(drafted.tokens, drafted.probs, drafted.counts, *drafted.hints)
         return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(found, a, b), copied, drafted), state
 
-    def commit(self, state: Any, span: Span) -> Any:
+    def commit(self, state: PyTree, span: Span) -> PyTree:
         return self.other.commit(state, span)

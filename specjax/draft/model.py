@@ -1,28 +1,28 @@
 """A smaller model as the drafter."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from specjax.draft.protocol import Context, Proposal, Span, Unrolled
 from specjax.draft.steps import from_the_end, one_by_one, starting
-from specjax.models import Model
+from specjax.models import Model, Pretrained
+from specjax.models.shortlist import Trimmed
 from specjax.ops import PADDING
-from specjax.placement import platform_of
 
 _CATCH_UP = 32
-"""Tokens read in one pass by a draft that has fallen behind."""
-_WIDE_PASS, _FREE_ROWS = 8, 128
-"""With no loop to catch up in, the first pass reads at least this many tokens of each row, within
-the number that a GPU reads in about the time of one."""
+"""Tokens read in one pass by a draft that has fallen behind: a few passes for a long pause."""
+_WIDE_PASS, _CHEAP_TOKENS = 8, 128
+"""With no loop to catch up in, the first pass reads at least 8 tokens of each row, as long as the
+batch's total stays within 128, which a GPU reads in about the time of one."""
 
 
 class DraftState(NamedTuple):
-    cache: Any
+    cache: PyTree
     filled: Int[Array, " batch"]
     """How many positions of the cache hold committed tokens."""
 
@@ -38,13 +38,17 @@ class ModelDrafter:
     def layers(self) -> tuple[int, ...]:
         return ()
 
+    @property
+    def _accepts_row_views(self) -> bool:
+        return isinstance(self.model, Pretrained | Trimmed)
+
     def init(self, batch: int, capacity: int) -> DraftState:
         cache = self.model.init_cache(batch, min(capacity, self.model.context_length))
         return DraftState(cache, jnp.zeros(batch, jnp.int32))
 
     def prefill(self, state: DraftState, span: Span) -> DraftState:
-        joins = span.positions.min(-1, keepdims=True) <= state.filled[:, None]
-        live = joins & (span.positions < self.model.context_length)
+        adjoins = span.positions.min(-1, keepdims=True) <= state.filled[:, None]
+        live = adjoins & (span.positions < self.model.context_length)
         return self._read(state, span.tokens, jnp.where(live, span.positions, PADDING))[1]
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
@@ -60,19 +64,19 @@ class ModelDrafter:
         """Each pass is two tokens wide, since the last draft of a round that kept every draft is
         not in the cache yet. The first of the two is padding whenever it is."""
 
-        def predict(carry: Any, token: Array, position: Array, going: Array) -> tuple[Array, Any]:
+        def predict(carry: PyTree, token: Array, position: Array, drafting: Array) -> PyTree:
             previous, state = carry
             pair, positions = (
                 jnp.stack([previous, token], 1),
-                jnp.stack([position - 1, position], 1),
+                position[:, None] + jnp.array([[-1, 0]]),
             )
-            live = (positions >= state.filled[:, None]) & going[:, None]
+            live = (positions >= state.filled[:, None]) & drafting[:, None]
             logits, state = self._read(state, pair, jnp.where(live, positions, PADDING))
             return logits[:, 1], (token, state)
 
         goals = jnp.where(starting(context), context.lengths - 2, 0)
         carry = from_the_end(context, 2), self._catch_up(state, context.tokens, goals)
-        drafts, (_, state) = one_by_one(context, predict, carry, platform_of(self.model))
+        drafts, (_, state) = one_by_one(context, predict, carry)
         return drafts, state
 
     def _without_loops(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
@@ -82,7 +86,7 @@ class ModelDrafter:
         a pass's width in each round, and drafts again once it has caught up.
         """
         lengths = context.lengths
-        width = max(context.num_draft + 2, min(_WIDE_PASS, _FREE_ROWS // len(lengths)))
+        width = max(context.num_draft + 2, min(_WIDE_PASS, _CHEAP_TOKENS // len(lengths)))
         at = jnp.minimum(state.filled, lengths - width)[:, None] + jnp.arange(width)[None]
         unread = (at >= state.filled[:, None]) & (at < self.model.context_length)
 
@@ -91,13 +95,13 @@ class ModelDrafter:
             logits, state = self._read(state, tokens, jnp.where(unread, at, PADDING))
             return logits[:, -1], state
 
-        def predict(state: Any, token: Array, position: Array, going: Array) -> tuple[Array, Any]:
-            positions = jnp.where(going, position, PADDING)
+        def predict(state: DraftState, token: Array, position: Array, drafting: Array) -> PyTree:
+            positions = jnp.where(drafting, position, PADDING)
             logits, state = self._read(state, token[:, None], positions[:, None])
             return logits[:, 0], state
 
         context = context._replace(limits=jnp.where(at[:, -1] == lengths - 1, context.limits, 0))
-        return one_by_one(context, predict, state, platform_of(self.model), first)
+        return one_by_one(context, predict, state, first)
 
     def _catch_up(self, state: DraftState, tokens: Array, goals: Array) -> DraftState:
         """Reads the tokens of the rounds that it sat out."""

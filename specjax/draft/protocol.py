@@ -1,97 +1,194 @@
-"""What decoding asks of a drafter."""
+"""What the round asks of a drafter, and what it tells one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-TYPICAL = 0.7
-"""The acceptance that is assumed of drafts about which nothing is known."""
-
-Worth = Callable[[Array, Array, Array], Array]
-
-
-def always(confidence: Array, slot: Array, able: Array) -> Array:
-    return able
+TYPICAL_ACCEPTANCE = 0.7
+"""What is assumed of drafts about which nothing is known. Small models of one family get it."""
 
 
 class Span(NamedTuple):
-    """Committed tokens that the target has just read. Other slots are at `PADDING`."""
+    """Committed tokens that the target has just read, for a drafter to read too.
+
+    Attributes:
+        tokens: Their ids.
+        positions: Their places in the row. An entry at `PADDING` holds no committed token.
+        hidden: The target's hidden states at them, one array for each of the drafter's `layers`.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> positions = jnp.array([[10, 11, specjax.PADDING]])  # the last draft was rejected
+        >>> span = specjax.draft.Span(jnp.array([[7, 8, 9]]), positions, hidden=())
+        >>> span.tokens[span.positions < specjax.PADDING].tolist()
+        [7, 8]
+    """
 
     tokens: Int[Array, "batch tokens"]
     positions: Int[Array, "batch tokens"]
     hidden: tuple[Float[Array, "batch tokens width"], ...]
-    """The target's hidden states at the drafter's `layers`."""
 
 
 class Context(NamedTuple):
-    """What a drafter is told at the start of a round."""
+    """What a drafter is told at the start of a round.
+
+    Attributes:
+        tokens: Each row's prompt and output so far.
+        lengths: The number of those.
+        limits: The most drafts that each row can use. It may be 0 for many rounds, and then more.
+        num_draft: The number of slots, k.
+        vocab_size: The target's.
+        sample: `sample(logits, drafts, slot)` draws each row's token for a slot, under the row's
+            options, constraint and noise. It takes logits [batch, any vocabulary] and the drafts
+            [batch, k], of which it reads those before the slot. It returns the tokens [batch] and
+            the distribution q [batch, vocab_size] that they were drawn from.
+        worth: The field behind `should_draft`.
+        allowed: `allowed(logits, drafts, slot)` gives the logits with -inf for each token that a
+            constraint forbids. `sample` does this itself.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> context = specjax.draft.Context(
+        ...     tokens=jnp.array([[1, 2, 3, 1, 2, 0]]), lengths=jnp.array([5]),
+        ...     limits=jnp.array([2]), num_draft=2, vocab_size=4, sample=None,
+        ... )
+        >>> specjax.draft.Lookup().propose((), context)[0].tokens.tolist()
+        [[3, 1]]
+    """
 
     tokens: Int[Array, "batch capacity"]
     lengths: Int[Array, " batch"]
     limits: Int[Array, " batch"]
-    """The most drafts that each row can use. It may be 0 for many rounds, and then more."""
     num_draft: int
     vocab_size: int
     sample: Callable[[Array, Array, Array], tuple[Array, Array]]
-    """From logits [batch, any vocab], the drafts [batch, num_draft] and a slot, to tokens [batch]
-    and their distribution [batch, vocab_size], under each row's options and noise. Only the drafts
-    before the slot are read."""
-    worth: Worth = always
-    """From the confidence [batch, num_draft] of the drafts before a slot, the slot, and the rows
-    that could go on, to those that should. Under "auto" it lets a drafter save a step."""
+    worth: Callable[[Array, Array, Array], Array] = lambda confidence, slot, able: able
     allowed: Callable[[Array, Array, Array], Array] = lambda logits, drafts, slot: logits
-    """From what `sample` takes, to the logits that a grammar leaves. `sample` applies it too."""
+
+    def should_draft(
+        self, confidence: Float[Array, "batch k"], slot: Int[Array, ""], able: Bool[Array, " batch"]
+    ) -> Bool[Array, " batch"]:
+        """Asks the draft policy whether one more step of a model would pay.
+
+        Args:
+            confidence: That of the drafts before `slot`.
+            slot: The slot to be drafted, from 0.
+            able: The rows that could go on.
+
+        Returns:
+            The rows that should.
+        """
+        return self.worth(confidence, slot, able)
 
 
-class Unrolled(Context):
-    """The context of a round that is meant to be one CUDA graph, which a loop would cut."""
+class FixedSteps(Context):
+    """A GPU's context. A drafter takes every step, since ending early makes the host wait."""
+
+
+class Unrolled(FixedSteps):
+    """The context of a round that is meant to be one CUDA graph, which any loop would cut."""
 
 
 class Proposal(NamedTuple):
-    """Up to `num_draft` tokens for each row."""
+    """A drafter's tokens for one round.
+
+    Attributes:
+        tokens: The drafts.
+        probs: The distribution q that each was really drawn from, which is one-hot if it was not
+            chosen by chance. The output is exact only if this is true.
+        counts: How many of each row's slots hold a draft.
+        confidence: Optional, for the draft policy: a guess at each draft's chance of being
+            accepted, made before the draft was drawn.
+        free: Optional, for the draft policy: the rows whose drafts took no pass of a model.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, specjax
+        >>> tokens = jnp.array([[3, 1]])
+        >>> certain = specjax.draft.Proposal(tokens, jax.nn.one_hot(tokens, 4), jnp.array([2]))
+        >>> certain.hints.costs_nothing.tolist()
+        [False]
+    """
 
     tokens: Int[Array, "batch k"]
     probs: Float[Array, "batch k vocab"]
-    """The distribution that each token was really drawn from: one-hot if it was not random."""
     counts: Int[Array, " batch"]
     confidence: Float[Array, "batch k"] | None = None
-    """For "auto": a guess at each draft's chance of being kept, made before it was drawn."""
     free: Bool[Array, " batch"] | None = None
-    """For "auto": the rows whose drafts took no steps of a model."""
 
     @property
-    def hints(self) -> tuple[Float[Array, "batch k"], Bool[Array, " batch"]]:
-        """`confidence` and `free`, with defaults for a drafter that gives none."""
-        confidence = jnp.nan_to_num(TYPICAL if self.confidence is None else self.confidence)
-        free = False if self.free is None else self.free
-        confidence = jnp.broadcast_to(confidence.clip(0, 1), self.tokens.shape)
-        return confidence.astype(jnp.float32), jnp.broadcast_to(free, self.counts.shape)
+    def hints(self) -> "Hints":
+        """The two optional fields, with defaults for a drafter that gives none."""
+        given = TYPICAL_ACCEPTANCE if self.confidence is None else self.confidence
+        confidence = jnp.broadcast_to(jnp.nan_to_num(given).clip(0, 1), self.tokens.shape)
+        free = jnp.broadcast_to(False if self.free is None else self.free, self.counts.shape)
+        return Hints(confidence.astype(jnp.float32), free)
+
+
+class Hints(NamedTuple):
+    confidence: Float[Array, "batch k"]
+    costs_nothing: Bool[Array, " batch"]
 
 
 @runtime_checkable
 class Drafter(Protocol):
     """A pytree that proposes tokens. Each array of its state leads with the batch axis.
 
-    Under "auto", `commit` may be shown fewer drafts than were proposed, in a narrower span, and
-    `propose` is timed once on a state that has read no prompt.
+    A fault in a drafter only costs speed, as long as its `Proposal` tells the truth about q. Under
+    a draft policy, `commit` may be shown a narrower span than was proposed, and `auto` times
+    `propose` once on a state that has read no prompt. `specjax.testing.check_drafter` tests one.
+
+    Examples:
+        This drafter guesses that the last token comes again.
+
+        >>> from typing import NamedTuple
+        >>> import jax, jax.numpy as jnp, specjax
+        >>> class Echo(NamedTuple):
+        ...     layers = ()
+        ...     def init(self, batch, capacity):
+        ...         return ()
+        ...     def prefill(self, state, span):
+        ...         return state
+        ...     commit = prefill
+        ...     def propose(self, state, context):
+        ...         last = jnp.take_along_axis(context.tokens, context.lengths[:, None] - 1, 1)
+        ...         tokens = jnp.repeat(last, context.num_draft, 1)
+        ...         q = jax.nn.one_hot(tokens, context.vocab_size)
+        ...         return specjax.draft.Proposal(tokens, q, context.limits), state
+        >>> target = specjax.testing.toy_model(0)
+        >>> len(specjax.generate(target, [0], draft=Echo(), num_draft=2, max_new_tokens=8).tokens)
+        8
     """
 
     @property
     def layers(self) -> tuple[int, ...]:
         """The target's hidden states that it reads: 0 is the embedding, i the output of layer i."""
 
-    def init(self, batch: int, capacity: int) -> Any:
-        """The state of rows that hold nothing. One that needs no state gives `()`, not None."""
+    def init(self, batch: int, capacity: int) -> PyTree:
+        """The state of `batch` empty rows of `capacity` tokens. If it needs none, it gives `()`."""
 
-    def prefill(self, state: Any, span: Span) -> Any:
-        """Reads the next chunk of the prompts. A prompt's last token comes with the first round.
+    def prefill(self, state: PyTree, span: Span) -> PyTree:
+        """Reads the next chunk of the prompts, and returns the new state.
 
-        Under a `PromptCache`, the first chunk replaces whatever was read from its start onwards.
+        A prompt's last token comes with the first round. Under a `PromptCache`, the first chunk
+        replaces whatever was read from its start onwards.
         """
 
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]: ...
+    def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
+        """Drafts up to `context.limits` tokens a row, and returns them with the new state."""
 
-    def commit(self, state: Any, span: Span) -> Any:
-        """Learns what the round kept: all its committed tokens but the newest."""
+    def commit(self, state: PyTree, span: Span) -> PyTree:
+        """Reads the round's committed tokens but the newest, and returns the new state."""
+
+
+def layers_of(drafter: Drafter | None) -> tuple[int, ...]:
+    return () if drafter is None else drafter.layers
+
+
+def accepts_row_views(drafter: Drafter | None) -> bool:
+    """Whether its state may hold views into a batch's caches while it reads one row's prompt.
+
+    Such a view does not lead with the batch axis, so only the built-in drafters say that it may.
+    """
+    return drafter is None or getattr(drafter, "_accepts_row_views", False)

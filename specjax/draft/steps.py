@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from specjax.draft.protocol import Context, Proposal, Unrolled
+from specjax.draft.protocol import Context, FixedSteps, Proposal, Unrolled
 
 Carry = TypeVar("Carry")
 Predict = Callable[[Carry, Array, Array, Array], tuple[Float[Array, "batch vocab"], Carry]]
@@ -17,62 +17,71 @@ Predict = Callable[[Carry, Array, Array, Array], tuple[Float[Array, "batch vocab
 _MOST_UNROLLED = 8
 """Each unrolled step is compiled again. With more, the host launches a graph for each step, but
 still reads nothing back."""
+_CONFIDENCE_FLOOR, _CONFIDENCE_SLOPE = 0.25, 0.73
+"""A rough line from q's largest probability to the chance of acceptance: an unsure draft is still
+kept sometimes, and a sure one not quite always. `auto` calibrates it as it goes."""
+
+
+class _Loop(NamedTuple):
+    slot: Int[Array, ""]
+    drafting: Bool[Array, " batch"]
+    token: Int[Array, " batch"]
+    """Each row's latest, drafted or not."""
+    proposal: Proposal
+    confidence: Float[Array, "batch k"]
+    carry: PyTree
 
 
 def starting(context: Context) -> Bool[Array, " batch"]:
     """The rows that take a first step."""
-    return context.worth(_unknown(context), jnp.int32(0), context.limits > 0)
+    return context.should_draft(_zeros(context), jnp.int32(0), context.limits > 0)
 
 
 def one_by_one(
-    context: Context,
-    predict: Predict[Carry],
-    carry: Carry,
-    platform: str,
-    first: Predict[Carry] | None = None,
+    context: Context, predict: Predict[Carry], carry: Carry, first: Predict[Carry] | None = None
 ) -> tuple[Proposal, Carry]:
-    """`predict(carry, tokens, positions, going)` reads each row's latest token, drafted or not,
-    and gives the logits of the next. `first` takes its place in the first slot.
+    """Drafts autoregressively.
 
-    A GPU takes every step, since to end early the host would have to wait for each one.
+    `predict(carry, tokens, positions, drafting)` reads each row's latest token, and returns the
+    logits of the next with a new carry. `first` takes its place in the first slot.
     """
+    # The round's own sampler can skip the mask, which is applied here for the confidence's sake.
+    sample = getattr(context.sample, "after_mask", context.sample)
 
-    def extend(predict: Predict[Carry], loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        slot, going, token, drafts, carry = loop
-        logits, carry = predict(carry, token, context.lengths - 1 + slot, going)
-        logits = context.allowed(logits, drafts.tokens, slot)
-        token, q = context.sample(logits, drafts.tokens, slot)
-        confidence = drafts.confidence.at[:, slot].set(_confidence(logits))
-        tokens, probs = drafts.tokens.at[:, slot].set(token), drafts.probs.at[:, slot].set(q)
-        drafts = Proposal(tokens, probs, drafts.counts + going, confidence)
-        going = context.worth(confidence, slot + 1, going & (slot + 1 < context.limits))
-        return slot + 1, going, token, drafts, carry
+    def extend(predict: Predict[Carry], loop: _Loop) -> _Loop:
+        slot, (tokens, probs, counts, *_) = loop.slot, loop.proposal
+        logits, carry = predict(loop.carry, loop.token, context.lengths - 1 + slot, loop.drafting)
+        logits = context.allowed(logits, tokens, slot)
+        token, q = sample(logits, tokens, slot)
+        largest = jnp.exp(logits.max(-1) - jax.nn.logsumexp(logits, -1))
+        confidence = loop.confidence.at[:, slot].set(
+            _CONFIDENCE_FLOOR + _CONFIDENCE_SLOPE * largest
+        )
+        tokens, probs = tokens.at[:, slot].set(token), probs.at[:, slot].set(q)
+        able = loop.drafting & (slot + 1 < context.limits)
+        drafting = context.should_draft(confidence, slot + 1, able)
+        proposal = Proposal(tokens, probs, counts + loop.drafting)
+        return _Loop(slot + 1, drafting, token, proposal, confidence, carry)
 
-    unknown, counts = _unknown(context), jnp.zeros_like(context.limits)
-    probs = jnp.zeros((*unknown.shape, context.vocab_size), jnp.float32)
-    drafts = Proposal(jnp.zeros(unknown.shape, jnp.int32), probs, counts, unknown)
-    loop: tuple[Any, ...] = jnp.int32(0), starting(context), from_the_end(context, 1), drafts, carry
-    steps = context.num_draft
+    zeros, steps = _zeros(context), context.num_draft
+    probs = jnp.zeros((*zeros.shape, context.vocab_size), jnp.float32)
+    empty = Proposal(zeros.astype(jnp.int32), probs, jnp.zeros_like(context.limits))
+    loop = _Loop(jnp.int32(0), starting(context), from_the_end(context, 1), empty, zeros, carry)
     if first is not None:
         loop, steps = extend(first, loop), steps - 1
-    if platform == "gpu":
+    if isinstance(context, FixedSteps):
         unroll = isinstance(context, Unrolled) and context.num_draft <= _MOST_UNROLLED
         loop = lax.fori_loop(0, steps, lambda _, loop: extend(predict, loop), loop, unroll=unroll)
     else:
-        loop = lax.while_loop(lambda loop: loop[1].any(), functools.partial(extend, predict), loop)
-    return loop[-2], loop[-1]
+        loop = lax.while_loop(lambda x: x.drafting.any(), functools.partial(extend, predict), loop)
+    return loop.proposal._replace(confidence=loop.confidence), loop.carry
 
 
 def from_the_end(context: Context, back: int) -> Int[Array, " batch"]:
-    """Each row's token there. The newest is 1 from the end."""
+    """Each row's token that is `back` from its end. The newest is 1 from the end."""
     at = jnp.maximum(context.lengths - back, 0)
     return jnp.take_along_axis(context.tokens, at[:, None], 1)[:, 0]
 
 
-def _unknown(context: Context) -> Array:
+def _zeros(context: Context) -> Float[Array, "batch k"]:
     return jnp.zeros((len(context.lengths), context.num_draft), jnp.float32)
-
-
-def _confidence(logits: Array) -> Array:
-    """A draft that is sure of itself is usually kept, and an unsure one still sometimes."""
-    return 0.25 + 0.73 * jnp.exp(logits.max(-1) - jax.nn.logsumexp(logits, -1))

@@ -3,6 +3,8 @@
 from specjax.generation.api import generate, generate_batch, stream
 from specjax.generation.cache import PromptCache
 from specjax.generation.completion import Completion, Piece, Stats
+from specjax.generation.constraints import constraint
+from specjax.generation.policies import auto
 from specjax.generation.settings import PerPrompt
 
 __all__ = [
@@ -11,6 +13,8 @@ __all__ = [
     "Piece",
     "PromptCache",
     "Stats",
+    "auto",
+    "constraint",
     "generate",
     "generate_batch",
     "stream",

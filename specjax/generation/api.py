@@ -4,27 +4,28 @@ import contextlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
-from specjax.decode.parts import check_target
 from specjax.errors import PromptError
 from specjax.generation.completion import Completion, Piece
 from specjax.generation.job import Job
 from specjax.generation.request import Prompt, prepare
 from specjax.generation.settings import Settings
 from specjax.generation.sharing import pooled
-from specjax.hosts import Hosts
-from specjax.mesh import mesh_of
-from specjax.models import Model
+from specjax.models import Model, as_target
 
 
 def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Completion:
-    """Continues a prompt as the target would, sooner if it has a draft.
+    """Continues a prompt as the target would, and sooner if it is given a draft.
+
+    Under an exact verifier, greedy output is the target's own text, and sampled output has the
+    target's distribution (Leviathan et al., 2023; Chen et al., 2023).
 
     Args:
         target: A model from `load`.
         prompt: Raw text, a list of chat messages, or a list of token ids.
-        draft: A smaller model with the same tokenizer, an EAGLE-3 head, "lookup", a list of either
-            and "lookup", or a `Drafter`. None decodes plainly.
+        draft: A smaller model with the same tokenizer, a head such as EAGLE-3, "lookup", a list of
+            either and "lookup", or a `Drafter`. None decodes plainly.
         num_draft: Tokens drafted in each round. By default "auto": as many as pay, down to none.
+            It may also be a `DraftPolicy`.
         verifier: "block" (the default), "rejection" or "coupled", which are exact; "top-k:3",
             "lenience:0.5", "gap:0.6" or "typical:0.09", which change the output and draft 4 tokens
             a round by default; or a `Verifier`.
@@ -42,10 +43,28 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
         stop_tokens: Ids that end the text, in place of the model's own.
         json_schema: A dict or a Pydantic model. The text is then JSON that is valid against it.
         regex: Or a regex that the whole text matches.
+        constraint: Or a `Constraint`.
         top_logprobs: Also return the logprobs of this many likeliest tokens at each position.
         seed: Makes sampling repeatable.
         template_args: Variables of the chat template, such as `tools` and `enable_thinking`.
         cache: A `PromptCache`, to go on from an earlier call without reading it again.
+
+    Returns:
+        The text and its tokens, their log-probabilities, and statistics.
+
+    Raises:
+        PromptError: If the prompt is empty, malformed or too long for the model.
+        OptionError: If an option is unknown or out of range.
+        ModelError: If the draft does not suit the target, or the caches would not fit in memory.
+        NumericalError: If the target's logits are NaN or infinite.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> draft = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> out = specjax.generate(target, "Once upon a time", draft=draft, max_new_tokens=8)
+        >>> out.text == specjax.generate(target, "Once upon a time", max_new_tokens=8).text
+        True
     """
     return _complete(checked_job(target, [prompt], 1, options))[0]
 
@@ -53,30 +72,65 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
 def generate_batch(
     target: Model, prompts: Iterable[Prompt], *, batch_size: int = 8, **options: Unpack[Settings]
 ) -> list[Completion]:
-    """Completes any number of prompts, `batch_size` at a time, and returns them in order.
+    """Completes any number of prompts. As soon as one ends, the next takes its row of the batch.
 
-    The options are those of `generate`. `PerPrompt([...])` gives one a value for each prompt.
     On a mesh of several hosts, each calls it with prompts of its own, or all with the same.
+
+    Args:
+        target: A model from `load`.
+        prompts: Each is a prompt as `generate` takes it.
+        batch_size: The number that are decoded at once.
+        **options: Those of `generate`. `PerPrompt` gives one a value for each prompt.
+
+    Returns:
+        The completions, in the order of the prompts.
+
+    Raises:
+        SpecjaxError: As `generate` does. Every prompt and option is checked before any is decoded.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.testing.toy_model(0)
+        >>> outs = specjax.generate_batch(target, [[0], [1]], max_new_tokens=3)
+        >>> [out.finish_reason for out in outs]
+        ['length', 'length']
     """
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise PromptError(f"generate_batch takes a list of prompts, not {prompts!r:.80}.")
-    check_target(target)
-    hosts = Hosts.of(mesh_of(target))
+    hosts = as_target(target).placement.hosts
     requests, own = pooled(hosts, lambda: prepare(target, list(prompts), options))
     completions = _complete(Job(target, requests, batch_size, options))
     return [completions[place] for place in own]
 
 
 def stream(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Generator[Piece]:
-    """Like `generate`, but yields a piece for each round. The last holds the whole completion."""
+    """Continues a prompt as `generate` does, and gives the text as it comes.
+
+    Args:
+        target: A model from `load`.
+        prompt: As `generate` takes it.
+        **options: Those of `generate`.
+
+    Yields:
+        A piece for each round. Their texts join to the whole, and the last holds the completion.
+
+    Raises:
+        SpecjaxError: As `generate` does. The prompt and the options are checked at the call.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> pieces = list(specjax.stream(target, "Once upon a time", max_new_tokens=8))
+        >>> "".join(piece.text for piece in pieces) == pieces[-1].completion.text
+        True
+    """
     return _pieces(checked_job(target, [prompt], 1, options))
 
 
 def checked_job(
     target: Model, prompts: Sequence[Prompt], batch_size: int, options: Mapping[str, Any]
 ) -> Job:
-    check_target(target)
-    requests = Hosts.of(mesh_of(target)).own(prepare, target, prompts, options)
+    requests = as_target(target).placement.hosts.own(prepare, target, prompts, options)
     return Job(target, requests, batch_size, options)
 
 

@@ -1,6 +1,6 @@
 """What a draft step and a verify pass cost on this machine: measured once, and then stored.
 
-Decoding reads these and never the clock, so a seed gives the same text each time.
+Decoding reads these and never the clock, so the same seed gives the same text each time.
 """
 
 import contextlib
@@ -14,24 +14,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax.decode.pace import Costs
 from specjax.draft import Drafter
 from specjax.errors import SpecjaxError, StorageError
 from specjax.files import cache_folder, check_version, read_json, write_json
 from specjax.generation.timing import measure
-from specjax.hosts import Hosts
 from specjax.machine import device_name, processor
-from specjax.mesh import mesh_of
-from specjax.models import Model, Pretrained
-from specjax.placement import device_of, platform_of
+from specjax.models import Model, Pretrained, Target, as_target
+from specjax.models.protocol import UserModel
+from specjax.placement import device_of
+from specjax.policies.costs import Costs
 
 FORMAT_VERSION = 1
 
 _unsaved: dict[str, Costs] = {}
+"""Costs that could not be written, so that this process at least keeps to them."""
 
 _MOST_DRAFTS = {"cpu": {2: 7, 8: 3}, "accelerator": {16: 15, 64: 7, 256: 3}}
-"""The width of an automatic round, by the largest batch that gets it; beyond those it is 1. Rows
-are nearly free until a pass is bound by arithmetic, which takes some 300 of them on an H100."""
+"""From the largest batch that gets it to the most drafts in a round; a larger batch gets 1. More
+tokens in a pass cost little until it is bound by arithmetic, which takes some 300 on an H100."""
 
 
 def most_drafts(batch: int, platform: str) -> int:
@@ -39,13 +39,14 @@ def most_drafts(batch: int, platform: str) -> int:
     return next((width for largest, width in widths.items() if batch <= largest), 1)
 
 
-def calibration(target: Model, drafter: Drafter, batch: int) -> Costs:
+def calibration(model: Model, drafter: Drafter, batch: int) -> Costs:
     """The stored costs of models of these shapes, measured now if there are none.
 
     All hosts use the first one's, since they must choose alike.
     """
-    key, hosts = _key(target, drafter, batch), Hosts.of(mesh_of(target))
-    k = most_drafts(batch, platform_of(target))
+    target = as_target(model)
+    key, hosts = _key(target, drafter, batch), target.placement.hosts
+    k = most_drafts(batch, target.placement.platform)
     if stored := hosts.first(_stored, key, k):
         return stored
     logging.getLogger("specjax").info("Timing these models on this machine, which is done once.")
@@ -73,14 +74,15 @@ def _store(key: str, costs: Costs) -> Costs:
     return costs
 
 
-def _key(target: Model, drafter: Drafter, batch: int) -> str:
+def _key(target: Target, drafter: Drafter, batch: int) -> str:
     """The same for models of the same kinds and shapes, whatever their weights."""
-    leaves = jax.tree.leaves_with_path((target, drafter))
+    given = target.model if isinstance(target, UserModel) else target, drafter
+    leaves = jax.tree.leaves_with_path(given)
     shapes = [(str(path), np.shape(x), str(getattr(x, "dtype", ""))) for path, x in leaves]
-    kinds = [type(part).__qualname__ for part in (target, drafter)]
+    kinds = [type(part).__qualname__ for part in given]
     device = device_name(device_of(target))
-    machine = device, processor(), jax.__version__, getattr(target, "backend", None)
-    models = jax.tree.leaves((target, drafter), lambda part: isinstance(part, Pretrained))
+    machine = device, processor(), jax.__version__, target.backend
+    models = jax.tree.leaves(given, lambda part: isinstance(part, Pretrained))
     places = [(m.attention, repr(m.layout)) for m in models if isinstance(m, Pretrained)]
     facts = json.dumps([FORMAT_VERSION, machine, batch, kinds, shapes, places])
     return hashlib.sha256(facts.encode()).hexdigest()[:16]
@@ -89,8 +91,8 @@ def _key(target: Model, drafter: Drafter, batch: int) -> str:
 def _parse(document: dict[str, Any], path: Path, k: int) -> Costs:
     check_version(path, document.get("version"), FORMAT_VERSION)
     with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-        arrays: Any = [np.array(document[name], np.float32) for name in Costs._fields]
-        sound = all(np.isfinite(x).all() and (x > 0).all() for x in arrays)
-        if sound and [x.shape for x in arrays] == [(2,), (2,), (k + 1, 2)]:
+        arrays = [np.array(document[name], np.float32) for name in Costs._fields]
+        valid = all(np.isfinite(x).all() and (x > 0).all() for x in arrays)
+        if valid and [x.shape for x in arrays] == [(2,), (2,), (k + 1, 2)]:
             return Costs(*arrays)
     raise StorageError(f"{path} is damaged.")

@@ -1,4 +1,4 @@
-"""How many tokens a slot has room for."""
+"""How many tokens a row has room for."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from specjax.generation.request import Request
 from specjax.models import Model
 
 MIN_CAPACITY = 512
+"""Most requests fit in this many tokens, and so share one compiled round."""
 
 
 def longest(requests: Sequence[Request]) -> int:

@@ -7,7 +7,30 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """What a completion cost. docs/metrics.md defines each figure."""
+    """What a completion cost. docs/metrics.md says how to read the rates.
+
+    Attributes:
+        prompt_tokens: The length of the prompt.
+        cached_tokens: How many of those came from a `PromptCache`.
+        new_tokens: The length of the output.
+        rounds: The passes of the target that wrote it.
+        drafted: Drafts that went to the verifier.
+        accepted: Drafts that were committed.
+        judged: Drafts whose whole prefix was committed.
+        overlap: The sum of min(p, q) over the judged drafts.
+        lossy: Whether a verifier that is not exact judged the drafts.
+        distance: The total variation from the target's distribution, summed over the tokens. None
+            if the verifier is lossy and cannot tell.
+        decode_seconds: The time spent in rounds.
+        time_to_first_token: Seconds from the start of reading the prompt to the first new token.
+        compile_seconds: The time to compile, calibrate and allocate, which is in no other figure.
+
+    Examples:
+        >>> import specjax
+        >>> stats = specjax.generate(specjax.testing.toy_model(0), [0], max_new_tokens=4).stats
+        >>> stats.new_tokens, stats.tokens_per_round, stats.alpha
+        (4, 1.0, None)
+    """
 
     prompt_tokens: int
     cached_tokens: int
@@ -18,9 +41,7 @@ class Stats:
     judged: int
     overlap: float
     lossy: bool
-    """Whether a verifier that is not exact judged the drafts."""
     distance: float | None
-    """Summed over the tokens. None if the verifier is lossy and cannot tell."""
     decode_seconds: float
     time_to_first_token: float
     compile_seconds: float
@@ -47,7 +68,7 @@ class Stats:
 
     @property
     def tokens_per_second(self) -> float:
-        """Of decoding alone: without the prompt and without compiling."""
+        """The speed of decoding alone, without reading the prompt or compiling."""
         return self.new_tokens / self.decode_seconds
 
     def as_dict(self) -> dict[str, Any]:
@@ -67,30 +88,54 @@ def total(parts: Iterable[Stats]) -> Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """The target's answer to one prompt."""
+    """The target's answer to one prompt.
+
+    Attributes:
+        text: The new text, without an end token or stop string. Empty if there is no tokenizer.
+        tokens: The new ids, the end token included.
+        logprobs: Each token's log-probability under the target's raw logits.
+        sampling_logprobs: The same under the distribution that it was drawn from.
+        top_logprobs: If asked for: at each token, the likeliest ids with their raw logprobs.
+        finish_reason: "stop" for an end token or a stop string, "length" for the budget or context.
+        stats: What it cost.
+
+    Examples:
+        >>> import specjax
+        >>> out = specjax.generate(specjax.testing.toy_model(0), [0], max_new_tokens=4)
+        >>> len(out.tokens), out.finish_reason, out.sampling_logprobs  # greedy choices are certain
+        (4, 'length', [0.0, 0.0, 0.0, 0.0])
+    """
 
     text: str
-    """Without the end token or stop string. Empty if the model has no tokenizer."""
     tokens: list[int]
-    """The new ids, the end token included."""
     logprobs: list[float]
-    """Of each token under the target's raw logits."""
     sampling_logprobs: list[float]
-    """The same after all the options: of the distribution that it was drawn from."""
     top_logprobs: list[dict[int, float]]
-    """For each token, the likeliest ids and their raw logprobs, likeliest first, if asked for."""
     finish_reason: Literal["stop", "length"]
     stats: Stats
 
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """What one round added to a stream."""
+    """What one round added to a stream.
+
+    Attributes:
+        text: The new text. It may lag behind the tokens, until a character is whole or is known not
+            to start a stop string.
+        tokens: The new ids.
+        drafted: The drafts that went to the verifier.
+        accepted: How many of the tokens, from the first, were drafts.
+        completion: The whole result, in the last piece only.
+
+    Examples:
+        >>> import specjax
+        >>> pieces = specjax.stream(specjax.testing.toy_model(0), [0], max_new_tokens=2)
+        >>> [(len(piece.tokens), piece.completion is None) for piece in pieces]
+        [(1, True), (1, False)]
+    """
 
     text: str
     tokens: list[int]
     drafted: int
     accepted: int
-    """How many of the tokens, from the first, were drafts."""
     completion: Completion | None = None
-    """The whole, in the last piece."""

@@ -1,4 +1,4 @@
-"""Any number of prompts through a fixed number of slots."""
+"""Any number of prompts through a batch of a fixed size."""
 
 from collections import deque
 from collections.abc import Container, Generator, Iterator, Mapping, Sequence
@@ -10,30 +10,28 @@ import jax
 import numpy as np
 
 from specjax import draft, verify
-from specjax.decode.parts import check_pytrees
-from specjax.errors import NumericalError, OptionError
+from specjax.constraints.batch import largest
+from specjax.decode.inputs import check_pytrees, has_emitted
+from specjax.errors import NumericalError
 from specjax.generation import cache
-from specjax.generation.calibration import most_drafts
+from specjax.generation.batch import DeviceBatch
 from specjax.generation.capacity import capacity_for
 from specjax.generation.completion import Piece
+from specjax.generation.policies import POLICIES
 from specjax.generation.request import Request
-from specjax.generation.row import Clock, Row
-from specjax.generation.settings import is_automatic
+from specjax.generation.settings import chosen_policy
 from specjax.generation.sharing import agreed
-from specjax.generation.slots import Slots
-from specjax.hosts import Hosts
-from specjax.mesh import mesh_of, ways
-from specjax.models import Model
-from specjax.placement import platform_of
+from specjax.generation.transcript import Clock, Transcript
+from specjax.models import Model, as_target
+from specjax.policies import DraftPolicy
 from specjax.sampling import Options
-from specjax.sampling.grammar import table_size
 from specjax.sampling.options import stack
-from specjax.sampling.values import is_whole
+from specjax.sampling.values import check_batch_size
 
 Failures = dict[int, NumericalError]
 
 ROUNDS = 16
-"""Between returns to Python, which is when Ctrl-C is heard."""
+"""Rounds between returns to Python, which is when Ctrl-C is heard: a few seconds on a CPU."""
 
 
 class Job:
@@ -47,98 +45,108 @@ class Job:
         settings: Mapping[str, Any],
     ) -> None:
         check_batch_size(batch_size)
-        hosts, parts = Hosts.of(mesh_of(target)), ways(mesh_of(target), "batch")
+        self._model, self._target = target, as_target(target)
+        hosts, ways = self._target.placement.hosts, self._target.placement.ways("batch")
         size = min(hosts.first(int, batch_size), len(requests))
-        self._size = size + -size % parts if size > 1 else size
+        self._size = size + -size % ways if size > 1 else size
         self._requests = agreed(hosts, requests)
-        self._target, self._cache = target, settings.get("cache")
+        self._largest = largest(request.constraint for request in requests)
+        self._cache = settings.get("cache") if self._target.rewinds else None
         self._drafter = draft.drafter(settings.get("draft"), target)
-        self._automatic = is_automatic(settings) and self._drafter is not None
+        self._policy = chosen_policy(settings)
         self._verifier = verify.verifier(settings.get("verifier", "block"))
-        check_pytrees(target=target, draft=self._drafter, verifier=self._verifier)
+        check_pytrees(target=self._target, draft=self._drafter, verifier=self._verifier)
+        check_pytrees(constraint=self._largest)
         hosts.require_alike("drafts, verifiers or num_draft", self._outline)
 
-    def _outline(self) -> tuple[Any, ...]:
-        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(self._drafter)]
+    def _outline(self) -> tuple[object, ...]:
+        """What must be the same on every host, for all to compile the same round."""
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves((self._drafter, self._policy))]
         rule = getattr(getattr(self._verifier, "judge", None), "__name__", None)
-        kinds = [type(part).__name__ for part in (self._drafter, self._verifier)]
-        return shapes, kinds, rule, self._automatic
+        kinds = [type(each).__name__ for each in (self._drafter, self._verifier, self._policy)]
+        return shapes, kinds, rule
 
     def run(
         self, rounds: int = ROUNDS, skip: Container[int] = (), failures: Failures | None = None
     ) -> Generator[tuple[int, Piece]]:
         """Yields each prompt's index and its new piece, at least every `rounds` rounds.
 
-        Given `failures`, a row that meets NaN is put there, and the others go on.
+        Given `failures`, a prompt that meets NaN is put there, and the others go on.
         """
         waiting = deque(index for index in range(len(self._requests)) if index not in skip)
         if not waiting:
             return
         table = stack([request.options for request in self._requests])
-        if self._automatic:
-            table = replace(table, num_draft=most_drafts(self._size, platform_of(self._target)))
         models = self._target, self._drafter
-        earlier = cache.take(self._cache, models) if self._cache else None
-        capacity = capacity_for(self._target, self._requests)
-        shapes = _select(table, np.zeros(self._size, int))
-        sizes = capacity, table_size([request.automaton for request in self._requests])
-        slots = Slots(*models, self._verifier, shapes, *sizes, earlier, self._automatic)
+        batch = DeviceBatch(
+            *models,
+            self._verifier,
+            _select(table, np.zeros(self._size, int)),
+            capacity_for(self._target, self._requests),
+            self._make_policy,
+            self._largest,
+            cache.take(self._cache, models) if self._cache else None,
+        )
         try:
-            yield from self._decode(slots, table, waiting, rounds, failures)
+            yield from self._decode(batch, table, waiting, rounds, failures)
         finally:
             if self._cache:
-                cache.keep(self._cache, models, slots.state)
+                cache.keep(self._cache, models, batch.state)
+
+    def _make_policy(self) -> DraftPolicy | None:
+        policy = self._policy
+        if self._drafter is None:
+            return None
+        if isinstance(policy, str):
+            policy = POLICIES[policy](self._model, self._drafter, self._size)
+        check_pytrees(policy=policy)
+        return policy
 
     def _decode(
         self,
-        slots: Slots,
+        batch: DeviceBatch,
         table: Options,
         waiting: deque[int],
         rounds: int,
         failures: Failures | None,
     ) -> Iterator[tuple[int, Piece]]:
-        rows: dict[int, Row] = {}
-        while waiting or rows:
-            free = [slot for slot in range(self._size) if slot not in rows][: len(waiting)]
-            rows |= {slot: self._start(slots, slot, waiting.popleft()) for slot in free}
-            held = np.array(
-                [rows[slot].index if slot in rows else -1 for slot in range(self._size)]
-            )
+        busy: dict[int, Transcript] = {}
+        while waiting or busy:
+            idle = [row for row in range(self._size) if row not in busy][: len(waiting)]
+            busy |= {row: self._start(batch, row, waiting.popleft()) for row in idle}
+            held = np.array([busy[row].index if row in busy else -1 for row in range(self._size)])
             # One round times a first token, and lets no row run past a stop string.
-            brief = free or any(self._requests[row.index].stop for row in rows.values())
+            brief = idle or any(self._requests[each.index].stop for each in busy.values())
             start = perf_counter()
-            state = slots.advance(_select(table, held), 1 if brief else rounds)
+            state = batch.advance(_select(table, held), 1 if brief else rounds)
             end = perf_counter()
-            for slot, row in list(rows.items()):
-                row.clock.add(start, end)
+            for row, transcript in list(busy.items()):
+                transcript.clock.add(start, end)
                 try:
-                    piece = row.update(state, slot, slots.tops)
+                    piece = transcript.update(state, row, batch.top_logprobs)
                 except NumericalError as error:
                     if failures is None:
                         raise
-                    failures[rows.pop(slot).index] = error
+                    failures[busy.pop(row).index] = error
                     continue
                 if piece.completion:
-                    del rows[slot]
-                yield row.index, piece
+                    del busy[row]
+                yield transcript.index, piece
 
-    def _start(self, slots: Slots, slot: int, index: int) -> Row:
-        request, clock = self._requests[index], Clock(perf_counter(), slots.compile_seconds)
-        known = cache.known_tokens(slots.state, request.tokens) if self._cache else 0
-        slots.fill(slot, request, known)
+    def _start(self, batch: DeviceBatch, row: int, index: int) -> Transcript:
+        request, clock = self._requests[index], Clock(perf_counter(), batch.compile_seconds)
+        cached = cache.cached_tokens(batch.state, request.tokens) if self._cache else 0
+        batch.fill(row, request, cached)
         lossy = self._drafter is not None and not self._verifier.exact
-        untold = {"distance": None} if lossy and not hasattr(self._verifier, "emitted") else {}
-        tokenizer = getattr(self._target, "tokenizer", None)
-        return Row(index, request, tokenizer, clock, cached_tokens=known, lossy=lossy, **untold)
-
-
-def check_batch_size(batch_size: int) -> None:
-    if not is_whole(batch_size) or batch_size < 1:
-        raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
+        known = {"cached_tokens": cached, "lossy": lossy}
+        unknown = {"distance": None} if lossy and not has_emitted(self._verifier) else {}
+        return Transcript(index, request, self._target.tokenizer, clock, known | unknown)
 
 
 def _select(table: Options, held: np.ndarray) -> Options:
-    """The options of the request in each slot. An idle slot, -1, has no budget, which ends a row
-    that a stop string ended on the host."""
+    """The options of the request that each row holds.
+
+    An idle row, -1, gets no budget. That ends a row which a stop string has ended on the host.
+    """
     options = jax.tree.map(lambda column: column[held], table)
     return replace(options, max_new_tokens=np.where(held < 0, 0, options.max_new_tokens))

@@ -36,10 +36,10 @@ class Records:
         path: Path,
         prompts: Sequence[str | Messages],
         setup: Mapping[str, Any],
-        free: Container[str],
+        may_change: Container[str],
     ) -> None:
-        """`setup` has the options and the models. Only the `free` ones may have changed."""
-        self.path, self._prompts, self._free = path, prompts, free
+        """`setup` has the options and the models. Those in `may_change` need not match."""
+        self.path, self._prompts, self._may_change = path, prompts, may_change
         self._setup = {("num_" if n == "top_logprobs" else "") + n: v for n, v in setup.items()}
         self._spans: dict[int, tuple[int, int]] = {}
         self._size, self._unended = 0, False
@@ -109,7 +109,7 @@ class Records:
             )
         expected = self._question(index) | row_settings(self._setup, index)
         for name, value in json.loads(to_json(expected)).items():
-            if name not in self._free and _unnamed(record.get(name)) != _unnamed(value):
+            if name not in self._may_change and _unnamed(record.get(name)) != _unnamed(value):
                 raise StorageError(
                     f"{source} is from another job: {name} was {record.get(name)!r:.200}, and is "
                     f"now {value!r:.200}. Give the same to resume it, or choose another file."
@@ -118,7 +118,7 @@ class Records:
 
 
 def _unnamed(value: Any) -> Any:
-    """A model may have moved."""
+    """A model is known by its fingerprint, and not by its name, since it may have moved."""
     return value | {"name": None} if isinstance(value, dict) and "fingerprint" in value else value
 
 
@@ -127,7 +127,7 @@ def open_records(
     path: Path,
     prompts: Sequence[str | Messages],
     setup: Mapping[str, Any],
-    free: Container[str] = (),
+    may_change: Container[str] = (),
 ) -> Iterator[Records]:
     """Holds the file for this process alone."""
     with writing(path):
@@ -136,4 +136,4 @@ def open_records(
         path = path.resolve() if path.is_symlink() else path
         path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path.with_name(f".{path.name}.lock"), f"Another job is writing {path}."):
-        yield Records(path, prompts, setup, free)
+        yield Records(path, prompts, setup, may_change)

@@ -1,4 +1,4 @@
-"""A prompt made ready for a slot. Nothing here needs a model's weights."""
+"""A prompt made ready for a row. Nothing here needs a model's weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,21 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
+from specjax.constraints import Constraint
 from specjax.errors import OptionError, PromptError
+from specjax.generation import constraints
 from specjax.generation.settings import (
+    Described,
     PerPrompt,
     check_names,
-    row_automaton,
     row_key,
     row_options,
     row_settings,
     row_stop,
 )
-from specjax.grammar import Automaton
+from specjax.models import Model, as_target
+from specjax.models.model import Description
 from specjax.sampling import Options
 from specjax.text.chat import Messages
 
 Prompt = str | Messages | Sequence[int] | np.ndarray | Array
+TemplateArgs = Mapping[str, Any] | None
 
 
 class Request(NamedTuple):
@@ -28,39 +32,46 @@ class Request(NamedTuple):
     options: Options
     key: np.ndarray
     stop: tuple[str, ...]
-    automaton: Automaton | None
+    constraint: Constraint | None = None
 
 
 def prepare(
-    target: Any,
+    model: Model | Description,
     prompts: Sequence[Prompt],
     settings: Mapping[str, Any],
     sources: Sequence[str] | None = None,
 ) -> list[Request]:
-    """Checks every prompt and option. `target` is a model, or just its `Description`.
+    """Checks every prompt and option. A model's `Description` is enough for that.
 
     `sources` say where each prompt is from, for errors.
     """
+    target = _described(model)
     check_names(settings, len(prompts))
     varied = {name for name, value in settings.items() if isinstance(value, PerPrompt)}
-    varied -= {"seed", "stop", "template_args", "json_schema", "regex"}
+    varied -= {"seed", "stop", "template_args", *constraints.OPTIONS}
     shared = None if varied else row_options(settings, target)
     requests = []
     for index, prompt in enumerate(prompts):
         row = row_settings(settings, index)
         try:
-            tokens = encode(target, prompt, row.get("template_args"))
+            tokens = encode(model, prompt, row.get("template_args"))
             options, key = shared or row_options(row, target), row_key(settings, index)
-            stop, automaton = row_stop(row, target), row_automaton(row, target, options)
-            requests.append(Request(tokens, options, key, stop, automaton))
+            stop, constraint = (
+                row_stop(row, target),
+                constraints.row_constraint(row, target, options),
+            )
+            requests.append(Request(tokens, options, key, stop, constraint))
         except (PromptError, OptionError) as error:
             source = sources[index] if sources else f"Prompt {index}" if prompts[1:] else None
             raise type(error)(f"{source}: {error}" if source else str(error)) from None
     return requests
 
 
-def encode(target: Any, prompt: Prompt, template_args: Any = None, fit: bool = True) -> np.ndarray:
+def encode(
+    model: Model | Description, prompt: Prompt, template_args: TemplateArgs = None, fit: bool = True
+) -> np.ndarray:
     """The ids of raw text, of chat messages or of ids. To `fit`, they leave room for one more."""
+    target = _described(model)
     tokens = _ids(target, prompt, template_args)
     if not len(tokens):
         raise PromptError("The prompt is empty. Give at least one token.")
@@ -77,7 +88,11 @@ def encode(target: Any, prompt: Prompt, template_args: Any = None, fit: bool = T
     return np.array(tokens, np.int32)
 
 
-def _ids(target: Any, prompt: Any, template_args: Any) -> list[int]:
+def _described(model: Model | Description) -> Described:
+    return model if isinstance(model, Description) else as_target(model)
+
+
+def _ids(target: Described, prompt: Any, template_args: TemplateArgs) -> list[int]:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     items: Any = prompt if isinstance(prompt, list | tuple) else [None]
     if items and all(isinstance(item, Mapping) for item in items):
@@ -95,8 +110,8 @@ def _ids(target: Any, prompt: Any, template_args: Any) -> list[int]:
     )
 
 
-def _tokenize(target: Any, prompt: str | Messages, template_args: Any) -> list[int]:
-    if (tokenizer := getattr(target, "tokenizer", None)) is None:
+def _tokenize(target: Described, prompt: str | Messages, template_args: TemplateArgs) -> list[int]:
+    if (tokenizer := target.tokenizer) is None:
         raise PromptError("This model has no tokenizer.json. Give the prompt as token ids.")
     # A start token or a template would make something of nothing.
     texts = [prompt] if isinstance(prompt, str) else [turn.get("content") for turn in prompt]

@@ -1,17 +1,21 @@
-"""The keyword options of generation, checked and dealt out to the prompts."""
+"""The keyword options of generation, checked and shared out among the prompts."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 import numpy as np
 
-from specjax.decode.parts import check_bias
+from specjax.constraints import Constraint
+from specjax.decode.inputs import LOSSY_POLICY, check_bias
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.generation.cache import PromptCache
-from specjax.grammar import Automaton, compile_pattern, regex_pattern, schema_pattern
+from specjax.generation.policies import AUTO, POLICIES
+from specjax.models import Target
+from specjax.models.model import Description
+from specjax.policies import DraftPolicy
 from specjax.sampling import Options
 from specjax.sampling.options import NUMBERS
 from specjax.sampling.values import is_whole
@@ -19,12 +23,27 @@ from specjax.verify import Verifier, verifier
 
 T = TypeVar("T")
 
-AUTO = "auto"
+Described = Target | Description
+"""A model, or what is known of one before its weights are read."""
 
 
 @dataclass(frozen=True)
 class PerPrompt(Generic[T]):
-    """An option with one value for each prompt of a batch."""
+    """Gives each prompt of a batch its own value of an option.
+
+    Args:
+        values: One for each prompt, in order.
+
+    Raises:
+        OptionError: If `values` is not a list or the like.
+
+    Examples:
+        >>> import specjax
+        >>> target, budgets = specjax.testing.toy_model(0), specjax.PerPrompt([2, 5])
+        >>> outs = specjax.generate_batch(target, [[0], [1]], max_new_tokens=budgets)
+        >>> [len(out.tokens) for out in outs]
+        [2, 5]
+    """
 
     values: Sequence[T]
 
@@ -35,10 +54,10 @@ class PerPrompt(Generic[T]):
 
 
 class Settings(TypedDict, total=False):
-    """docs/generation.md describes each."""
+    """The keyword options. The docstring of `generate` describes each."""
 
     draft: Choice
-    num_draft: int | Literal["auto"]
+    num_draft: int | str | DraftPolicy
     verifier: Verifier | str
     max_new_tokens: int | PerPrompt[int]
     min_new_tokens: int | PerPrompt[int]
@@ -58,6 +77,7 @@ class Settings(TypedDict, total=False):
     seed: int | PerPrompt[int | None] | None
     template_args: Mapping[str, Any] | PerPrompt[Mapping[str, Any] | None] | None
     cache: PromptCache | None
+    constraint: Constraint | PerPrompt[Constraint | None] | None
 
 
 _SHARED = "draft", "num_draft", "verifier", "top_logprobs", "cache"
@@ -81,15 +101,17 @@ def check_names(settings: Mapping[str, Any], prompts: int) -> None:
         raise OptionError("A cache follows one conversation. Give it to generate or stream.")
 
 
-def is_automatic(settings: Mapping[str, Any]) -> bool:
+def chosen_policy(settings: Mapping[str, Any]) -> DraftPolicy | str | None:
+    """The policy or the policy's name that `num_draft` holds. None if it holds anything else."""
     choice = settings.get("num_draft", default_num_draft(settings))
-    automatic = isinstance(choice, str) and choice == AUTO
-    if automatic and is_lossy(settings):
+    if not (isinstance(choice, DraftPolicy) or (isinstance(choice, str) and choice in POLICIES)):
+        return None
+    if is_lossy(settings):
         raise OptionError(
-            'A lossy verifier does more damage with more drafts, so num_draft cannot be "auto". '
-            f"Give a number, or leave it out for {Options.num_draft}."
+            f'{LOSSY_POLICY} It cannot be "auto" or another policy: give a number, or leave it out '
+            f"for {Options.num_draft}."
         )
-    return automatic
+    return choice
 
 
 def is_lossy(settings: Mapping[str, Any]) -> bool:
@@ -105,14 +127,14 @@ def row_settings(settings: Mapping[str, Any], index: int) -> dict[str, Any]:
     return {name: _value(value, index) for name, value in settings.items()}
 
 
-def row_options(row: Mapping[str, Any], target: Any) -> Options:
+def row_options(row: Mapping[str, Any], target: Described) -> Options:
     """The checked options of one prompt."""
     for name in NUMBERS:
         if isinstance(value := row.get(name), list | tuple | set) or getattr(value, "ndim", False):
             raise OptionError(f"{name} takes one number. Use specjax.PerPrompt for one a prompt.")
     names = *NUMBERS, "logit_bias", "num_draft", "top_logprobs"
     given = {name: row[name] for name in names if name in row}
-    if is_automatic(row):
+    if chosen_policy(row):
         given.pop("num_draft", None)
     options = Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()
     check_bias(options, target.vocab_size)
@@ -120,38 +142,15 @@ def row_options(row: Mapping[str, Any], target: Any) -> Options:
     return options
 
 
-def row_stop(row: Mapping[str, Any], target: Any) -> tuple[str, ...]:
+def row_stop(row: Mapping[str, Any], target: Described) -> tuple[str, ...]:
     """The stop strings of one prompt."""
     given = () if row.get("stop") is None else row["stop"]
     stops = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
     if not all(isinstance(stop, str) and stop for stop in stops):
         raise OptionError(f"stop must be a string or a list of them, none empty, not {given!r}.")
-    if stops and getattr(target, "tokenizer", None) is None:
+    if stops and target.tokenizer is None:
         raise OptionError("This model has no tokenizer.json, so no stop strings. Use stop_tokens.")
     return stops
-
-
-def row_automaton(row: Mapping[str, Any], target: Any, options: Options) -> Automaton | None:
-    """That of one prompt's schema or regex."""
-    schema, regex = row.get("json_schema"), row.get("regex")
-    if schema is None and regex is None:
-        return None
-    ends, tokenizer = (
-        options.stop_tokens[options.stop_tokens >= 0],
-        getattr(target, "tokenizer", None),
-    )
-    faults = {
-        "cannot both be given": schema is not None and regex is not None,
-        "need a model with a tokenizer.json": tokenizer is None,
-        "need an end token, so give stop_tokens": not len(ends),
-        "decide where the text ends, so leave out stop": row.get("stop"),
-        "decide where the text ends, so leave out min_new_tokens": options.min_new_tokens,
-    }
-    for fault, found in faults.items():
-        if found:
-            raise OptionError(f"json_schema and regex {fault}.")
-    pattern = regex_pattern(regex) if schema is None else schema_pattern(schema)
-    return compile_pattern(pattern, tokenizer, target.vocab_size, tuple(ends.tolist()))
 
 
 def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:
@@ -168,9 +167,9 @@ def _value(value: Any, index: int) -> Any:
     return value.values[index] if isinstance(value, PerPrompt) else value
 
 
-def _stop_tokens(given: Any, target: Any) -> list[int]:
+def _stop_tokens(given: Any, target: Described) -> list[int]:
     if given is None:
-        return list(getattr(target, "stop_tokens", ()))
+        return list(target.stop_tokens)
     given = given.tolist() if hasattr(given, "tolist") else given
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(is_whole(token) and 0 <= token < target.vocab_size for token in ids):

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
 from specjax.generation.request import Request
 from specjax.hosts import Hosts
@@ -34,7 +35,9 @@ def agreed(hosts: Hosts, requests: Sequence[Request]) -> Sequence[Request]:
 
 def _digest(request: Request, keyed: bool) -> bytes:
     noise = [request.key] if keyed and request.options.temperature else []
-    arrays, shapes = jax.tree.flatten([request.tokens, request.options, noise])
-    pattern = request.automaton and request.automaton.pattern
-    described = repr(([x.tolist() for x in arrays], shapes, sorted(request.stop), pattern))
-    return hashlib.sha256(described.encode()).digest()
+    given = [request.tokens, request.options, noise, request.constraint]
+    arrays, structure = jax.tree.flatten(given)
+    digest = hashlib.sha256(repr((structure, sorted(request.stop))).encode())
+    for array in map(np.asarray, arrays):
+        digest.update(repr(array.shape).encode() + array.tobytes())
+    return digest.digest()

@@ -8,7 +8,6 @@ from typing import Any, Unpack
 import numpy as np
 
 from specjax import theory
-from specjax.decode.pace import Costs
 from specjax.draft import Drafter, drafter
 from specjax.draft.model import ModelDrafter
 from specjax.errors import OptionError, PromptError
@@ -22,6 +21,7 @@ from specjax.machine import device_name
 from specjax.measure.advice import DISTILLED, Candidate, Plan
 from specjax.measure.comparison import check_alike
 from specjax.models import Model
+from specjax.policies.costs import Costs
 from specjax.sampling.options import MAX_NUM_DRAFT
 from specjax.sampling.values import is_whole
 

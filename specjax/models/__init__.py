@@ -1,6 +1,8 @@
-"""One decoder, an adapter for each family of checkpoints, and loading."""
+"""One decoder, an adapter for each family of checkpoints, heads, and loading."""
 
+from specjax.models.heads import Head
 from specjax.models.loading import load
-from specjax.models.model import Model, Pretrained
+from specjax.models.model import Pretrained
+from specjax.models.protocol import Model, Target, as_target
 
-__all__ = ["Model", "Pretrained", "load"]
+__all__ = ["Head", "Model", "Pretrained", "Target", "as_target", "load"]

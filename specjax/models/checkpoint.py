@@ -143,7 +143,7 @@ class Checkpoint:
         scale = self.read(self.sources["norm.weight"]._replace(offset=0)).astype(jnp.bfloat16)
         mark = hashlib.sha256(scale.tobytes()).hexdigest()[:16]
         return dataclasses.replace(
-            self, description=dataclasses.replace(self.description, mark=mark)
+            self, description=dataclasses.replace(self.description, norm_fingerprint=mark)
         )
 
     def _settle_vocabulary(self) -> "Checkpoint":

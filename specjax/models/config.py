@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from specjax.ops import Activation
+
+TARGET_FINGERPRINT = "specjax_target"
+"""The key of a head's config.json that holds its `target_fingerprint`."""
 
 
 @dataclass(frozen=True)
@@ -96,25 +99,30 @@ class Config:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EagleConfig(Config):
-    """An EAGLE-3 head: its one layer, with the target's vocabulary, and what is around that."""
+class HeadConfig(Config):
+    """What every kind of head says of itself. The base fields are those of its own layers.
+
+    Each kind has a subclass, whose type chooses its drafter and its training. The names and order
+    of the fields are part of stored runs' fingerprints.
+    """
+
+    title: ClassVar[str]
+    """The kind in messages, such as "an EAGLE-3 head"."""
 
     draft_vocab: int
     target_width: int
     features: tuple[int, ...] | None
     """The target's hidden states that it reads: 0 is the embedding, i the output of layer i."""
-    feature_norm: Literal["each", "joint"] | None = None
-    normed_residual: bool = False
-    """Whether the layer adds to the state as it normed it."""
-    normed_output: bool = False
-    """Whether the next step gets the state after the final norm, as the logits always do."""
-    own_embedding: bool = False
     made_for: str | None = field(default=None, compare=False)
-    target_mark: str | None = field(default=None, compare=False)
+    """The name of the target that it was trained for."""
+    target_fingerprint: str | None = field(default=None, compare=False)
+    """That target's `norm_fingerprint`."""
 
     @property
-    def feature_count(self) -> int:
-        return 3 if self.features is None else len(self.features)
+    def borrows_embedding(self) -> bool:
+        """Whether it embeds tokens with the target's matrix."""
+        return True
 
     def features_in(self, target: Config) -> tuple[int, ...]:
-        return self.features or (2, target.layers // 2, target.layers - 3)
+        """The hidden states that it reads of this target. A kind may have a default."""
+        return self.features or ()

@@ -1,6 +1,6 @@
 """From a checkpoint to a model on the device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,11 @@ from jax.typing import DTypeLike
 
 from specjax import ops
 from specjax.errors import OptionError
-from specjax.hosts import Hosts
-from specjax.machine import require_memory
-from specjax.mesh import MeshLike, make_mesh, mesh_of, put, shardings
+from specjax.machine import default_device, require_memory
+from specjax.mesh import MeshLike, shardings
 from specjax.models.checkpoint import Checkpoint
-from specjax.models.config import Config, EagleConfig
-from specjax.models.eagle import EagleHead
+from specjax.models.config import Config, HeadConfig
+from specjax.models.heads import Head
 from specjax.models.model import Description, Pretrained, Shortlist
 from specjax.models.sharding import Layout
 from specjax.models.shortlist import read_head_tokens, read_shortlist
@@ -24,7 +23,7 @@ from specjax.models.tensors import DTYPES
 from specjax.ops import fused
 from specjax.ops.native import choose_backend
 from specjax.ops.weights import Arena, held_as, quantize
-from specjax.placement import default_device
+from specjax.placement import Placement
 
 
 def load(
@@ -58,8 +57,8 @@ def load(
     """
     storage = Storage.choose(dtype, quantize, backend, mesh, replicate, attention)
     checkpoint = Checkpoint.open(name, revision)
-    if storage.layout and checkpoint.description.is_head:
-        storage = replace(storage, layout=Layout.of(storage.layout.mesh, replicate=True))
+    if checkpoint.description.is_head:
+        storage = replace(storage, placement=storage.placement.replicated())
     return read_model(checkpoint, storage)
 
 
@@ -70,7 +69,7 @@ class Storage:
     dtype: str | None
     quantize: str | None
     backend: str
-    layout: Layout | None = None
+    placement: Placement = field(default_factory=Placement.on)
     attention: str | None = None
 
     @classmethod
@@ -88,42 +87,40 @@ class Storage:
             raise OptionError(f"quantize must be 'int8' or None, not {quantize!r}.")
         if attention not in (None, "xla", "pallas", "cudnn"):
             raise OptionError(f"attention must be xla, pallas or cudnn, not {attention!r}.")
-        layout = Layout.of(devices, replicate) if (devices := make_mesh(mesh)) else None
-        if layout or attention:
+        placement = Placement.on(mesh, replicate)
+        if placement.mesh or attention:
             if backend not in (None, "auto", "jax"):
                 raise OptionError(f"A mesh or a choice of attention needs jax, not {backend!r}.")
             backend = "jax"
         name = None if dtype is None else _dtype_name(dtype)
-        return cls(name, quantize, choose_backend(backend), layout, attention)
+        return cls(name, quantize, choose_backend(backend), placement, attention)
 
     @property
-    def shards(self) -> int:
-        return self.layout.shards if self.layout else 1
-
-    @property
-    def device(self) -> Any:
-        """Where the weights will be."""
-        return default_device(mesh_of(self.layout))
+    def layout(self) -> Layout | None:
+        return Layout.of(self.placement)
 
     def attention_shape(self, config: Config, dtype: str) -> fused.Shape:
-        heads = config.heads // self.shards, max(1, config.kv_heads // self.shards)
+        heads = (
+            config.heads // self.placement.shards,
+            max(1, config.kv_heads // self.placement.shards),
+        )
         windows = tuple(dict.fromkeys(config.windows or [None]))
         return fused.Shape(*heads, config.head_size, dtype, config.attention_cap, windows)
 
     def fused_attention(self, model: Description, dtype: str) -> str | None:
         """The kernel that was asked for, or the platform's own if it suits the model and works."""
-        shape, hosts = self.attention_shape(model.config, dtype), Hosts.of(mesh_of(self.layout))
-        found = hosts.each(fused.choose, self.attention, shape, self.device, model.name)
+        shape, hosts = self.attention_shape(model.config, dtype), self.placement.hosts
+        found = hosts.each(fused.choose, self.attention, shape, self.placement.device, model.name)
         return found[0] if all(found) else None
 
     def size(self, checkpoint: Checkpoint, tokens: int) -> int:
         """Bytes that the weights will take on a device, with a cache of so many tokens."""
         dtype, config = self.dtype or checkpoint.dtype, checkpoint.description.config
-        held = held_as(self.quantize or dtype, self.backend, self.device)
+        held = held_as(self.quantize or dtype, self.backend, self.placement.device)
         weights = checkpoint.parameters * held.itemsize
         cached = 2 * config.layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
-        cached //= min(self.shards, config.kv_heads)
-        return weights // self.shards + cached * min(tokens, config.context_length)
+        cached //= min(self.placement.shards, config.kv_heads)
+        return weights // self.placement.shards + cached * min(tokens, config.context_length)
 
 
 def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
@@ -137,13 +134,13 @@ def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
         " and ".join(checkpoint.description.name for checkpoint, _ in models),
         "Use a smaller model, int8 weights (quantize='int8', --quantize int8), or a mesh."
         + (f" This includes caches for {tokens} tokens of prompt and budget." if tokens else ""),
-        models[0][1].device if models else None,
+        models[0][1].placement.device if models else None,
     )
 
 
 def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     """Downloads the weights if need be, and reads them one matrix at a time."""
-    hosts = Hosts.of(mesh_of(storage.layout))
+    hosts = storage.placement.hosts
     hosts.each(require_room, (checkpoint, storage))
     kept = read_shortlist(checkpoint.description)
     checkpoint = checkpoint.fetched()
@@ -166,15 +163,17 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     sources = checkpoint.sources
     weights = {name: convert(name, *checkpoint.blocks(sources[name])) for name in sources}
     held = storage.backend, dtype, storage.quantize
-    if isinstance(config, EagleConfig):
-        tokens = put(mesh_of(layout), jnp.asarray(read_head_tokens(checkpoint, config.draft_vocab)))
-        return EagleHead(weights, tokens, checkpoint.description, *held, layout, attention)
+    if isinstance(config, HeadConfig):
+        tokens = storage.placement.put(
+            jnp.asarray(read_head_tokens(checkpoint, config.draft_vocab))
+        )
+        return Head(weights, tokens, checkpoint.description, *held, storage.placement, attention)
     model = Pretrained.build(checkpoint.description, weights, *held)
-    model = replace(model, layout=layout, attention=attention)
+    model = replace(model, placement=storage.placement, attention=attention)
     if kept is None:
         return model
     head = checkpoint.read(sources[model.config.head_name])
-    tokens = put(model.mesh, jnp.asarray(kept))
+    tokens = model.placement.put(jnp.asarray(kept))
     return replace(model, shortlist=Shortlist(tokens, convert("shortlist.weight", head[kept])))
 
 

@@ -1,50 +1,36 @@
-"""What decoding asks of a model, and the model that `load` returns."""
+"""The model that `load` returns."""
 
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from specjax import ops
 from specjax.errors import ModelError
-from specjax.mesh import by_rows, fetch
-from specjax.models.config import Config, EagleConfig
+from specjax.models.config import Config, HeadConfig
 from specjax.models.decoder import Cache, Decoder, Weights
 from specjax.models.sharding import Layout
-from specjax.placement import note_platform, platform_of
+from specjax.placement import Placement, fetch
 from specjax.text.tokenizer import Tokenizer
 
 _BLOCK = 8192
 """Rows of a sharded matrix that are gathered at once."""
 
 
-@runtime_checkable
-class Model(Protocol):
-    """A pytree that scores tokens against a cache.
+class Output(NamedTuple):
+    """What a model makes of a block."""
 
-    The cache is indexed by position, and each of its arrays leads with the batch axis. A call
-    stores each token at its position and lets it see positions up to its own, so to roll back is
-    just to write there again. A token at `PADDING` is not stored, and its logits are never read.
-    """
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def context_length(self) -> int: ...
-
-    def init_cache(self, batch: int, capacity: int) -> Any: ...
-
-    def __call__(
-        self, tokens: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], cache: Any
-    ) -> tuple[Float[Array, "batch tokens vocab"], Any]: ...
+    logits: Float[Array, "batch tokens vocab"]
+    hidden: tuple[Float[Array, "batch tokens width"], ...]
+    """The hidden states that were asked for."""
+    cache: PyTree
 
 
 @dataclass(frozen=True)
@@ -60,7 +46,7 @@ class Description:
     stop_tokens: tuple[int, ...]
     folders: tuple[Path, ...] = field(compare=False)
     """The checkpoint's, and then its adapter's if it has one."""
-    mark: str | None = field(default=None, compare=False)
+    norm_fingerprint: str | None = field(default=None, compare=False)
     """Once the weights are on disk: a digest of the final norm, by which a head knows its target.
     Neither a precision nor a LoRA changes it."""
 
@@ -74,11 +60,38 @@ class Description:
 
     @property
     def is_head(self) -> bool:
-        return isinstance(self.config, EagleConfig)
+        return isinstance(self.config, HeadConfig)
 
-    def require_whole(self) -> None:
-        if self.is_head:
-            raise ModelError(f"{self.name} is an EAGLE-3 head: it can be a draft, but no target.")
+    def require_model(self) -> None:
+        if isinstance(self.config, HeadConfig):
+            raise ModelError(
+                f"{self.name} is {self.config.title}: it can be a draft, but no target."
+            )
+
+    require_whole = require_model
+
+
+class Loaded:
+    """What models and heads share."""
+
+    weights: dict[str, Any]
+    description: Description
+    placement: Placement
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "placement", self.placement.following(self.weights))
+
+    @property
+    def name(self) -> str:
+        return self.description.name
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.placement.mesh
+
+    @property
+    def platform(self) -> str:
+        return self.placement.platform
 
 
 class Shortlist(NamedTuple):
@@ -90,7 +103,7 @@ class Shortlist(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Pretrained:
+class Pretrained(Loaded):
     """A loaded checkpoint: a `Model` whose leaves are its weights, with its tokenizer.
 
     The NNX module is split once, here, so that passing a model to `jax.jit` walks no object graph.
@@ -104,14 +117,12 @@ class Pretrained:
     dtype: str = field(metadata={"static": True})
     quantize: str | None = field(metadata={"static": True})
     shortlist: Shortlist | None = None
-    layout: Layout | None = field(default=None, metadata={"static": True})
+    placement: Placement = field(default_factory=Placement.on, metadata={"static": True})
     attention: str | None = field(default=None, metadata={"static": True})
     """"cudnn" or "pallas", for an accelerator's fused kernel."""
-    platform: str | None = field(default=None, metadata={"static": True})
-    """"cpu", "gpu" or "tpu", by where the weights are."""
 
-    def __post_init__(self) -> None:
-        note_platform(self)
+    rewinds = True
+    """The cache is indexed by position, so it can go back to any earlier length."""
 
     @classmethod
     def build(
@@ -125,10 +136,6 @@ class Pretrained:
         """From weights under the decoder's own names."""
         graph, state = nnx.split(Decoder(description.config, weights))
         return cls(nnx.to_pure_dict(state), graph, description, backend, dtype, quantize)
-
-    @property
-    def name(self) -> str:
-        return self.description.name
 
     @property
     def config(self) -> Config:
@@ -151,8 +158,13 @@ class Pretrained:
         return self.config.context_length
 
     @property
-    def mesh(self) -> Mesh | None:
-        return self.layout.mesh if self.layout else None
+    def layout(self) -> Layout | None:
+        return Layout.of(self.placement)
+
+    @property
+    def accepts_row_views(self) -> bool:
+        """Whether a prompt can be read through a view of one row of a batch's cache."""
+        return self.mesh is None
 
     def unpacked(self, name: str, stride: int = 1) -> np.ndarray:
         """A vector, or every `stride`-th row of a matrix, in float32 and the checkpoint's order."""
@@ -161,7 +173,7 @@ class Pretrained:
             return np.asarray(ops.unpack(weight, stride))
         places = self.layout.places(self.config, name, weight.shape[0])
         if len(weight.shape) == 1:
-            return fetch(weight)[places]
+            return np.asarray(fetch(weight))[places]
         ids = places[::stride]
         blocks = np.split(ids, range(_BLOCK, len(ids), _BLOCK))
         return np.concatenate([fetch(_take_rows(weight, block)) for block in blocks])
@@ -178,8 +190,17 @@ class Pretrained:
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache for `capacity` positions in each of `batch` rows."""
         empty = empty_cache if self.layout is None else _empty_cache_on_mesh
-        kind = self.dtype, self.attention or self.backend, platform_of(self)
-        return empty(self.config, self.layout, batch, capacity, *kind)
+        kernel = self.attention or self.backend
+        return empty(self.config, self.placement, batch, capacity, self.dtype, kernel)
+
+    def read_block(self, block: ops.Block, cache: Cache, layers: tuple[int, ...] = ()) -> Output:
+        """One pass, with the hidden states that enter some `layers`."""
+        logits, hidden, cache = self.with_hidden(block.tokens, block.positions, cache)
+        return Output(logits, tuple(hidden[layer] for layer in layers), cache)
+
+    def commit_block(self, cache: Cache, kept: ops.Block) -> Cache:
+        """The cache as if only the kept tokens of the last pass had been read."""
+        return cache
 
     def __call__(
         self,
@@ -230,18 +251,15 @@ def _in_eights(tokens: Array, positions: Array) -> tuple[Array, Array]:
 
 
 def empty_cache(
-    config: Config, layout: Layout | None, batch: int, capacity: int, *kind: str
+    config: Config, placement: Placement, batch: int, capacity: int, dtype: str, kernel: str
 ) -> Cache:
-    shards = layout.shards if layout else 1
-    shape = batch, max(config.kv_heads, shards), capacity, config.head_size
-    dtype, kernel, platform = kind
-    *inner, last = (
-        ops.empty_cache(*shape, dtype, kernel, platform, shards) for _ in range(config.layers)
-    )
-    return by_rows(layout.mesh if layout else None, (*map(ops.inner_layer, inner), last))
+    shape = batch, max(config.kv_heads, placement.shards), capacity, config.head_size
+    kind = dtype, kernel, placement.platform, placement.shards
+    *inner, last = (ops.empty_cache(*shape, *kind) for _ in range(config.layers))
+    return placement.by_rows((*map(ops.inner_layer, inner), last))
 
 
-_empty_cache_on_mesh = jax.jit(empty_cache, static_argnums=range(7))
+_empty_cache_on_mesh = jax.jit(empty_cache, static_argnums=range(6))
 _take_rows = jax.jit(ops.take_rows)
 
 

@@ -17,9 +17,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specjax import ops
 from specjax.errors import OptionError
-from specjax.mesh import row_specs, spec, ways
+from specjax.mesh import row_specs, spec
 from specjax.models.config import Config
 from specjax.ops.pointwise import GATED
+from specjax.placement import Placement
 
 _TENSORS: dict[str, tuple[str | None, str | None]] = {
     "embedding": ("vocab", None),
@@ -40,8 +41,8 @@ class Layout:
     shards: int
 
     @classmethod
-    def of(cls, mesh: Mesh, replicate: bool) -> "Layout":
-        return cls(mesh, 1 if replicate else ways(mesh, "heads"))
+    def of(cls, placement: Placement) -> "Layout | None":
+        return None if placement.mesh is None else cls(placement.mesh, placement.shards)
 
     def check(self, config: Config, name: str) -> None:
         if not _divides(config, self.shards):

@@ -12,7 +12,8 @@ from specjax.errors import ModelError
 from specjax.files import check_version, read_json, write_json
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.decoder import Cache
-from specjax.models.model import Description, Model, Pretrained
+from specjax.models.model import Description, Pretrained
+from specjax.models.protocol import Model
 
 FILE = "draft_vocab.json"
 FORMAT_VERSION = 1
@@ -32,10 +33,6 @@ class Trimmed:
     @property
     def context_length(self) -> int:
         return self.model.context_length
-
-    @property
-    def platform(self) -> str | None:
-        return self.model.platform
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         return self.model.init_cache(batch, capacity)

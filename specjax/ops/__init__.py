@@ -4,6 +4,7 @@ The format of a weight or a cache decides which of the two runs.
 """
 
 from specjax.ops.attention import attention, empty_cache, inner_layer, lend_row, return_row
+from specjax.ops.block import Block
 from specjax.ops.caches import Segments
 from specjax.ops.heads import PADDING, Heads
 from specjax.ops.linear import linear, take_rows, unpack
@@ -14,6 +15,7 @@ from specjax.ops.weights import Packed, Quantized, SomeInputs, SomeOutputs, Weig
 __all__ = [
     "PADDING",
     "Activation",
+    "Block",
     "Heads",
     "Norm",
     "Packed",

@@ -14,9 +14,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from specjax.errors import OptionError
-from specjax.machine import usable_cores
+from specjax.machine import default_device, usable_cores
 from specjax.ops.pointwise import Norm
-from specjax.placement import default_device
 
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
 

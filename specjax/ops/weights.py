@@ -11,9 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from specjax.machine import default_device
 from specjax.ops import native
 from specjax.ops.peaks import peak
-from specjax.placement import default_device
 
 _INT8_GROUP = 64  # kGroup in kernels.h
 _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.

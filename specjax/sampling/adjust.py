@@ -1,4 +1,4 @@
-"""Logits after the options that name tokens: bias, penalties, minimum length and grammar.
+"""Logits after the options that name tokens: bias, penalties and minimum length.
 
 It keeps no state: each slot counts the tokens before it, so a rejected draft leaves no trace.
 """
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.sampling.grammar import Grammar
 from specjax.sampling.options import Options
 
 Logits = Float[Array, "batch slots vocab"]
@@ -21,7 +20,6 @@ class History(NamedTuple):
     tokens: Int[Array, "batch capacity"]
     prompt_lengths: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
-    grammar: Grammar | None = None
 
 
 def adjust(
@@ -33,9 +31,6 @@ def adjust(
 ) -> Logits:
     """The logits of some slots of a round, where slot s follows the history and s drafts."""
     logits = logits.astype(jnp.float32)
-    if (grammar := history.grammar) is not None:
-        states = grammar.path(drafts, jnp.broadcast_to(slots, logits.shape[:2]))
-        logits = jnp.where(grammar.allowed(states), logits, -jnp.inf)
     written = (history.lengths - history.prompt_lengths)[:, None] + slots[None]
     early = written < options.min_new_tokens[:, None]
 

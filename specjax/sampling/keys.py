@@ -28,6 +28,5 @@ class Keys(NamedTuple):
     def key(self, purpose: int, slot: ArrayLike = 0) -> Key[Array, ""]:
         # As a scan, since the cipher is a large part of what a round has to compile.
         parts = jnp.stack([jnp.int32(part) for part in (self.length, int(purpose), slot)])
-        return short_scan(lambda key, part: (jax.random.fold_in(key, part), None), self.row, parts)[
-            0
-        ]
+        key, _ = short_scan(lambda key, x: (jax.random.fold_in(key, x), None), self.row, parts)
+        return key

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,10 @@ import numpy as np
 
 from specjax.errors import OptionError
 from specjax.sampling import values
-from specjax.sampling.values import count, is_whole, real
+from specjax.sampling.values import Value, count, is_whole, real
 
 MAX_NUM_DRAFT = 64
+"""Far more than pays. A round holds two distributions over the vocabulary for each slot."""
 
 NUMBERS = (
     "max_new_tokens",
@@ -31,36 +31,58 @@ NUMBERS = (
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to decode. A number may also be an array, with one for each row."""
+    """How `init` and `step` decode.
 
-    temperature: Any = 0.0
-    """0 is greedy."""
-    top_k: Any = 0
-    """Keep the k likeliest tokens, and any that tie with the last. 0 or None keeps all."""
-    top_p: Any = 1.0
-    """Then keep the fewest likeliest tokens that hold this much of what is left, with ties."""
-    min_p: Any = 0.0
-    """Then keep the tokens that have this share of the likeliest one's probability."""
-    repetition_penalty: Any = 1.0
-    """Divides the positive logits of tokens in the prompt or output, and multiplies the rest."""
-    presence_penalty: Any = 0.0
-    """Taken from the logit of each token in the output."""
-    frequency_penalty: Any = 0.0
-    """The same, for each time that it is there."""
-    logit_bias: Any = None
-    """A dict from token ids to what is added to their logits."""
-    max_new_tokens: Any = 256
-    min_new_tokens: Any = 0
-    """No end token comes among this many."""
-    stop_tokens: Any = ()
-    """Ids that end a row. Negative ids pad the rows of a [batch, n] array."""
+    It is a pytree, so new values compile nothing, and may be traced. Each number may also be an
+    array with one for each row. Only `num_draft` and `top_logprobs` are shapes. The bias and the
+    penalties apply first, and then the temperature and the three filters in their order here.
+
+    Attributes:
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps the k likeliest tokens, and any that tie with the last. 0 or None keeps all.
+        top_p: Keeps the fewest likeliest tokens that hold this much of what is left, with ties.
+        min_p: Keeps the tokens that have this share of the likeliest one's probability.
+        repetition_penalty: For each token in the prompt or the output, divides its logit if that
+            is positive, and multiplies it if not.
+        presence_penalty: Is taken from the logit of each token in the output.
+        frequency_penalty: The same, once for each time that the token is there.
+        logit_bias: A dict from token ids to what is added to their logits.
+        max_new_tokens: The budget.
+        min_new_tokens: No end token comes among this many.
+        stop_tokens: Ids that end a row. Negative ids pad the rows of a [batch, n] array.
+        num_draft: Tokens drafted in each round, or the most that a draft policy may choose.
+        top_logprobs: How many of the target's likeliest tokens to record at each position.
+
+    Examples:
+        >>> import specjax
+        >>> options = specjax.Options(temperature=[0.0, 0.5], max_new_tokens=16).for_rows(2)
+        >>> options.temperature.tolist(), options.max_new_tokens.tolist()
+        ([0.0, 0.5], [16, 16])
+    """
+
+    temperature: Value = 0.0
+    top_k: Value = 0
+    top_p: Value = 1.0
+    min_p: Value = 0.0
+    repetition_penalty: Value = 1.0
+    presence_penalty: Value = 0.0
+    frequency_penalty: Value = 0.0
+    logit_bias: Value = None
+    max_new_tokens: Value = 256
+    min_new_tokens: Value = 0
+    stop_tokens: Value = ()
     num_draft: int = field(default=4, metadata={"static": True})
-    """Tokens drafted in each round. It is a shape, so each value compiles once."""
     top_logprobs: int = field(default=0, metadata={"static": True})
-    """How many of the target's likeliest tokens to record at each position. Also a shape."""
 
     def checked(self) -> "Options":
-        """These options as arrays of fixed types. Traced values cannot be checked, and pass."""
+        """Checks the options. Traced values cannot be checked, and pass.
+
+        Returns:
+            The same options as arrays of fixed types.
+
+        Raises:
+            OptionError: If one is of the wrong kind or out of range.
+        """
         if not is_whole(self.num_draft) or not 0 <= self.num_draft <= MAX_NUM_DRAFT:
             raise OptionError(
                 f"num_draft must be a whole number from 0 to {MAX_NUM_DRAFT}, "
@@ -92,9 +114,19 @@ class Options:
         )
 
     def for_rows(self, batch: int) -> "Options":
-        """These options with a leading axis of `batch` on every array."""
+        """Checks the options, and gives each row its own.
 
-        def spread(path: Any, array: Any) -> jax.Array:
+        Args:
+            batch: The number of rows.
+
+        Returns:
+            The same options with a leading axis of `batch` on every array.
+
+        Raises:
+            OptionError: If one is invalid, or has values for another number of rows.
+        """
+
+        def spread(path: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
             name = path[0].name
             shape = (batch,) if name in NUMBERS else (batch, array.shape[-1])
             if array.shape not in (shape, shape[1:]):

@@ -9,23 +9,34 @@ import numpy as np
 
 from specjax.errors import OptionError
 
+Value = Any
+"""An option: whatever a user gave until it is checked, and then a NumPy or a traced array."""
+
 _INT_MAX = 2**31 - 1
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _STOP_BUCKET, _BIAS_BUCKET = 8, 64
+"""The lists are padded to at least these lengths, so that the usual ones share a program."""
 
 
 class Bias(NamedTuple):
     """Token ids and what to add to their logits. Negative ids are padding."""
 
-    tokens: Any
-    values: Any
+    tokens: Value
+    values: Value
 
 
 def is_whole(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def real(name: str, value: Any, wanted: str = "", allowed: Callable[[Any], Any] = np.isreal) -> Any:
+def check_batch_size(batch_size: int) -> None:
+    if not is_whole(batch_size) or batch_size < 1:
+        raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
+
+
+def real(
+    name: str, value: Value, wanted: str = "", allowed: Callable[[Value], Value] = np.isreal
+) -> Value:
     if _traced(value):
         return jnp.asarray(value, jnp.float32)
     array = _array(value)
@@ -35,7 +46,7 @@ def real(name: str, value: Any, wanted: str = "", allowed: Callable[[Any], Any] 
     return array.astype(np.float32)
 
 
-def count(name: str, value: Any, least: int) -> Any:
+def count(name: str, value: Value, least: int) -> Value:
     if _traced(value):
         return jnp.asarray(value, jnp.int32)
     array = _array(min(value, _INT_MAX) if is_whole(value) else value)
@@ -44,7 +55,7 @@ def count(name: str, value: Any, least: int) -> Any:
     return np.minimum(array.astype(np.int64), _INT_MAX).astype(np.int32)
 
 
-def stop_tokens(value: Any) -> Any:
+def stop_tokens(value: Value) -> Value:
     if _traced(value):
         return jnp.atleast_1d(jnp.asarray(value, jnp.int32))
     array = np.atleast_1d(_array(value))
@@ -53,7 +64,7 @@ def stop_tokens(value: Any) -> Any:
     return _bucketed(array.astype(np.int32), _STOP_BUCKET)
 
 
-def bias(value: Any) -> Bias:
+def bias(value: Value) -> Bias:
     if isinstance(value, Bias):
         return value
     if not isinstance(value := {} if value is None else value, Mapping):
@@ -85,15 +96,15 @@ def _bucketed(ids: np.ndarray, least: int) -> np.ndarray:
     return pad(ids, max(least, 1 << (ids.shape[-1] - 1).bit_length()))
 
 
-def _traced(value: Any) -> bool:
+def _traced(value: Value) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves([_listed(value)]))
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: Value) -> Value:
     return sorted(value, key=str) if isinstance(value, set | frozenset) else value
 
 
-def _array(value: Any) -> np.ndarray:
+def _array(value: Value) -> np.ndarray:
     try:
         return np.asarray(_listed(value))
     except ValueError:  # ragged

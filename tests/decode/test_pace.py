@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from specjax.decode.paced import paced_step
 
 import specjax
 from specjax import Options, draft, verify
 from specjax.decode import pace
-from specjax.decode.paced import paced_step
 from specjax.generation import calibration
 from specjax.testing.table import Table, random_table
 from tests.support import laws

@@ -9,7 +9,7 @@ from specjax.distill.data.packing import pack
 from specjax.distill.data.shard import Sample
 from specjax.distill.head import enrol, new_head
 from specjax.distill.scoring import Objective
-from specjax.models.eagle import Network
+from specjax.models.heads.eagle import Network
 from tests.support.heads import drafted_logprobs, write_head
 from tests.support.hub import require
 from tests.support.training import PROMPTS, train, weights

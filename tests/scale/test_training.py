@@ -6,7 +6,8 @@ import pytest
 
 from specjax.distill import step
 from specjax.distill.data.packing import deal
-from specjax.mesh import make_mesh, put, state_specs
+from specjax.mesh import make_mesh, state_specs
+from specjax.placement import Placement
 from tests.distill.test_step import setup, totals
 from tests.scale.test_sharding import MIXED, SLOW, bytes_on_a_device
 from tests.support.training import train
@@ -14,7 +15,7 @@ from tests.support.training import train
 
 def two_steps(tiny, mesh):
     objective, student, batch, _ = setup(tiny, mesh=mesh)
-    state = step.start(put(mesh, student, mesh and state_specs(mesh, student)), mesh)
+    state = step.start(Placement.on(mesh).put(student, mesh and state_specs(mesh, student)), mesh)
     batches, seen = deal(mesh, jax.tree.map(lambda x: x[None], batch)), []
     for _ in range(2):
         state, sums, norm = step.train_step(objective, state, batches, 1e-3)

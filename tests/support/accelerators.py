@@ -27,7 +27,7 @@ def card(platform="gpu", compute_capability="9.0"):
 
 def on_a_gpu(model, attention=None):
     """For use within `gpu`."""
-    return replace(model, platform="gpu", attention=attention)
+    return replace(model, placement=replace(model.placement, platform="gpu"), attention=attention)
 
 
 @contextlib.contextmanager

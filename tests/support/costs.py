@@ -1,6 +1,6 @@
 import numpy as np
 
-from specjax.decode.pace import Costs
+from specjax.policies.costs import Costs
 
 
 def costs(step, extra, k=7):

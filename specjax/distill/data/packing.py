@@ -9,7 +9,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Bool, Float, Int
 
 from specjax.distill.data.shard import Sample
-from specjax.mesh import AXES, put, ways
+from specjax.mesh import AXES, ways
+from specjax.placement import Placement
 
 
 class Batch(NamedTuple):
@@ -34,7 +35,7 @@ def deal(mesh: Mesh | None, batch: Batch) -> Batch:
         lambda x: np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]), batch
     )
     rows = PartitionSpec(*[None] * axis, AXES["rows"])
-    return put(mesh, padded, jax.tree.map(lambda _: rows, batch))
+    return Placement.on(mesh).put(padded, jax.tree.map(lambda _: rows, batch))
 
 
 def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:

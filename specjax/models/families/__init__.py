@@ -16,6 +16,9 @@ FAMILIES: dict[str, Family] = {
     "qwen3": qwen.QWEN3,
 }
 
+HEAD_FORMATS = (eagle.recognise,)
+"""Each gives the family of a config that is its kind of head, and None for any other."""
+
 __all__ = ["FAMILIES", "Family", "Fields", "Source", "read_fields"]
 
 
@@ -24,8 +27,9 @@ def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
     fields = Fields(read_json(folder / "config.json"), origin)
     if fields.get("quantization_config"):
         fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")
-    if head := eagle.recognise(fields):
-        return fields, head
+    for recognise in HEAD_FORMATS:
+        if head := recognise(fields):
+            return fields, head
     if (kind := fields.get("model_type")) == "gemma3":
         return gemma.text_fields(fields), gemma.WITH_VISION
     if not isinstance(kind, str) or kind not in FAMILIES:

@@ -5,11 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from specjax.models.config import Config, EagleConfig
+from specjax.models.config import TARGET_FINGERPRINT, Config
 from specjax.models.families import llama
 from specjax.models.families.family import Family, Fields, Source
-
-TARGET_MARK = "specjax_target"
+from specjax.models.heads.eagle import EagleConfig
 
 _EMBEDDING = "embed_tokens.weight"
 _FEATURES = "eagle_aux_hidden_state_layer_ids"
@@ -26,7 +25,7 @@ _LAYER = """vocab_size max_position_embeddings hidden_size intermediate_size num
 _BOTH = "draft_vocab_size target_hidden_size fc_norm norm_output"
 _SPECULATORS = f"""speculators_model_type speculators_version speculators_config {_FEATURES}
     transformer_layer_config norm_before_residual norm_before_fc embed_requires_grad
-    {TARGET_MARK}"""
+    {TARGET_FINGERPRINT}"""
 
 
 def recognise(fields: Fields) -> Family | None:
@@ -60,7 +59,7 @@ def _read_speculators(fields: Fields) -> EagleConfig:
         normed_residual=fields.flag("norm_before_residual", False),
         normed_output=fields.flag("norm_output", False),
         made_for=verifier.optional(verifier.text, "name_or_path"),
-        target_mark=fields.optional(fields.text, TARGET_MARK),
+        target_fingerprint=fields.optional(fields.text, TARGET_FINGERPRINT),
     )
 
 
@@ -158,7 +157,7 @@ def speculators_fields(config: EagleConfig, architectures: Any, slots: int) -> d
         "norm_before_fc": config.feature_norm == "joint",
         "norm_before_residual": config.normed_residual,
         "norm_output": config.normed_output,
-        TARGET_MARK: config.target_mark,
+        TARGET_FINGERPRINT: config.target_fingerprint,
     }
 
 

@@ -5,24 +5,44 @@ logits draft the next. The first state is mixed from the target's; the later one
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax import ops
-from specjax.models.config import EagleConfig
+from specjax.models.config import Config, HeadConfig
 from specjax.models.decoder import Layer, Linear, Norm, Weights
-from specjax.models.model import Description, empty_cache
-from specjax.models.sharding import Layout
 from specjax.ops.pointwise import apply
-from specjax.placement import note_platform, platform_of
 
 States = Float[Array, "batch tokens width"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleConfig(HeadConfig):
+    """The variants of EAGLE-3 that published heads use."""
+
+    title = "an EAGLE-3 head"
+
+    feature_norm: Literal["each", "joint"] | None = None
+    normed_residual: bool = False
+    """Whether the layer adds to the state as it normed it."""
+    normed_output: bool = False
+    """Whether the next step gets the state after the final norm, as the logits always do."""
+    own_embedding: bool = False
+
+    @property
+    def borrows_embedding(self) -> bool:
+        return not self.own_embedding
+
+    @property
+    def feature_count(self) -> int:
+        return 3 if self.features is None else len(self.features)
+
+    def features_in(self, target: Config) -> tuple[int, ...]:
+        return self.features or (2, target.layers // 2, target.layers - 3)
 
 
 class Network(nnx.Module):
@@ -61,48 +81,3 @@ class Network(nnx.Module):
     def logits(self, x: Array, live: Array) -> Float[Array, "*tokens draft_vocab"]:
         norm = None if self.config.normed_output else self.norm.operation(self.config)
         return self.head(x, live, before=norm)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
-class EagleHead:
-    """A loaded head: a pytree whose leaves are its weights. It can only be a draft."""
-
-    weights: dict[str, ops.Weight]
-    tokens: Int[Array, " draft_vocab"]
-    """The target's id of each token that it can draft, in order."""
-    description: Description = field(metadata={"static": True})
-    backend: str = field(metadata={"static": True})
-    dtype: str = field(metadata={"static": True})
-    quantize: str | None = field(default=None, metadata={"static": True})
-    layout: Layout | None = field(default=None, metadata={"static": True})
-    """On a mesh, each device has all of it."""
-    attention: str | None = field(default=None, metadata={"static": True})
-    platform: str | None = field(default=None, metadata={"static": True})
-
-    def __post_init__(self) -> None:
-        note_platform(self)
-
-    @property
-    def name(self) -> str:
-        return self.description.name
-
-    @property
-    def config(self) -> EagleConfig:
-        assert isinstance(self.description.config, EagleConfig)
-        return self.description.config
-
-    @property
-    def mesh(self) -> Mesh | None:
-        return self.layout.mesh if self.layout else None
-
-    def module(self) -> Network:
-        """The Flax module, over these weights."""
-        return Network(self.config, self.weights)
-
-    def init_cache(self, batch: int, capacity: int) -> Any:
-        kind = self.dtype, self.attention or self.backend, platform_of(self)
-        return empty_cache(self.config, self.layout, batch, capacity, *kind)[0]
-
-    def __repr__(self) -> str:
-        return f"<{self.name}: an EAGLE-3 head, {self.quantize or self.dtype} on {self.backend}>"

@@ -1,6 +1,6 @@
 """One prompt's progress, from the device's arrays to pieces and a completion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from specjax.text.tokenizer import TextStream, Tokenizer
 
 @dataclass
 class Clock:
+    """One prompt's timings."""
+
     started: float
     compile_seconds: float
     time_to_first_token: float = 0.0
@@ -26,36 +28,40 @@ class Clock:
         self.decode_seconds += end - start
 
 
-class Row:
+class Transcript:
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer | None, clock: Clock, **known: Any
+        self,
+        index: int,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        clock: Clock,
+        known: Mapping[str, object],
     ) -> None:
         """`known` are the statistics that decoding does not count."""
         self.index, self.clock, self._known = index, clock, known
         self._stream = TextStream(tokenizer) if tokenizer else None
         self._stops, self._least = StopStrings(request.stop), int(request.options.min_new_tokens)
         self._drafted = self._accepted = 0
-        self._may_be_stuck = (
-            request.automaton and np.isneginf(request.options.logit_bias.values).any()
-        )
+        self._constrained = request.constraint is not None
         self._tokens: list[int] = []
         self._texts: list[str] = []
 
-    def update(self, state: State, slot: int, tops: Callable[[int], Any]) -> Piece:
+    def update(self, state: State, row: int, tops: Callable[[int], list[np.ndarray]]) -> Piece:
         """What the latest rounds added. With stop strings, there must have been only one."""
-        status, old = Status(int(state.status[slot])), len(self._tokens)
-        new = state.tokens[slot, state.prompt_lengths[slot] + old : state.lengths[slot]].tolist()
+        status, old = Status(int(state.status[row])), len(self._tokens)
+        new = state.tokens[row, state.prompt_lengths[row] + old : state.lengths[row]].tolist()
         text = self._read(new, status)
         if status == Status.INVALID and not self._stops.found:
             raise NumericalError(
                 f"The target's logits were NaN or infinite after {len(self._tokens)} new tokens of "
                 f"prompt {self.index}. Its weights are damaged, or overflow in float16: try "
                 "bfloat16 or float32."
-                + (" Or logit_bias bans all that the grammar allows." if self._may_be_stuck else "")
+                + " Or the constraint and logit_bias leave no token."
+                * self._constrained
             )
         tokens, counts = self._tokens[old:], state.counts
-        drafted = int(counts.drafted[slot]) - self._drafted
-        accepted = min(int(counts.accepted[slot]) - self._accepted, len(tokens))
+        drafted = int(counts.drafted[row]) - self._drafted
+        accepted = min(int(counts.accepted[row]) - self._accepted, len(tokens))
         self._texts.append(text)
         self._drafted += drafted
         self._accepted += accepted
@@ -65,7 +71,7 @@ class Row:
             tokens=tokens,
             drafted=drafted,
             accepted=accepted,
-            completion=self._completion(state, slot, tops(slot)) if ended else None,
+            completion=self._completion(state, row, tops(row)) if ended else None,
         )
 
     def _read(self, tokens: list[int], status: Status) -> str:
@@ -86,11 +92,11 @@ class Row:
         text += self._stops.push(self._stream.flush(), armed=len(self._tokens) > self._least)
         return text + self._stops.flush()
 
-    def _completion(self, state: State, slot: int, likeliest: Any) -> Completion:
-        start = int(state.prompt_lengths[slot])
-        span = slot, slice(start, start + len(self._tokens))
-        counts: dict[str, Any] = {n: x[slot].item() for n, x in state.counts._asdict().items()}
-        counts |= {"accepted": self._accepted} | self._known
+    def _completion(self, state: State, row: int, likeliest: list[np.ndarray]) -> Completion:
+        start = int(state.prompt_lengths[row])
+        span = row, slice(start, start + len(self._tokens))
+        counts: dict[str, Any] = {n: x[row].item() for n, x in state.counts._asdict().items()}
+        counts |= {"accepted": self._accepted} | dict(self._known)
         stats = Stats(
             prompt_tokens=start,
             new_tokens=len(self._tokens),
@@ -100,7 +106,7 @@ class Row:
             compile_seconds=self.clock.compile_seconds,
         )
         tops = zip(*(array[span[1]].tolist() for array in likeliest), strict=True)
-        stopped = self._stops.found or state.status[slot] == Status.STOP
+        stopped = self._stops.found or state.status[row] == Status.STOP
         return Completion(
             text="".join(self._texts),
             tokens=self._tokens,

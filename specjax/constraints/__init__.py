@@ -1,0 +1,5 @@
+"""Constraints: which tokens may be written."""
+
+from specjax.constraints.protocol import Constraint
+
+__all__ = ["Constraint"]

@@ -1,0 +1,86 @@
+"""From the options `json_schema`, `regex` and `constraint` to a constraint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.constraints import Constraint
+from specjax.constraints.batch import check_constraint
+from specjax.constraints.grammar import Grammar
+from specjax.errors import OptionError
+from specjax.generation.settings import Described, row_options
+from specjax.grammar import compile_pattern, regex_pattern, schema_pattern
+from specjax.models import Model, as_target
+from specjax.sampling import Options
+
+OPTIONS = "json_schema", "regex", "constraint"
+
+
+def constraint(
+    target: Model,
+    *,
+    json_schema: Mapping[str, Any] | type | None = None,
+    regex: str | None = None,
+    stop_tokens: Sequence[int] | None = None,
+) -> Constraint:
+    """Compiles a JSON Schema or a regex into a constraint on the target's tokens.
+
+    It forbids each token after which the text could no longer match. It allows an end token only
+    where the text does match, and that token ends the row. docs/structured.md lists the keywords
+    and syntax that can be enforced.
+
+    Args:
+        target: A model with a tokenizer.
+        json_schema: A dict or a Pydantic model, against which the text will be valid.
+        regex: Or a Python regex that the whole text will match.
+        stop_tokens: The end tokens, in place of the model's own.
+
+    Returns:
+        A pytree for `init`'s `constraint`. Most have the same shapes, so a jitted function that
+        takes one as an argument is not compiled again for another.
+
+    Raises:
+        OptionError: If not exactly one of the two is given, or it is invalid, too large or cannot
+            be enforced, or the model has no tokenizer or end token.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> answer = specjax.constraint(target, regex="Yes|No")
+        >>> specjax.generate(target, "Is ice cold?", constraint=answer).text in ("Yes", "No")
+        True
+    """
+    model, row = as_target(target), {"json_schema": json_schema, "regex": regex}
+    grammar = row_constraint(row, model, row_options({"stop_tokens": stop_tokens}, model))
+    if grammar is None:
+        raise OptionError("specjax.constraint needs a json_schema or a regex.")
+    return jax.tree.map(jnp.asarray, grammar.padded_like(grammar))
+
+
+def row_constraint(
+    row: Mapping[str, Any], target: Described, options: Options
+) -> Constraint | None:
+    """The constraint that one prompt's options ask for. A grammar's table stays on the host."""
+    given = [name for name in OPTIONS if row.get(name) is not None]
+    if not given:
+        return None
+    ends, compiled = options.stop_tokens[options.stop_tokens >= 0].tolist(), given != ["constraint"]
+    faults = {
+        "cannot both be given": len(given) > 1,
+        "needs a model with a tokenizer.json": compiled and target.tokenizer is None,
+        "needs an end token, so give stop_tokens": compiled and not ends,
+        "decides where the text ends, so leave out stop": row.get("stop"),
+        "decides where the text ends, so leave out min_new_tokens": options.min_new_tokens,
+    }
+    for fault, found in faults.items():
+        if found:
+            raise OptionError(f"{' and '.join(given[:2])} {fault}.")
+    if not compiled:
+        return check_constraint(row["constraint"], target.vocab_size)
+    pattern = (
+        regex_pattern(row["regex"]) if "regex" in given else schema_pattern(row["json_schema"])
+    )
+    automaton = compile_pattern(pattern, target.tokenizer, target.vocab_size, tuple(ends))
+    return Grammar.of(automaton, ends[0])

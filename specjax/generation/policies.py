@@ -1,0 +1,64 @@
+"""Draft policies by name, and the one that measures this machine."""
+
+from collections.abc import Callable
+
+from specjax.decode.inputs import check_pytrees
+from specjax.draft import Drafter, drafter
+from specjax.draft.choice import Choice
+from specjax.generation.calibration import calibration
+from specjax.generation.timing import policy_class
+from specjax.models import Model, as_target
+from specjax.policies import DraftPolicy
+from specjax.sampling.values import check_batch_size
+
+AUTO = "auto"
+
+
+def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
+    """Makes the draft policy of `num_draft="auto"`, which drafts as many tokens as pay.
+
+    A draft is worth its chance of being committed times the time that a token has lately taken. It
+    is made and verified only if that exceeds the time that it adds to the round. The chances are
+    learnt in each row as it goes. On a GPU the choice is made for a whole round before it begins.
+    The output has the target's distribution either way.
+
+    The first call for a machine, a batch size and a shape of the models times the drafter and the
+    target, which can take a minute, and stores the result. So call it outside `jax.jit`, and pass
+    the policy in as an argument. The same seed gives the same text while those timings are kept.
+
+    Args:
+        target: A model from `load`, or any `Model`.
+        draft: Any value of `generate`'s `draft`.
+        batch_size: The number of rows that will be decoded together.
+
+    Returns:
+        A pytree for `init`'s `policy`. It drafts no more than `options.num_draft`, so set that to
+        its `max_drafts` to get what `generate` does.
+
+    Raises:
+        OptionError: If an argument is of the wrong kind.
+        ModelError: If the draft does not suit the target.
+
+    Examples:
+        >>> import jax, specjax
+        >>> target, draft = specjax.testing.toy_model(0), specjax.testing.toy_model(1)
+        >>> policy = specjax.auto(target, draft, batch_size=1)
+        >>> options = specjax.Options(num_draft=policy.max_drafts, max_new_tokens=8)
+        >>> key = jax.random.key(0)
+        >>> state = specjax.init(key, target, draft, [[1, 2]], [2], options, policy=policy)
+        >>> state.policy.max_drafts == options.num_draft
+        True
+    """
+    check_batch_size(batch_size)
+    model, chosen = as_target(target), drafter(draft, target)
+    check_pytrees(target=model, draft=chosen)
+    if chosen is None:
+        return DraftPolicy()
+    costs = calibration(model, model.placement.put(chosen), int(batch_size))
+    return policy_class(model).start(costs)
+
+
+POLICIES: dict[str, Callable[[Model, Drafter, int], DraftPolicy]] = {
+    AUTO: auto,
+}
+"""The names that `num_draft` takes. Each makes a policy for a target, drafter and batch size."""

@@ -1,0 +1,35 @@
+"""What the stages of a round cost in seconds."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+class Costs(NamedTuple):
+    """Seconds for the whole batch, timed at a short and at a long context."""
+
+    contexts: Float[Array | np.ndarray, "*batch 2"]
+    draft: Float[Array | np.ndarray, "*batch 2"]
+    """One step of the drafter."""
+    verify: Float[Array | np.ndarray, "*batch k+1 2"]
+    """The rest of the round, with 0 to k drafts in each row."""
+
+
+@jax.vmap
+def costs_at(costs: Costs, length: Int[Array, ""]) -> tuple[Array, Array]:
+    """The cost of a draft step and of each number of verified drafts, at each row's length.
+
+    Attention makes a cost linear in the context. Past the long context all widths are taken to grow
+    alike, since their own slopes would magnify the noise in the timings.
+    """
+    (short, long), draft, verify = map(jnp.asarray, costs)
+    share = jnp.maximum(length - short, 0) / jnp.maximum(long - short, 1)
+
+    def at(seconds: Array) -> Array:
+        slope = seconds[..., 1] - seconds[..., 0]
+        return seconds[..., 0] + share.clip(max=1) * slope + (share - 1).clip(0) * slope.mean()
+
+    return at(draft), at(verify)

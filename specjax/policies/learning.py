@@ -1,0 +1,92 @@
+"""What both forms of `auto` learn of each row: how its drafts fare, and what a token costs."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.policies.costs import Costs, costs_at
+from specjax.policies.protocol import DraftPolicy, DraftSummary, Outcome, Rows
+
+_LEVELS = 5
+"""Confidence is calibrated in this many equal bins, few enough for one completion to fill."""
+_DECAY = 0.99
+"""Evidence fades by this much each round, so a drafter that was dropped is tried again."""
+_PRIOR_PASSES, _PRIOR_TOKENS = 4, 6
+"""A row starts as if it had written 6 tokens in the time of 4 plain passes, a modest speed-up."""
+_OVERALL_PRIOR = 2
+"""Confidence is taken at its word until about this many drafts have been judged."""
+_LEVEL_PRIOR = 3
+"""A bin follows all the bins together until about this many of its own drafts have been judged."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningPolicy(DraftPolicy):
+    """Measured costs, and sums over a row's past rounds that fade. Forced tokens are in none."""
+
+    costs: Costs
+    expected: Float[Array, "batch 2 levels"]
+    """The judged drafts' confidence, by whether they cost nothing and by its level."""
+    accepted: Float[Array, "batch 2 levels"]
+    """The same drafts' chances of being accepted."""
+    steps: Float[Array, " batch"]
+    """The draft steps whose prefix was committed."""
+    seconds: Float[Array, " batch"]
+    tokens: Float[Array, " batch"]
+
+    @staticmethod
+    def widths(max_drafts: int) -> tuple[int, ...]:
+        """The numbers of drafts that the target's pass is compiled for. 0 is plain decoding."""
+        raise NotImplementedError
+
+    @classmethod
+    def start(cls, costs: Costs) -> Self:
+        """The policy of a row that has no past."""
+        table, verify = jnp.zeros((2, _LEVELS), jnp.float32), np.asarray(costs.verify)
+        return cls(
+            draft_widths=(len(verify) - 1,),
+            unroll=False,
+            costs=costs,
+            expected=table,
+            accepted=table,
+            steps=jnp.float32(0),
+            seconds=jnp.float32(_PRIOR_PASSES * verify[0, 0]),
+            tokens=jnp.float32(_PRIOR_TOKENS),
+        )
+
+    def update(self, rows: Rows, drafts: DraftSummary, outcome: Outcome) -> Self:
+        """A draft counts by its sum(min(p, q)), which varies less than whether it was kept."""
+        slots, committed = jnp.arange(drafts.forced.shape[1])[None], outcome.committed
+        reached = (slots < committed[:, None]) & ~drafts.forced
+        judged = reached & (slots < outcome.verified[:, None])
+        kinds = drafts.costs_nothing.astype(jnp.int32)[:, None]
+        bins = jnp.arange(len(kinds))[:, None], kinds, _level(drafts.confidence)
+        draft, verify = costs_at(self.costs, rows.lengths)
+        verifying = jnp.take_along_axis(verify, outcome.verified[:, None], 1)[:, 0]
+        spent = drafts.steps * draft + verifying
+        return replace(
+            self,
+            expected=(_DECAY * self.expected).at[bins].add(jnp.where(judged, drafts.confidence, 0)),
+            accepted=(_DECAY * self.accepted).at[bins].add(jnp.where(judged, outcome.overlaps, 0)),
+            steps=_DECAY * self.steps + (reached & (slots < drafts.steps[:, None])).sum(-1),
+            seconds=jnp.where(committed > 0, _DECAY * self.seconds + spent, self.seconds),
+            tokens=jnp.where(committed > 0, _DECAY * self.tokens + committed, self.tokens),
+        )
+
+    def calibrated(
+        self, confidence: Float[Array, "batch k"], costs_nothing: Bool[Array, " batch"]
+    ) -> Float[Array, "batch k"]:
+        """Each draft's chance: its confidence, corrected by how drafts like it have fared."""
+        expected, accepted = (
+            jnp.where(costs_nothing[:, None], table[:, 1], table[:, 0])
+            for table in (self.expected, self.accepted)
+        )
+        overall = (accepted.sum(-1) + _OVERALL_PRIOR) / (expected.sum(-1) + _OVERALL_PRIOR)
+        ratios = (accepted + _LEVEL_PRIOR * overall[:, None]) / (expected + _LEVEL_PRIOR)
+        return jnp.minimum(confidence * jnp.take_along_axis(ratios, _level(confidence), 1), 1)
+
+
+def _level(confidence: Float[Array, "batch k"]) -> Int[Array, "batch k"]:
+    return jnp.clip(confidence * _LEVELS, 0, _LEVELS - 1).astype(jnp.int32)

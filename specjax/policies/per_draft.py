@@ -1,0 +1,70 @@
+"""`auto` on a CPU or TPU: each draft is made, and then verified, only if it is expected to pay.
+
+The draft in slot j adds a token if it and all before it are accepted. That chance, times what a
+token has lately cost, is its value in seconds. Against it stand the seconds that it adds to the
+round. Each choice is made from what was known before the draft was drawn, so the output is exact.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.draft.protocol import TYPICAL_ACCEPTANCE
+from specjax.policies.costs import Costs, costs_at
+from specjax.policies.learning import LearningPolicy
+from specjax.policies.protocol import DraftSummary, Rows
+from specjax.pytrees import register_distinct
+
+
+@register_distinct
+@dataclass(frozen=True, kw_only=True)
+class PerDraftPolicy(LearningPolicy):
+    @staticmethod
+    def widths(max_drafts: int) -> tuple[int, ...]:
+        return 0, max_drafts // 2, max_drafts
+
+    @classmethod
+    def start(cls, costs: Costs) -> Self:
+        policy = super().start(costs)
+        return replace(policy, verify_widths=cls.widths(policy.max_drafts))
+
+    def should_draft(
+        self, rows: Rows, confidence: Array, slot: Array, able: Array
+    ) -> Bool[Array, " batch"]:
+        """The rows share a step's cost, so it is taken for all of those that gain, or for none."""
+        draft, verify = costs_at(self.costs, rows.lengths)
+        chances = self.calibrated(confidence, jnp.zeros_like(able))
+        reached = jnp.where(jnp.arange(chances.shape[1])[None] < slot, chances, 1).prod(-1)
+        acceptance = (self.accepted[:, 0].sum(-1) + TYPICAL_ACCEPTANCE) / (self.steps + 1)
+        value = reached * acceptance * (self.seconds / self.tokens)
+        gains = _gains(jnp.broadcast_to(value[:, None], chances.shape), acceptance, draft, verify)
+        gain = gains.take(slot, axis=1, mode="clip")
+        wanted = able & (gain > 0)
+        return wanted & (gain.sum(where=wanted) > draft.sum(where=rows.running))
+
+    def num_to_verify(self, rows: Rows, drafts: DraftSummary) -> Int[Array, " batch"]:
+        draft, verify = costs_at(self.costs, rows.lengths)
+        chances = self.calibrated(drafts.confidence, drafts.costs_nothing)
+        chances = jnp.where(drafts.forced, 1, chances)
+        values = jnp.cumprod(chances, -1) * (self.seconds / self.tokens)[:, None]
+        gains = _gains(values, chances[:, 0], jnp.where(drafts.costs_nothing, 0, draft), verify)
+        return jnp.cumprod(gains > 0, -1).sum(-1, dtype=jnp.int32)
+
+
+@jax.vmap
+def _gains(
+    values: Float[Array, " k"], acceptance: Array, draft: Array, verify: Float[Array, " widths"]
+) -> Float[Array, " k"]:
+    """The seconds gained by verifying each slot, together with the best number of slots after it.
+
+    A wider pass may cost much for its first draft and little for the rest. The later drafts are all
+    given one `acceptance`, since their own confidence would tell of this slot's token.
+    """
+    slots, verify = jnp.arange(len(values)), verify[: len(values) + 1]
+    later = slots[None] - slots[:, None]
+    tokens = jnp.cumsum(jnp.where(later >= 0, acceptance ** jnp.maximum(later, 0), 0), -1)
+    gains = values[:, None] * tokens - (verify[None, 1:] - verify[:-1, None]) - later * draft
+    return jnp.where(later >= 0, gains, -jnp.inf).max(-1)
