@@ -19,7 +19,7 @@ def main(
     target: str,
     count: Annotated[list[int], typer.Option(min=8, help="Prompts. Repeatable.")] = [100, 1000],  # noqa: B006
 ) -> None:
-    """Prompts of 1 to 64 random tokens, with budgets of 1 to 16, go through 8 slots with lookup."""
+    """Prompts of 1 to 64 random tokens, with budgets of 1 to 16, go through 8 rows with lookup."""
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
     model = specjax.load(target)

@@ -3,10 +3,12 @@
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from specjax.cli import main
+from specjax.generation.policies import POLICIES
 
 pytestmark = pytest.mark.usefixtures("stand_ins")
 
@@ -33,7 +35,8 @@ def test_python_examples_run(page, request):
     if page.name == "extending.md":  # its checks draw many samples
         request.getfixturevalue("optimized")
     namespace = {"__name__": __name__}
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
+    with mock.patch.dict(POLICIES):  # an example adds to it
+        exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
     assert "specjax" in namespace
 
 
