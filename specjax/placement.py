@@ -127,9 +127,8 @@ class Placement:
         matrices = (np.shape(x) for x in jax.tree.leaves(models) if np.ndim(x) == 2)
         aligned = all(side % 8 == 0 for shape in matrices for side in shape)
         chosen = _TRITON_PRODUCTS in os.environ.get("XLA_FLAGS", "")
-        return (
-            {_TRITON_PRODUCTS: False} if self.platform == "gpu" and aligned and not chosen else {}
-        )
+        cublas = self.platform == "gpu" and aligned and not chosen
+        return {_TRITON_PRODUCTS: False} if cublas else {}
 
 
 def device_of(arrays: PyTree) -> Device | None:

@@ -10,6 +10,7 @@ import pytest
 import specjax
 from specjax.generation import calibration
 from specjax.ops import native
+from specjax.policies.per_draft import PerDraftPolicy
 from tests.support import checkpoints
 from tests.support.costs import costs
 from tests.support.heads import write_head
@@ -19,7 +20,8 @@ from tests.support.hub import UNAVAILABLE, pretending
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version__.startswith("0.10."):  # XLA aborts at a flag that it does not know
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", QUICK)
 jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects that stay alive
 
@@ -127,6 +129,21 @@ def given_costs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calibration, "measure", lambda *parts: costs(0.01, 0.01, k=parts[-1]))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_width():
+    """Compiling "auto" for its widest pass alone takes half the time, and changes only its speed."""
+    widths = vars(PerDraftPolicy)["widths"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PerDraftPolicy, "widths", staticmethod(lambda k: (k,)))
+        yield widths
+
+
+@pytest.fixture
+def all_widths(one_width, monkeypatch):
+    """For tests of "auto" itself, as users get it."""
+    monkeypatch.setattr(PerDraftPolicy, "widths", one_width)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from specjax import verify
-from specjax.decode.parts import check_pytrees
+from specjax.decode.inputs import check_pytrees
 from specjax.pytrees import register_distinct
 
 

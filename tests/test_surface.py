@@ -1,10 +1,14 @@
-"""What programs may rely on. To add to it: python -m tests.test_surface > tests/surface.txt"""
+"""What programs may rely on. The pinned list only grows.
+
+To add what is new: python -m tests.test_surface >> tests/surface.txt
+"""
 
 import enum
 import inspect
 import re
 from pathlib import Path
 
+import pytest
 import typer
 
 import specjax
@@ -64,8 +68,30 @@ def surface():
             )
 
 
-def test_the_surface_is_the_pinned_one():
-    assert list(surface()) == (HERE / "surface.txt").read_text().splitlines()
+def pinned():
+    return (HERE / "surface.txt").read_text().splitlines()
+
+
+def extends(line, old):
+    """Whether a signature is an old one followed by parameters that have defaults."""
+    added = line.removeprefix(old.removesuffix(")"))
+    return old.endswith(")") and re.fullmatch(r"(, \*|, \w+=[^,]+)+\)", added) is not None
+
+
+def test_all_that_was_pinned_is_still_there():
+    now = list(surface())
+    gone = [old for old in pinned() if old not in now]
+    assert [old for old in gone if not any(extends(line, old) for line in now)] == []
+
+
+def test_all_that_is_there_is_pinned():
+    assert set(surface()) - set(pinned()) == set()
+
+
+@pytest.mark.parametrize("line", ["f(a, b)", "f(a, *, b)", "f(a=1)", "f(ab)", "f()", "g(a, b=1)"])
+def test_a_change_that_breaks_a_caller_is_no_extension(line):
+    assert extends("f(a, *, b=1)", "f(a)")
+    assert not extends(line, "f(a)")
 
 
 def test_the_reference_has_every_name():
@@ -75,4 +101,4 @@ def test_the_reference_has_every_name():
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    print(*(line for line in surface() if line not in pinned()), sep="\n")

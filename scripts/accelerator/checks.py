@@ -16,7 +16,7 @@ import specjax
 from accelerator import shapes, training
 from specjax.distill import step
 from specjax.distill.student import Student, master_weights
-from specjax.generation import slots
+from specjax.generation import policies
 from specjax.generation.calibration import calibration
 from specjax.machine import default_device
 from specjax.models.loading import Storage
@@ -47,7 +47,7 @@ def greedy(dtype: str, num_draft: int | str) -> dict:
     draft = jax.tree.map(lambda x: x * noise.normal(1, 0.1, x.shape).astype(x.dtype), target)
     prompts = [noise.integers(target.vocab_size, size=n).tolist() for n in (1, 7, _LONGEST_PROMPT)]
     complete = partial(specjax.generate_batch, target, prompts, max_new_tokens=_NEW)
-    with mock.patch.object(slots, "calibration", _as_if_cheap):
+    with mock.patch.object(policies, "calibration", _as_if_cheap):
         plain, outs = complete(), complete(draft=draft, num_draft=num_draft)
     gap = max(map(partial(_largest_gap, exact), prompts * 2, plain + outs))
     accepted = sum(out.stats.accepted for out in outs)

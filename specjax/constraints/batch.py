@@ -140,9 +140,14 @@ def check_constraint(given: object, vocab_size: int) -> Constraint | None:
 def largest(constraints: Iterable[Constraint | None]) -> Constraint | None:
     """The one with the most entries, whose shapes all are padded to. None if there is none."""
     given = [constraint for constraint in constraints if constraint is not None]
-    if len({(type(c), jax.tree.structure(c)) for c in given}) > 1:
-        raise OptionError("The constraints of a batch must be of one class, with like fields.")
-    return max(given, key=lambda c: sum(map(np.size, jax.tree.leaves(c))), default=None)
+    most = max(given, key=lambda c: sum(map(np.size, jax.tree.leaves(c))), default=None)
+    if len(set(map(type, given))) > 1 or len({_padded_shapes(c, most) for c in given}) > 1:
+        raise OptionError("The constraints of a batch must be of one class, with the same shapes.")
+    return most
+
+
+def _padded_shapes(constraint: Constraint, largest: Constraint | None) -> str:
+    return str(jax.eval_shape(type(constraint).padded_like, constraint, largest))
 
 
 def _path(constraint: Constraint, state: PyTree, tokens: Int[Array, " n"]) -> PyTree:

@@ -59,6 +59,5 @@ class Grammar(Constraint):
         return replace(self, table=pad(self.table, (0, size - len(self.table))))
 
     def _entries(self, state: Array, columns: jax.typing.ArrayLike) -> Array:
-        return (
-            jnp.asarray(self.table).at[state * self.width + columns].get(mode="promise_in_bounds")
-        )
+        at = state * self.width + columns
+        return jnp.asarray(self.table).at[at].get(mode="promise_in_bounds")

@@ -29,11 +29,8 @@ class Drafts(NamedTuple):
     def of(cls, proposal: Proposal) -> Self:
         """All of a drafter's proposal."""
         confidence, costs_nothing = proposal.hints
-        steps, forced = (
-            jnp.where(costs_nothing, 0, proposal.counts),
-            jnp.zeros_like(confidence, bool),
-        )
-        summary = DraftSummary(proposal.counts, confidence, forced, steps)
+        steps = jnp.where(costs_nothing, 0, proposal.counts)
+        summary = DraftSummary(proposal.counts, confidence, jnp.zeros_like(confidence, bool), steps)
         return cls(proposal.tokens, proposal.probs, proposal.counts, summary)
 
     def valid_prefix(self) -> Self:

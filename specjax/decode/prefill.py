@@ -80,9 +80,7 @@ def init(
     _check_values(model, tokens, lengths, capacity)
     check_bias(options, model.vocab_size)
     if not isinstance(policy, DraftPolicy | None):
-        raise OptionError(
-            f"policy must be a DraftPolicy, as from specjax.auto, not {policy!r:.80}."
-        )
+        raise OptionError(f"policy must be a DraftPolicy, such as specjax.auto's, not {policy!r}.")
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
     constraints = _row_constraints(constraint, len(lengths), model.vocab_size)
     keys = _row_keys(keys, len(lengths))

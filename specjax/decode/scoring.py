@@ -40,9 +40,7 @@ def score(inputs: RoundInputs, drafts: Drafts, state: State) -> Scores:
     newest = state.lengths[:, None] - 1
     last = jnp.take_along_axis(state.tokens, newest, 1, mode="clip")
     slots = jnp.arange(drafts.tokens.shape[1] + 1, dtype=jnp.int32)[None]
-    allowed = jnp.pad(
-        state.constraint.allows(drafts.tokens), ((0, 0), (1, 0)), constant_values=True
-    )
+    allowed = jnp.hstack([jnp.ones_like(last, bool), state.constraint.allows(drafts.tokens)])
     live = allowed & (slots <= drafts.counts[:, None]) & ~state.done[:, None]
     block = Block(jnp.hstack([last, drafts.tokens]), jnp.where(live, newest + slots, PADDING))
     return Scores(block, inputs.target.read_block(block, state.cache, layers_of(inputs.drafter)))

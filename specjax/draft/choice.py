@@ -10,9 +10,10 @@ from specjax.draft.model import ModelDrafter
 from specjax.draft.pairing import check_pair
 from specjax.draft.protocol import Drafter
 from specjax.errors import OptionError
-from specjax.models import Head, Model, Pretrained, as_target
+from specjax.models import Head, Model, Pretrained, Target
 from specjax.models.config import HeadConfig
 from specjax.models.heads.eagle import EagleConfig
+from specjax.models.protocol import UserModel
 from specjax.models.shortlist import for_drafting
 
 HEAD_DRAFTERS: dict[type[HeadConfig], Callable[[Head, Pretrained], Drafter]] = {
@@ -69,7 +70,7 @@ def drafter(choice: object, target: Model) -> Drafter | None:
 
 def _beside(draft: Draft, target: Model) -> Draft:
     """A loaded draft that has no mesh runs whole on each device of the target's."""
-    placement = as_target(target).placement
+    placement = (target if isinstance(target, Target) else UserModel(target)).placement
     if not isinstance(draft, Pretrained | Head) or draft.mesh == placement.mesh:
         return draft
     if draft.mesh is not None:

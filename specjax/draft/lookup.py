@@ -70,14 +70,10 @@ class Lookup:
         tokens = jnp.take_along_axis(context.tokens, after[:, None] + slots % period[:, None], 1)
         counts = jnp.where(matched >= self.min_match, context.limits, 0)
         # Each draft that is kept makes the match longer, and a longer match more often goes on.
-        confidence = (
-            _BEST_CHANCE * (matched[:, None] + slots) / (matched[:, None] + slots + _HALFWAY)
-        )
-        probs, costs_nothing = (
-            jax.nn.one_hot(tokens, context.vocab_size),
-            jnp.ones(len(tokens), bool),
-        )
-        return Proposal(tokens, probs, counts, confidence, costs_nothing), state
+        lengths = matched[:, None] + slots
+        confidence = _BEST_CHANCE * lengths / (lengths + _HALFWAY)
+        probs = jax.nn.one_hot(tokens, context.vocab_size)
+        return Proposal(tokens, probs, counts, confidence, free=jnp.ones(len(tokens), bool)), state
 
     def commit(self, state: tuple[()], span: Span) -> tuple[()]:
         """Does nothing."""

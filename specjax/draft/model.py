@@ -66,10 +66,8 @@ class ModelDrafter:
 
         def predict(carry: PyTree, token: Array, position: Array, drafting: Array) -> PyTree:
             previous, state = carry
-            pair, positions = (
-                jnp.stack([previous, token], 1),
-                position[:, None] + jnp.array([[-1, 0]]),
-            )
+            pair = jnp.stack([previous, token], 1)
+            positions = position[:, None] + jnp.array([[-1, 0]])
             live = (positions >= state.filled[:, None]) & drafting[:, None]
             logits, state = self._read(state, pair, jnp.where(live, positions, PADDING))
             return logits[:, 1], (token, state)

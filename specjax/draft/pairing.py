@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 from specjax.errors import ModelError, SpecjaxError
-from specjax.models import Head, Model, as_target
+from specjax.models import Head, Model
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.config import TARGET_FINGERPRINT, HeadConfig
 from specjax.models.model import Description, Loaded
+from specjax.models.protocol import UserModel
 
 _PADDED_SHARE = 0.01
 """The share of a vocabulary that may be padding or added tokens. Qwen's sizes differ by 0.1%."""
@@ -19,27 +20,29 @@ def check_pair(target: Model | Description, draft: Model | Head | Description) -
 
     Padded embeddings and tokens that only one of the two has are harmless.
     """
-    big, small = (x.description if isinstance(x, Loaded) else x for x in (target, draft))
-    if isinstance(small, Description) and isinstance(small.config, HeadConfig):
-        if not isinstance(big, Description):
+    big, small = _known(target), _known(draft)
+    if isinstance(small, UserModel):
+        if not small.rewinds:
+            raise ModelError("A model with commit_block cannot draft: it could not undo a draft.")
+    elif isinstance(small.config, HeadConfig):
+        if isinstance(big, UserModel):
             raise ModelError(f"The head {small.name} needs a target from specjax.load.")
         check_shapes(big, small)
         _check_origin(big, small.name, small.config)
-    elif not isinstance(small, Description) and not as_target(small).rewinds:
+    one, other = big.tokenizer, small.tokenizer
+    if one and other and (conflict := one.conflict_with(other)):
+        token, ours, theirs = conflict
         raise ModelError(
-            "A model with commit_block cannot be a draft: it could not undo its drafts."
+            f"{small.name} cannot draft for {big.name}: their tokenizers differ (id {token} is "
+            f"{ours!r} to the target and {theirs!r} to the draft). Use a draft of the same family."
         )
-    mine, theirs = (x if isinstance(x, Description) else as_target(x) for x in (big, small))
-    if (
-        mine.tokenizer
-        and theirs.tokenizer
-        and (conflict := mine.tokenizer.conflict_with(theirs.tokenizer))
-    ):
-        token, ours, other = conflict
-        raise ModelError(
-            f"{theirs.name} cannot draft for {mine.name}: their tokenizers differ (id {token} is "
-            f"{ours!r} to the target and {other!r} to the draft). Use a draft of the same family."
-        )
+
+
+def _known(model: Model | Head | Description) -> Description | UserModel:
+    """What can be told of a model without its weights."""
+    if isinstance(model, Loaded):
+        return model.description
+    return model if isinstance(model, Description | UserModel) else UserModel(model)
 
 
 def check_shapes(target: Description, head: Description) -> None:

@@ -54,9 +54,8 @@ def one_by_one(
         logits = context.allowed(logits, tokens, slot)
         token, q = sample(logits, tokens, slot)
         largest = jnp.exp(logits.max(-1) - jax.nn.logsumexp(logits, -1))
-        confidence = loop.confidence.at[:, slot].set(
-            _CONFIDENCE_FLOOR + _CONFIDENCE_SLOPE * largest
-        )
+        chance = _CONFIDENCE_FLOOR + _CONFIDENCE_SLOPE * largest
+        confidence = loop.confidence.at[:, slot].set(chance)
         tokens, probs = tokens.at[:, slot].set(token), probs.at[:, slot].set(q)
         able = loop.drafting & (slot + 1 < context.limits)
         drafting = context.should_draft(confidence, slot + 1, able)

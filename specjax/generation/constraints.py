@@ -79,8 +79,6 @@ def row_constraint(
             raise OptionError(f"{' and '.join(given[:2])} {fault}.")
     if not compiled:
         return check_constraint(row["constraint"], target.vocab_size)
-    pattern = (
-        regex_pattern(row["regex"]) if "regex" in given else schema_pattern(row["json_schema"])
-    )
+    pattern = (regex_pattern if given == ["regex"] else schema_pattern)(row[given[0]])
     automaton = compile_pattern(pattern, target.tokenizer, target.vocab_size, tuple(ends))
     return Grammar.of(automaton, ends[0])

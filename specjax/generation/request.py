@@ -56,10 +56,8 @@ def prepare(
         try:
             tokens = encode(model, prompt, row.get("template_args"))
             options, key = shared or row_options(row, target), row_key(settings, index)
-            stop, constraint = (
-                row_stop(row, target),
-                constraints.row_constraint(row, target, options),
-            )
+            stop = row_stop(row, target)
+            constraint = constraints.row_constraint(row, target, options)
             requests.append(Request(tokens, options, key, stop, constraint))
         except (PromptError, OptionError) as error:
             source = sources[index] if sources else f"Prompt {index}" if prompts[1:] else None

@@ -111,9 +111,8 @@ def _start(target: Target, drafter: Drafter, batch: int, capacity: int) -> State
 
 
 def _inputs(target: Target, drafter: Drafter, k: int, state: State) -> RoundInputs:
-    options = Options(num_draft=k, max_new_tokens=state.tokens.shape[1]).for_rows(
-        len(state.lengths)
-    )
+    batch, capacity = state.tokens.shape
+    options = Options(num_draft=k, max_new_tokens=capacity).for_rows(batch)
     return RoundInputs(target, drafter, verify.verifier("block"), options)
 
 
@@ -124,8 +123,6 @@ def _draft(target: Target, drafter: Drafter, k: int, state: State) -> tuple[Draf
 def _verify(target: Target, drafter: Drafter, width: int, count: Array, state: State) -> State:
     tokens = state.tokens[:, :1] + jnp.zeros((1, width), jnp.int32)
     probs, counts = jax.nn.one_hot(tokens, target.vocab_size), jnp.full(len(tokens), count)
-    inputs, drafts = (
-        _inputs(target, drafter, width, state),
-        Drafts.of(Proposal(tokens, probs, counts)),
-    )
+    inputs = _inputs(target, drafter, width, state)
+    drafts = Drafts.of(Proposal(tokens, probs, counts))
     return verify_and_commit(inputs, drafts, state)[0]._replace(tokens=state.tokens)

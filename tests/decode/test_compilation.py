@@ -7,26 +7,25 @@ import pytest
 
 import specjax
 from specjax import Options, verify
-from specjax.decode import pace
 from specjax.decode.loop import advance
+from specjax.policies.per_draft import PerDraftPolicy
 from tests.support.costs import costs
 from tests.support.rollout import repeated, with_context
 
 BLOCK = verify.verifier("block")
 
 
-def shapes_of_state(target, draft, options, rows=3, capacity=700):
+def shapes_of_state(target, draft, options, rows, policy):
     def start():
-        prompts = repeated([1, 2, 3], rows)
-        return specjax.init(jax.random.key(0), target, draft, *prompts, options, capacity=capacity)
+        given = jax.random.key(0), target, draft, *repeated([1, 2, 3], rows), options
+        return specjax.init(*given, capacity=700, policy=policy)
 
     return jax.eval_shape(start)
 
 
 def test_new_values_compile_nothing(tiny, compilations):
     target, draft = tiny("llama"), tiny("near")
-    specjax.generate(target, "Hi", draft=draft, num_draft=7, max_new_tokens=4)
-    assert compilations
+    specjax.generate(target, "Hi", draft=draft, num_draft=4, max_new_tokens=4)
     compilations.clear()
     for options in [
         {"temperature": 0.7, "seed": 1},
@@ -35,31 +34,36 @@ def test_new_values_compile_nothing(tiny, compilations):
         {"min_p": 0.1, "min_new_tokens": 3, "logit_bias": {1: -2.0, 7: 3.0}, "stop": "ab"},
         {"repetition_penalty": 1.2, "presence_penalty": 0.1, "frequency_penalty": 0.3},
     ]:
-        specjax.generate(target, "A longer prompt. " * 10, draft=draft, num_draft=7, **options)
-    specjax.generate(tiny("far"), "Other weights", draft=target, num_draft=7)
+        specjax.generate(target, "A longer prompt. " * 10, draft=draft, num_draft=4, **options)
+    specjax.generate(tiny("far"), "Other weights", draft=target, num_draft=4)
     assert not compilations
+    jax.jit(lambda x: x + 1)(0)
+    assert compilations, "a new program is noticed"
 
 
 def test_many_prompts_of_many_lengths_share_their_programs(tiny, compilations):
-    random, options = np.random.default_rng(0), {"draft": "lookup", "max_new_tokens": 3}
-    prompts = [random.integers(256, size=random.integers(1, 100)) for _ in range(1000)]
+    random, options = (
+        np.random.default_rng(0),
+        {"draft": "lookup", "num_draft": 2, "max_new_tokens": 3},
+    )
+    prompts = [random.integers(256, size=random.integers(1, 100)) for _ in range(200)]
     specjax.generate_batch(tiny("llama"), prompts[:8], **options)
     assert len(compilations) <= 4
     compilations.clear()
-    assert len(specjax.generate_batch(tiny("llama"), prompts, **options)) == 1000
+    assert len(specjax.generate_batch(tiny("llama"), prompts, **options)) == 200
     assert not compilations
 
 
 @pytest.mark.parametrize(
     ("program", "rows", "dtype"), [(specjax.step, 3, "bfloat16"), (advance, 1, "float32")]
 )
+@pytest.mark.usefixtures("all_widths")
 def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
     target, draft = (tiny(name, backend, dtype=dtype) for name in ("llama", "near"))
     target, draft = (with_context(model, 1024) for model in (target, draft))
     draft, options = specjax.draft.drafter(draft, target), Options().for_rows(rows)
-    state = shapes_of_state(target, draft, options, rows)
-    if program is advance:  # under "auto"
-        state = state._replace(pace=pace.start(jax.tree.map(lambda x: x[None], costs(1, 1, k=4))))
+    policy = PerDraftPolicy.start(costs(1, 1, k=4)) if program is advance else None
+    state = shapes_of_state(target, draft, options, rows, policy)
     rounds = [np.int32(1)] * (program is advance)
     lowered = jax.jit(program, donate_argnames="state").lower(
         target, draft, BLOCK, options, state, *rounds

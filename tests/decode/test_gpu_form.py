@@ -10,16 +10,16 @@ import pytest
 
 import specjax
 from specjax import Options, draft, testing, verify
-from specjax.decode import pace
-from specjax.decode.loop import advance
 from specjax.generation import calibration, timing
+from specjax.models import as_target
 from specjax.ops.cudnn import OneRow
+from specjax.policies.per_round import PerRoundPolicy
 from specjax.testing.table import random_table
 from tests.decode.test_law import slightly_lenient
 from tests.support import checkpoints, laws
 from tests.support.accelerators import GpuTable, gpu, on_a_gpu
 from tests.support.costs import costs
-from tests.support.rollout import logits_of, repeated, with_context
+from tests.support.rollout import logits_of, repeated, rollout, with_context
 from tests.support.table import counter
 
 BLOCK = verify.verifier("block")
@@ -91,18 +91,11 @@ def fit(verifier):
     drafter = draft.drafter(GpuTable(target.logits + random_table(1, vocab=3).logits), target)
     options = Options(temperature=1.0, max_new_tokens=6, num_draft=3).for_rows(rows)
 
-    @jax.jit
-    def rollout(given):
-        state = specjax.init(jax.random.key(0), target, drafter, *repeated(prompt, rows), options)
-        learnt = pace.start(jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), given))
-        return jax.lax.while_loop(
-            lambda state: ~state.done.all(),
-            lambda state: advance(target, drafter, verifier, options, state, jnp.int32(16)),
-            state._replace(pace=learnt),
-        )
-
+    policy = PerRoundPolicy.start(costs(0.1, 0.1, k=3))
+    parts = target, drafter, verifier, options, *repeated(prompt, rows)
+    state = rollout(jax.random.key(0), *parts, len(prompt) + 6, policy=policy)
     law = laws.joint_law(target, prompt, 6, temperature=1.0)
-    return laws.p_value(rollout(costs(0.1, 0.1, k=3)).tokens[:, len(prompt) :], law)
+    return laws.p_value(state.tokens[:, len(prompt) :], law)
 
 
 @pytest.mark.real
@@ -114,7 +107,9 @@ def test_auto_stays_exact():
 @pytest.mark.real
 def test_calibration_times_a_long_context():
     target = GpuTable(TARGET.logits, 2**15)
-    found = timing.measure(target, draft.drafter(GpuTable(DRAFT.logits, 2**15), target), 8, 3)
+    found = timing.measure(
+        as_target(target), draft.drafter(GpuTable(DRAFT.logits, 2**15), target), 8, 3
+    )
     assert found.contexts.tolist() == [64, 4096]
 
 

@@ -75,7 +75,7 @@ def test_a_drafter_sees_the_hidden_state_of_each_committed_token_once(tiny):
 
 def test_a_draft_that_gives_nan_is_never_accepted():
     broken = Table(jnp.full((32, 32, 32), jnp.nan))
-    out = specjax.generate(counter(), [0], draft=broken, max_new_tokens=6)
+    out = specjax.generate(counter(), [0], draft=broken, num_draft=4, max_new_tokens=6)
     assert (out.tokens, out.stats.accepted) == ([1, 2, 3, 4, 5, 6], 0)
     assert np.isfinite(out.logprobs).all()
 

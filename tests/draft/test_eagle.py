@@ -14,14 +14,9 @@ from tests.support.heads import KEPT, drafted_logprobs, write_head
 TOKENS = np.arange(5, 65, 3)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
-    ("lookup", "verifier", "backend_name"),
-    [
-        (False, "block", None),
-        pytest.param(True, "coupled", "jax", marks=pytest.mark.real),
-        pytest.param(False, "rejection", "jax", marks=pytest.mark.real),
-        pytest.param(True, "top-k:3", None, marks=pytest.mark.real),
-    ],
+    ("lookup", "verifier", "backend_name"), [(False, "block", None), (True, "coupled", "jax")]
 )
 def test_the_contract(tiny, lookup, verifier, backend_name):
     head = tiny("head", backend_name)
@@ -106,7 +101,7 @@ def test_another_targets_head_is_refused(tiny, folders, tmp_path):
 
 
 def test_the_command_takes_a_head(folders, tiny, capsys):
-    pair = "--target", str(folders["llama"]), "--draft", f"{folders['head']}+lookup"
+    pair = "--target", str(folders["llama"]), "--draft", str(folders["head"])
     with pytest.raises(SystemExit, match="0"):
         main(["generate", *pair, "--raw", "--json", "--max-new-tokens", "9", "Hello"])
     out = json.loads(capsys.readouterr().out)

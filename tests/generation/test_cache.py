@@ -9,6 +9,7 @@ from specjax.testing.table import Table, random_table
 from tests.support import checkpoints
 
 OPTIONS = {"max_new_tokens": 20, "temperature": 1.0, "seed": 0, "repetition_penalty": 1.1}
+OPTIONS["num_draft"] = 4
 
 
 def turn(target, prompt, cache, **options):

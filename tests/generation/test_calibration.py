@@ -6,6 +6,7 @@ import pytest
 import specjax
 from specjax.draft import drafter
 from specjax.generation import calibration, timing
+from specjax.models import as_target
 from specjax.testing.table import random_table
 
 
@@ -15,6 +16,7 @@ def home(monkeypatch, tmp_path):
     return tmp_path
 
 
+@pytest.mark.usefixtures("all_widths")
 def test_measured_costs_are_positive_and_never_fall(tiny):
     target = tiny("llama")
     costs = timing.measure(target, drafter([tiny("near"), "lookup"], target), 2, 1)
@@ -25,7 +27,9 @@ def test_measured_costs_are_positive_and_never_fall(tiny):
 
 def test_a_draft_with_a_short_context_does_not_seem_free():
     target = random_table(0, context_length=1024)
-    costs = timing.measure(target, drafter(random_table(1, context_length=100), target), 1, 1)
+    costs = timing.measure(
+        as_target(target), drafter(random_table(1, context_length=100), target), 1, 1
+    )
     assert costs.draft[0] == costs.draft[1]
 
 

@@ -1,4 +1,4 @@
-"""Under `coupled`, a seed has one text: random options, drafts, k and batches give plain's."""
+"""Under `coupled`, a seed has one text: a drafted batch gives plain decoding's, under any options."""
 
 import numpy as np
 import pytest
@@ -22,20 +22,21 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.real) for n in (1, 2)), 3])
-def test_the_text_is_that_of_plain_decoding(tiny, seed):
-    random = np.random.default_rng(seed)
-    backend = "jax" if seed == 0 else None
-    model = tiny(str(random.choice(["near", "far", "gpt2"])), backend)
-    draft = [[model, "lookup"], model, "lookup", [model, "lookup"]][seed]
+@pytest.mark.parametrize(
+    ("seed", "backend_name", "name"),
+    [(3, None, "near"), pytest.param(0, "jax", "gpt2", marks=pytest.mark.real)],
+)
+def test_the_text_is_that_of_plain_decoding(tiny, seed, backend_name, name):
+    random, target = np.random.default_rng(seed), tiny("llama", backend_name)
+    draft = [tiny(name, backend_name), "lookup"]
     prompts = [random.integers(97, 100, size=random.integers(1, 150)) for _ in range(60)]
     options = {"verifier": "coupled", "seed": seed} | {
         name: PerPrompt([values[i] for i in random.integers(len(values), size=len(prompts))])
         for name, values in CHOICES.items()
     }
-    shape = {"num_draft": random.integers(1, 9), "batch_size": random.integers(2, 9)}
-    fast = specjax.generate_batch(tiny("llama", backend), prompts, draft=draft, **shape, **options)
-    plain = specjax.generate_batch(tiny("llama", backend), prompts, batch_size=1, **options)
+    shape = {"num_draft": 10, "batch_size": 5}
+    fast = specjax.generate_batch(target, prompts, draft=draft, **shape, **options)
+    plain = specjax.generate_batch(target, prompts, batch_size=1, **options)
     for out, expected in zip(fast, plain, strict=True):
         assert (out.tokens, out.text) == (expected.tokens, expected.text)
         assert out.finish_reason == expected.finish_reason

@@ -50,7 +50,7 @@ def test_drafts_after_the_end_do_not_lower_the_acceptance():
 @pytest.mark.parametrize("room", range(1, K + 3))
 def test_the_context_fills_to_its_last_position(tiny, backend, room):
     model, prompt = tiny("llama", backend), [7] * (512 - room)
-    out = specjax.generate(model, prompt, draft=model, stop_tokens=[])
+    out = specjax.generate(model, prompt, draft=model, num_draft=4, stop_tokens=[])
     assert (len(out.tokens), out.finish_reason) == (room, "length")
     assert out.tokens == specjax.generate(model, prompt, stop_tokens=[]).tokens
 
@@ -58,7 +58,7 @@ def test_the_context_fills_to_its_last_position(tiny, backend, room):
 @pytest.mark.parametrize(("length", "accepted"), [(1, 7), (12, 0)])
 def test_past_the_drafts_context_the_target_goes_on_alone(length, accepted):
     draft = counter(context_length=8)
-    out = specjax.generate(MODEL, list(range(length)), draft=draft, max_new_tokens=15)
+    out = specjax.generate(MODEL, list(range(length)), draft=draft, num_draft=7, max_new_tokens=15)
     assert out.tokens == list(range(length, length + 15))
     assert out.stats.accepted == out.stats.drafted == accepted
 
@@ -68,10 +68,10 @@ def test_past_the_drafts_context_the_target_goes_on_alone(length, accepted):
 def test_a_target_without_a_distribution_is_an_error(value, temperature):
     broken = Table(MODEL.logits.at[:, 3, 20].set(value))
     with pytest.raises(specjax.NumericalError, match="after 3 new tokens"):
-        specjax.generate(broken, [0], draft=MODEL, temperature=temperature, seed=0)
+        specjax.generate(broken, [0], draft=MODEL, num_draft=K, temperature=temperature, seed=0)
 
 
 def test_nan_after_a_rejected_draft_does_no_harm():
     broken = Table(MODEL.logits.at[:, 9].set(jnp.nan))
-    out = specjax.generate(broken, [0], draft=counter(stride=9), max_new_tokens=5)
+    out = specjax.generate(broken, [0], draft=counter(stride=9), num_draft=K, max_new_tokens=5)
     assert out.tokens == [1, 2, 3, 4, 5]

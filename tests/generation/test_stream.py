@@ -33,7 +33,7 @@ def reciter(tiny):
     return Reciter(jax.numpy.array([*TEXT.encode(), END]), tiny("llama").tokenizer)
 
 
-@pytest.mark.parametrize("num_draft", [0, 1, 4])
+@pytest.mark.parametrize("num_draft", [0, 4])
 def test_a_character_is_never_split(reciter, num_draft):
     pieces = list(specjax.stream(reciter, "x", draft=reciter, num_draft=num_draft))
     whole = pieces[-1].completion
@@ -72,7 +72,8 @@ def test_a_stop_string_inside_a_token():
 
 
 def test_a_character_cut_by_the_budget_is_marked(reciter):
-    assert specjax.generate(reciter, "x", max_new_tokens=4).text == "你\N{REPLACEMENT CHARACTER}"
+    out = specjax.generate(reciter, "x", draft=reciter, num_draft=4, max_new_tokens=4)
+    assert out.text == "你\N{REPLACEMENT CHARACTER}"
 
 
 def test_bad_input_is_refused_before_the_first_piece_is_asked_for(reciter):

@@ -9,8 +9,8 @@ import specjax
 
 
 @jax.jit(static_argnames="capacity")
-def rollout(key, target, draft, verifier, options, tokens, lengths, capacity):
-    state = specjax.init(key, target, draft, tokens, lengths, options, capacity=capacity)
+def rollout(key, target, draft, verifier, options, tokens, lengths, capacity, **seams):
+    state = specjax.init(key, target, draft, tokens, lengths, options, capacity=capacity, **seams)
     return jax.lax.while_loop(
         lambda state: ~state.done.all(),
         lambda state: specjax.step(target, draft, verifier, options, state)[0],

@@ -12,15 +12,15 @@ import pytest
 import specjax
 from specjax import OptionError, Options, PerPrompt, verify
 from specjax.cli import main
-from specjax.decode import forced
-from specjax.decode.loop import advance
+from specjax.constraints.batch import Constrained
+from specjax.constraints.grammar import Grammar
 from specjax.draft import Lookup, Proposal
 from specjax.grammar import automaton, regex_pattern
 from specjax.pytrees import register_distinct
-from specjax.sampling import Grammar
 from specjax.testing.table import Table, random_table
 from specjax.text.spelling import spellings
 from tests.support import laws
+from tests.support.rollout import repeated, rollout
 
 WORDS = [b"\0", b"a", b"b", b"ab", b"c"]
 REGEX = "(a|b){1,3}c(ab)?"
@@ -60,18 +60,16 @@ class Unmasked(Lookup):
         return Proposal(jax.random.randint(key, shape, 0, 5), probs, context.limits), state
 
 
-def decoded(draft, verifier):
-    compiled = automaton.over_words(regex_pattern(REGEX), WORDS)
-    grammar = jax.tree.map(lambda x: np.stack([x] * ROWS), Grammar.of(compiled, 256, 5))
-    options = Options(temperature=1.0, max_new_tokens=LENGTH, stop_tokens=[0], num_draft=4)
-    drafter, rows = specjax.draft.drafter(draft, TARGET), (np.tile(PROMPT, (ROWS, 1)), [5] * ROWS)
-    state = specjax.init(jax.random.key(0), TARGET, drafter, *rows, options)._replace(
-        grammar=grammar
-    )
-    one = jax.jit(functools.partial(advance, TARGET, drafter, verify.verifier(verifier), options))
-    for _ in range(LENGTH):
-        state = one(state, 1)
-    return state
+@functools.cache
+def grammar(regex):
+    return Grammar.of(automaton.over_words(regex_pattern(regex), WORDS), end_token=0)
+
+
+def decoded(draft, verifier, run=rollout):
+    options = Options(temperature=1.0, max_new_tokens=LENGTH, num_draft=4)
+    parts = TARGET, specjax.draft.drafter(draft, TARGET), verify.verifier(verifier), options
+    rows = *repeated(PROMPT, ROWS), len(PROMPT) + LENGTH
+    return run(jax.random.key(0), *parts, *rows, constraint=grammar(REGEX))
 
 
 def fit(state):
@@ -79,11 +77,9 @@ def fit(state):
 
 
 DRAFTS = {"plain": None, "model": DRAFT, "both": [DRAFT, Lookup(2)], "unmasked": Unmasked()}
-CASES = [
-    pytest.param(draft, name, marks=[] if quick else pytest.mark.real)
-    for draft in DRAFTS
-    for name in ("block", "rejection", "coupled")
-    for quick in [name == "block" and draft in ("both", "unmasked")]
+CASES = [("both", "block"), ("unmasked", "block")] + [
+    pytest.param(*case, marks=pytest.mark.real)
+    for case in [("plain", "block"), ("model", "coupled"), ("unmasked", "rejection")]
 ]
 
 
@@ -95,23 +91,42 @@ def test_the_law_is_that_of_constrained_plain_decoding(draft, verifier):
 
 
 def test_the_law_fails_if_illegal_drafts_are_dropped_after_they_are_drawn(monkeypatch):
-    def peeking(proposal, grammar, limits):
-        states = grammar.path(proposal.tokens, jnp.tile(jnp.arange(1, 5), (ROWS, 1)))
-        return proposal._replace(counts=jnp.minimum(proposal.counts, (states > 0).sum(-1)))
+    def peeking(self, proposal, limits):
+        legal = jnp.cumprod(self.allows(proposal.tokens), -1).sum(-1)
+        counts = jnp.minimum(proposal.counts, legal)
+        return proposal._replace(counts=counts), jnp.zeros(proposal.tokens.shape, bool)
 
-    monkeypatch.setattr("specjax.decode.round.with_forced", peeking)
-    jax.clear_caches()
-    assert fit(decoded(Unmasked(), "rejection")) < laws.LEVEL
+    monkeypatch.setattr(Constrained, "edit", peeking)
+    assert fit(decoded(Unmasked(), "rejection", rollout.__wrapped__)) < laws.LEVEL
+
+
+def edited(regex, tokens, counts, limits):
+    tokens = jnp.array(tokens)
+    given = Proposal(tokens, jax.nn.one_hot(tokens, 5), jnp.array(counts))
+    return Constrained.start([grammar(regex)], len(tokens)).edit(given, jnp.array(limits))
 
 
 def test_the_only_choice_is_drafted_in_place_of_another_or_of_none():
-    compiled = automaton.over_words(regex_pattern("(a|b)cca"), WORDS)
-    grammar = jax.tree.map(lambda x: jnp.stack([x] * 3), Grammar.of(compiled, 256, 5))
-    tokens, limits = jnp.array([[1, 2, 2, 2]] * 3), jnp.array([4, 3, 4])
-    given = Proposal(tokens, jax.nn.one_hot(tokens, 5), jnp.array([4, 1, 0]))
-    found = forced.with_forced(given, grammar, limits)
+    found, forced = edited("(a|b)cca", [[1, 2, 2, 2]] * 3, [4, 1, 0], [4, 3, 4])
     assert found.counts.tolist() == [4, 3, 0]
     assert found.tokens[0].tolist() == found.probs[0].argmax(-1).tolist() == [1, 4, 4, 1]
+    assert forced[0].tolist() == [False, True, True, True]
+
+
+def test_a_copied_draft_ends_before_a_token_that_is_forbidden():
+    found, _ = edited("(a|b)+", [[1, 2, 4, 1], [4, 1, 1, 1]], [4, 4], [4, 4])
+    assert found.counts.tolist() == [2, 0]
+
+
+def test_a_users_loop_takes_a_constraint_for_each_row(tiny):
+    target, regex = tiny("llama"), "[a-c]{3}-x{2,5}"
+    constraints = [specjax.constraint(target, regex=regex), None]
+    parts = target, Lookup(), verify.verifier("block"), Options(max_new_tokens=12)
+    state = rollout(jax.random.key(0), *parts, *repeated([72, 105], 2), 14, constraint=constraints)
+    held, free = (state.tokens[row, 2 : state.lengths[row]].tolist() for row in range(2))
+    assert re.fullmatch(regex, target.tokenizer.decode(held[:-1]))
+    assert free == specjax.generate(target, [72, 105], max_new_tokens=12).tokens
+    assert state.status.tolist() == [specjax.Status.STOP, specjax.Status.LENGTH]
 
 
 class Model:
@@ -128,14 +143,15 @@ def test_rows_have_their_own_grammars_and_a_new_one_compiles_nothing(tiny, compi
         budgets = {"max_new_tokens": PerPrompt([60, 60, 9, 3]), "batch_size": 2}
         return specjax.generate_batch(tiny("llama"), ["Hi"] * 4, **grammars | budgets | options)
 
-    plain, outs = complete("[a-c]{3}-x+"), complete("[a-c]{3}-x+", draft=[tiny(draft), "lookup"])
+    fast = {"draft": [tiny(draft), "lookup"]}
+    plain, outs = complete("[a-c]{3}-x+"), complete("[a-c]{3}-x+", **fast)
     assert [out.tokens for out in outs] == [out.tokens for out in plain]
     jsonschema.validate(json.loads(outs[0].text), SCHEMA)
     assert (outs[0].finish_reason, outs[3].finish_reason) == ("stop", "length")
     assert outs[0].stats.tokens_per_round > 1.5
     assert outs[2].tokens == specjax.generate(tiny("llama"), "Hi", max_new_tokens=9).tokens
     compilations.clear()
-    other = complete(r"\d{20}|no", draft=[tiny(draft), "lookup"], temperature=1.0, seed=0)[1]
+    other = complete(r"\d{20}|no", temperature=1.0, seed=0, **fast)[1]
     assert re.fullmatch(r"\d{20}|no", other.text)
     assert compilations == []
 

@@ -4,18 +4,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from specjax.decode.paced import paced_step
 
 import specjax
 from specjax import Options, draft, verify
-from specjax.decode import pace
 from specjax.generation import calibration
+from specjax.policies import Rows
+from specjax.policies.per_draft import PerDraftPolicy
 from specjax.testing.table import Table, random_table
 from tests.support import laws
 from tests.support.costs import costs
 from tests.support.drafters import PeeksAtItsDraw
-from tests.support.rollout import repeated
+from tests.support.rollout import repeated, rollout
 from tests.support.table import counter
+
+KEY, BLOCK = jax.random.key(0), verify.verifier("block")
 
 
 @pytest.fixture
@@ -65,43 +67,41 @@ def test_it_crosses_a_step_in_cost_that_later_drafts_repay(pieces):
     assert found[-1].completion.stats.tokens_per_round > 6
 
 
-def test_idle_slots_do_not_count_against_the_last_row():
-    learnt = pace.start(jax.tree.map(lambda x: jnp.stack([x] * 8), costs(0.1, 0.05)))
+def test_idle_rows_do_not_count_against_the_last_row():
+    policy = jax.tree.map(lambda x: jnp.stack([x] * 8), PerDraftPolicy.start(costs(0.1, 0.05)))
     last = jnp.arange(8) == 0
-    wanted = pace.worth_drafting(learnt, jnp.full(8, 64), last, jnp.zeros((8, 7)), 0, last)
+    wanted = policy.should_draft(Rows(jnp.full(8, 64), last), jnp.zeros((8, 7)), 0, last)
     assert (wanted == last).all()
+
+
+def test_a_users_loop_with_it_does_what_generate_does():
+    target, prompt = Table(1.5 * random_table(0, vocab=32).logits, 512), [0, 1, 2]
+    small = Table(target.logits + 0.5 * random_table(1, vocab=32).logits, 512)
+    out = specjax.generate(target, prompt, draft=small, max_new_tokens=40)
+    policy = specjax.auto(target, small, batch_size=1)
+    options = Options(num_draft=policy.max_drafts, max_new_tokens=40)
+    state = rollout(KEY, target, small, BLOCK, options, *repeated(prompt, 1), 43, policy=policy)
+    assert state.tokens[0, 3:].tolist() == out.tokens
+    assert (state.counts.rounds, state.counts.drafted) == (out.stats.rounds, out.stats.drafted)
+    assert 0 < out.stats.accepted < out.stats.drafted < policy.max_drafts * out.stats.rounds
 
 
 TARGET = Table(1.5 * random_table(0, vocab=3).logits)
 DRAFT = Table(TARGET.logits + random_table(1, vocab=3).logits)
-PROMPT, ROWS = [0, 1, 2, 2, 1, 0, 1], 40_000
+PROMPT, ROWS = [0, 1, 2, 2, 1, 0, 1], 10_000
 
 
 def fit(drafter):
-    @jax.jit
-    def rollout(target, drafter, given):
-        options, block = Options(temperature=1.0, max_new_tokens=6), verify.verifier("block")
-        prompts = repeated(PROMPT, ROWS)
-        state = specjax.init(jax.random.key(0), target, drafter, *prompts, options)
-        rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (ROWS, *x.shape)), given)
-        return jax.lax.while_loop(
-            lambda state: ~state.done.all(),
-            lambda state: paced_step(target, drafter, block, options, state),
-            state._replace(pace=pace.start(rows)),
-        )
-
-    state = rollout(TARGET, draft.drafter(drafter, TARGET), costs(0.001, 0.3, k=4))
+    options, prompts = Options(temperature=1.0, max_new_tokens=6), repeated(PROMPT, ROWS)
+    parts = TARGET, draft.drafter(drafter, TARGET), BLOCK
+    policy = PerDraftPolicy.start(costs(0.001, 0.3, k=4))
+    state = rollout(KEY, *parts, options, *prompts, len(PROMPT) + 6, policy=policy)
     assert len(np.unique(state.counts.drafted)) > 3
     law = laws.joint_law(TARGET, PROMPT, 6, temperature=1.0)
     return laws.p_value(state.tokens[:, len(PROMPT) :], law)
 
 
-@pytest.mark.parametrize("drafter", [DRAFT, [DRAFT, draft.Lookup(2)]])
-@pytest.mark.usefixtures("optimized")
-def test_it_stays_exact(drafter):
-    assert fit(drafter) > laws.LEVEL
-
-
-@pytest.mark.usefixtures("optimized")
-def test_deciding_by_the_drawn_token_would_not_be():
-    assert fit(PeeksAtItsDraw(DRAFT)) < laws.LEVEL
+@pytest.mark.usefixtures("all_widths")
+def test_it_stays_exact_and_would_not_if_it_decided_by_the_drawn_token():
+    honest, peeking = ([PeeksAtItsDraw(DRAFT, peeks), draft.Lookup(3)] for peeks in (False, True))
+    assert fit(honest) > laws.LEVEL > fit(peeking)

@@ -1,0 +1,80 @@
+"""Draft policies of a user's own."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import specjax
+from specjax import OptionError, Options, verify
+from specjax.generation.policies import POLICIES
+from specjax.policies import DraftPolicy
+from specjax.pytrees import register_distinct
+from tests.support.rollout import repeated
+from tests.support.table import counter
+
+KEY, MODEL = jax.random.key(0), counter()
+
+
+@register_distinct
+@dataclass(frozen=True)
+class Growing(DraftPolicy):
+    """Takes one more step each round, but sends at most three drafts to the target."""
+
+    steps: jax.Array
+
+    def should_draft(self, rows, confidence, slot, able):
+        return able & (slot < self.steps)
+
+    def num_to_verify(self, rows, drafts):
+        return jnp.full_like(drafts.counts, 3)
+
+    def update(self, rows, drafts, outcome):
+        return replace(self, steps=drafts.steps + 1)
+
+
+def test_each_prompt_starts_with_a_fresh_policy_that_can_be_named(monkeypatch):
+    policy = Growing(jnp.int32(0))
+    pieces = specjax.stream(MODEL, [0], draft=MODEL, num_draft=policy, max_new_tokens=18)
+    assert [piece.drafted for piece in pieces] == [0, 1, 2, 3, 3, 3]
+    monkeypatch.setitem(POLICIES, "growing", lambda *_: policy)
+    options = {"draft": MODEL, "num_draft": "growing", "max_new_tokens": 6, "batch_size": 1}
+    outs = specjax.generate_batch(MODEL, [[0], [9]], **options)
+    assert [(out.tokens[-1], out.stats.rounds) for out in outs] == [(6, 3), (15, 3)]
+
+
+@register_distinct
+@dataclass(frozen=True)
+class ByLength(DraftPolicy):
+    def choose_width(self, rows, widths):
+        return jnp.array(widths)[rows.lengths[0] % 2]
+
+
+def test_step_runs_the_chosen_width_within_num_draft():
+    policy, options = ByLength(draft_widths=(0, 9)), Options(num_draft=3)
+    state = specjax.init(KEY, MODEL, MODEL, *repeated([0, 1], 1), options, policy=policy)
+    drafted = []
+    for _ in range(3):
+        state, info = jax.jit(specjax.step)(MODEL, MODEL, verify.verifier("block"), options, state)
+        assert info.tokens.shape == (1, 4)
+        drafted += info.counts.drafted.tolist()
+    assert drafted == [0, 3, 3]
+    assert state.tokens[0, :11].tolist() == list(range(11))
+
+
+def test_slips():
+    prompts = repeated([1], 1)
+    with pytest.raises(OptionError, match=r"specjax\.auto"):
+        specjax.init(KEY, MODEL, MODEL, *prompts, Options(), policy="auto")
+    with pytest.raises(OptionError, match="batch_size"):
+        specjax.auto(MODEL, MODEL, batch_size=0)
+    with pytest.raises(OptionError, match="lossy"):
+        specjax.generate(MODEL, [0], draft=MODEL, num_draft=DraftPolicy(), verifier="top-k:2")
+
+    def lossy_step():
+        state = specjax.init(KEY, MODEL, MODEL, *prompts, Options(), policy=DraftPolicy())
+        return specjax.step(MODEL, MODEL, "top-k:2", Options(), state)
+
+    with pytest.raises(OptionError, match="lossy"):
+        jax.eval_shape(lossy_step)
