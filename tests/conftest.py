@@ -133,7 +133,7 @@ def given_costs():
 
 @pytest.fixture(autouse=True, scope="session")
 def one_width():
-    """Compiling "auto" for its widest pass alone takes half the time, and changes only its speed."""
+    """Compiling "auto" for its widest pass alone takes half as long, and changes no result."""
     widths = vars(PerDraftPolicy)["widths"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PerDraftPolicy, "widths", staticmethod(lambda k: (k,)))

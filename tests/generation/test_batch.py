@@ -12,7 +12,8 @@ SAMPLED = {"draft": DRAFT, "num_draft": 4, "temperature": 1.0, "max_new_tokens":
 
 def test_ragged_rows_are_what_they_are_alone(tiny, backend):
     target = tiny("llama", backend)
-    options = {"draft": tiny("near", backend), "num_draft": 4, "max_new_tokens": 40}
+    k = 4 if backend == "jax" else 10
+    options = {"draft": tiny("near", backend), "num_draft": k, "max_new_tokens": 40}
     prompts = [np.random.default_rng(n).integers(256, size=n) for n in (1, 7, 30, 200, 3)]
     batch = specjax.generate_batch(target, prompts, batch_size=3, **options)
     for prompt, out in zip(prompts, batch, strict=True):

@@ -1,4 +1,4 @@
-"""Under `coupled`, a seed has one text: a drafted batch gives plain decoding's, under any options."""
+"""Under `coupled`, a drafted batch gives plain decoding's text for each seed and any options."""
 
 import numpy as np
 import pytest
