@@ -16,12 +16,12 @@ from specjax import ops
 from specjax.cli import run
 from specjax.files import read_json, write_json, write_text
 from specjax.measure.auditing.auditor import LEVEL
-from specjax.measure.auditing.checks import Sums
+from specjax.measure.auditing.binning import bin_logits
 from specjax.measure.auditing.claims import Sampler, read_claims
-from specjax.measure.auditing.findings import Tally, flags, judge, weigh
-from specjax.measure.auditing.ladder import climb
+from specjax.measure.auditing.findings import Tally, Totals, add_up, assess, score_completion
+from specjax.measure.auditing.moments import Moments
 from specjax.measure.auditing.records import read_records
-from specjax.measure.auditing.support import Strays
+from specjax.measure.auditing.violations import Violations
 from specjax.models import Pretrained
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
@@ -32,7 +32,7 @@ CASES = (
 )
 _PARTS, _BUDGET, _GROUP = 5, 128, 32
 _SIZES = 1, 2, 5, 25
-"""In parts of an audit."""
+"""The sizes of sample in the table, each as a number of parts. An audit has `_PARTS` of them."""
 
 
 def main(
@@ -126,25 +126,26 @@ def _audit(model, path, tokens):
     texts = read_claims(model, read_records(record | {"tokens": None} for record in records))
     whole, as_text, parts = Tally(Sampler()), Tally(None), [Tally(None) for _ in range(_PARTS)]
     for claim, text in zip(read_claims(model, read_records(records)), texts, strict=True):
-        evidence = weigh(claim, ladder := climb(model, claim), model.tokenizer)
-        parts[min(whole.tokens * _PARTS // tokens, _PARTS - 1)].add(*evidence)
-        whole.add(*evidence)
+        scored = score_completion(claim, logits := bin_logits(model, claim), model.tokenizer)
+        parts[min(whole.tokens * _PARTS // tokens, _PARTS - 1)].add(*scored)
+        whole.add(*scored)
         if size := len(text.tokens):
             same = np.array_equal(text.tokens, claim.tokens[:size])
-            ladder = ladder.select(slice(size)) if same else climb(model, text)
-            as_text.add(*weigh(text, ladder, model.tokenizer))
-    totals = {"parts": [part.totals for part in parts if part.totals], "text": as_text.totals}
-    return jax.tree.map(lambda x: np.asarray(x).tolist(), totals) | {
-        "cause": judge(whole, LEVEL).cause
-    }
+            logits = logits.select(slice(size)) if same else bin_logits(model, text)
+            as_text.add(*score_completion(text, logits, model.tokenizer))
+    filled = [add_up(part.totals) for part in parts if part.totals]
+    totals = {"parts": filled, "text": add_up(as_text.totals)}
+    listed = jax.tree.map(lambda x: np.asarray(x).tolist(), totals)
+    return listed | {"cause": assess(whole, LEVEL).cause}
 
 
 def _row(name, results):
     def flagged(samples, size):
-        sums = [(Sums(*map(np.array, a)), Strays(*map(np.array, b))) for a, b in samples]
-        starts = range(0, len(sums) - size + 1, size)
-        groups = (jax.tree.map(lambda *x: sum(x), *sums[i : i + size]) for i in starts)
-        return f"{sum(flags(*group, LEVEL)[1].any() for group in groups)} of {len(starts)}"
+        totals = [
+            Totals(Moments(*map(np.array, a)), Violations(*map(np.array, b))) for a, b in samples
+        ]
+        groups = [add_up(totals[i : i + size]) for i in range(0, len(totals) - size + 1, size)]
+        return f"{sum(bool(group.failed(LEVEL)) for group in groups)} of {len(groups)}"
 
     parts = list(itertools.chain(*(result["parts"] for result in results)))
     cells = [flagged(parts, size) for size in _SIZES]

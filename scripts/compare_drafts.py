@@ -10,9 +10,8 @@ import typer
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
-from specjax.measure.abreast import abreast
-from specjax.measure.passes import time_passes
 from specjax.measure.tasks import by_task, default_examples
+from specjax.measure.timing import interleaved_timing, time_passes
 from specjax.models.shortlist import for_drafting
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
@@ -39,22 +38,22 @@ def main(
         return [as_chat(example.prompt) for example in examples]
 
     model = specjax.load(target)
-    ways = {"plain": None} | {name: specjax.load(name, quantize="int8") for name in drafts}
+    variants = {"plain": None} | {name: specjax.load(name, quantize="int8") for name in drafts}
     options = {"temperature": temperature, "max_new_tokens": max_new_tokens}
     options["num_draft"] = num_draft or "auto"
-    runs = {name: [] for name in ways}
+    runs = {name: [] for name in variants}
     for seed, chat in enumerate(chats(timed)):
-        each = {name: options | {"draft": draft, "seed": seed} for name, draft in ways.items()}
-        for name, stats in abreast(model, [chat], each):
+        each = {name: options | {"draft": draft, "seed": seed} for name, draft in variants.items()}
+        for name, stats in interleaved_timing(model, [chat], each):
             runs[name].append(stats)
 
     plain = total(runs["plain"]).tokens_per_second
     print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")
     print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
     # The drafts take turns, so that the machine's drift does not tell on their ratio.
-    turns = [[_step(ways[name]) for name in drafts] for _ in range(9)]
+    turns = [[_step(variants[name]) for name in drafts] for _ in range(9)]
     for name, step in zip(drafts, 1e3 * np.median(turns, 0), strict=True):
-        outs = specjax.generate_batch(model, chats(limit), draft=ways[name], seed=0, **options)
+        outs = specjax.generate_batch(model, chats(limit), draft=variants[name], seed=0, **options)
         alpha, speed = total(out.stats for out in outs).alpha, total(runs[name]).tokens_per_second
         step = "" if np.isnan(step) else f"{step:.1f}"
         print(f"| {name} | {alpha:.3f} | {step} | {speed:.1f} | {speed / plain:.2f} |", flush=True)

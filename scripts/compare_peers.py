@@ -14,8 +14,8 @@ import specjax
 from specjax.cli import run
 from specjax.generation.request import prepare
 from specjax.machine import device_name
-from specjax.measure.passes import time_passes
 from specjax.measure.tasks import by_task, default_examples
+from specjax.measure.timing import time_passes
 from specjax.models.checkpoint import Checkpoint
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts

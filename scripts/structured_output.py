@@ -10,9 +10,9 @@ import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
 from specjax.generation.records import as_record
-from specjax.measure.abreast import abreast
 from specjax.measure.auditing.records import read_records
 from specjax.measure.auditing.validity import validity
+from specjax.measure.timing import interleaved_timing
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 
@@ -55,22 +55,22 @@ def _count(model, chats, schemas, budget):
 
 def _time(model, small, examples, budget):
     """Both kinds of text are cut to one length, for rounds of like cost."""
-    ways = {"plain": {}, "k = 4": {"draft": small, "num_draft": 4}, "auto": {"draft": small}}
-    runs = {(way, kind): [] for way in ways for kind in ("constrained", "free")}
+    variants = {"plain": {}, "k = 4": {"draft": small, "num_draft": 4}, "auto": {"draft": small}}
+    runs = {(variant, kind): [] for variant in variants for kind in ("constrained", "free")}
     for example in examples:
         chat, schema = as_chat(example.prompt), example.json_schema
         out = specjax.generate(model, chat, draft=small, json_schema=schema, max_new_tokens=budget)
         kinds = {"constrained": {"json_schema": schema}, "free": {}}
         length = {"max_new_tokens": len(out.tokens)}
-        each = {(way, kind): ways[way] | kinds[kind] | length for way, kind in runs}
-        for name, stats in abreast(model, [chat], each):
+        each = {(variant, kind): variants[variant] | kinds[kind] | length for variant, kind in runs}
+        for name, stats in interleaved_timing(model, [chat], each):
             runs[name].append(stats)
     print("| Drafts | Output | A round, ms | Tokens a round | Over plain |\n|---|---|---|---|---|")
-    for (way, kind), parts in runs.items():
+    for (variant, kind), parts in runs.items():
         stats, plain = total(parts), total(runs["plain", kind])
         figures = 1e3 * stats.decode_seconds / stats.rounds, stats.tokens_per_round
         ratio = stats.tokens_per_second / plain.tokens_per_second
-        print(f"| {way} | {kind} | {figures[0]:.1f} | {figures[1]:.2f} | {ratio:.2f} |")
+        print(f"| {variant} | {kind} | {figures[0]:.1f} | {figures[1]:.2f} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

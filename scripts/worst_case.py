@@ -9,8 +9,8 @@ from typer import Option
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
-from specjax.measure.abreast import abreast
-from specjax.measure.tasks import default_examples, spread
+from specjax.measure.tasks import default_examples, interleave_tasks
+from specjax.measure.timing import interleaved_timing
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 
@@ -29,18 +29,19 @@ def main(
     layers = small.weights["layers"]
     backwards = dict(zip(layers, reversed(layers.values()), strict=True))
     useless = dataclasses.replace(small, weights=small.weights | {"layers": backwards})
-    ways = {"plain": None, "good": [small, "lookup"], "useless": useless}
-    examples = spread(read_prompts(prompts) if prompts else default_examples())
+    variants = {"plain": None, "good": [small, "lookup"], "useless": useless}
+    examples = interleave_tasks(read_prompts(prompts) if prompts else default_examples())
     asked = [as_chat(e.prompt) if model.tokenizer.chat_template else e.prompt for e in examples]
     options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": 0}
 
     print("| Batch | Plain, tokens/s a row | With the draft | With a useless one |")
     print("|---|---|---|---|")
     for size in batch:
-        stats = {name: [] for name in ways}
+        stats = {name: [] for name in variants}
         for turn in range(turns):
             rows = [asked[(turn * size + row) % len(asked)] for row in range(size)]
-            for name, part in abreast(model, rows, {n: options | {"draft": ways[n]} for n in ways}):
+            each = {name: options | {"draft": drafter} for name, drafter in variants.items()}
+            for name, part in interleaved_timing(model, rows, each):
                 stats[name].append(part)
         plain, good, bad = (total(parts).tokens_per_second for parts in stats.values())
         print(f"| {size} | {plain:.1f} | {good / plain:.2f} | {bad / plain:.2f} |", flush=True)

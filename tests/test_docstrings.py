@@ -4,9 +4,11 @@ import doctest
 import importlib
 from pathlib import Path
 
+import httpx
 import pytest
 
 import specjax
+from tests.support.provider import reply
 
 PACKAGE = Path(specjax.__file__).parent
 SLOW = "distill.trainer", "measure.", "testing."
@@ -20,7 +22,14 @@ def modules_with_examples():
             yield pytest.param(name, marks=[pytest.mark.real] * name.startswith(SLOW))
 
 
-@pytest.mark.usefixtures("stand_ins")
+@pytest.fixture
+def stand_in_api(monkeypatch):
+    """Every HTTP request gets a completion, and opens no socket."""
+    answer = httpx.MockTransport(lambda request: httpx.Response(200, text=reply()["body"]))
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer.handle_request)
+
+
+@pytest.mark.usefixtures("stand_ins", "stand_in_api")
 @pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_examples_run(name):
     module = importlib.import_module(f"specjax.{name}".removesuffix(".__init__"))

@@ -1,6 +1,7 @@
 """The `specjax` command. Each subcommand is a thin layer over a Python function."""
 
 import contextlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,18 +14,14 @@ from specjax.cli.audit import audit
 from specjax.cli.bench import bench
 from specjax.cli.distill import distill
 from specjax.cli.generate import generate
-from specjax.cli.output import logging_as_notes, note
+from specjax.cli.output import note
 from specjax.cli.plan import plan
 from specjax.cli.programs import keep_compiled
 from specjax.cli.sweep import sweep
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command()(bench)
-app.command()(plan)
-app.command()(distill)
-app.command()(sweep)
-app.command()(audit)
+for _command in generate, bench, plan, distill, sweep, audit:
+    app.command()(_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -43,28 +40,35 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """The `specjax` command."""
-    keep_compiled()
-    with _plain_errors():
+    """Runs the `specjax` command, on the process's own arguments unless others are given."""
+    with _as_command():
         app(arguments, prog_name="specjax")
 
 
 def run(script: Callable[..., None]) -> None:
     """Runs a script's function as a command, whose flags are its arguments."""
-    keep_compiled()
-    with _plain_errors():
+    with _as_command():
         typer.run(script)
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """An error of the user's is one message and status 1, with no traceback."""
+def _as_command() -> Iterator[None]:
+    """Keeps compiled programs, and shows warnings and logs on standard error.
+
+    An error that the user can mend becomes one message and status 1, with no traceback.
+    """
+    keep_compiled()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings(), logging_as_notes():
+    logger, handler = logging.getLogger("specjax"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
         try:
             yield
         except specjax.SpecjaxError as error:
             note(f"Error: {error}")
             sys.exit(1)
+        finally:
+            logger.removeHandler(handler)

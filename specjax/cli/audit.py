@@ -1,7 +1,7 @@
 """`specjax audit`."""
 
 import functools
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,24 +14,74 @@ from specjax.cli.output import counted, note, print_json, unused
 from specjax.errors import OptionError
 from specjax.files import read_json
 from specjax.generation import PerPrompt
-from specjax.measure.auditing.auditor import LEVEL, check_level, examine
+from specjax.measure.auditing.auditor import LEVEL, audit_claims, check_level
 from specjax.measure.auditing.claims import read_claims
 from specjax.measure.auditing.records import read_records
-from specjax.measure.auditing.report import FORMAT_VERSION
-from specjax.measure.auditing.validity import Validity, validity
-from specjax.measure.auditing.wording import speed_lines, validity_lines, verdict_lines
+from specjax.measure.auditing.report import FORMAT_VERSION, validity_lines, verdict_lines
+from specjax.measure.auditing.validity import validity
 from specjax.measure.endpoint.speeds import speeds
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 
-STATUS = {"consistent": 0, "inconsistent": 3, "inconclusive": 4}
+_EXIT_STATUS = {"consistent": 0, "inconsistent": 3, "inconclusive": 4}
+"""Status 1 already means an error, and 2 a mistake in the flags."""
 
 _reference = functools.partial(Option, rich_help_panel="The reference")
 _asking = functools.partial(Option, rich_help_panel="Collecting from an endpoint")
 
 
+@dataclass(frozen=True)
+class Collecting:
+    """The flags that ask an API for the records first. None leaves `specjax.collect`'s default."""
+
+    endpoint: Annotated[str | None, _asking(help="An OpenAI-compatible API's URL.")] = None
+    model: Annotated[str | None, _asking(help="The model's name there.")] = None
+    prompts: Annotated[Path | None, _asking(help="A file of prompts.")] = None
+    field: Annotated[str | None, _asking(help="The field that holds each prompt.")] = None
+    raw: Annotated[bool, _asking("--raw", help="Use the text API, not the chat one.")] = False
+    temperature: Annotated[list[float] | None, _asking(help="Repeatable.", show_default="1")] = None
+    top_k: Annotated[int | None, _asking(help="Sent if given. 0 or -1 asks for none.")] = None
+    top_p: Annotated[float | None, _asking(help="Sent if given. 1 asks for none.")] = None
+    min_p: Annotated[float | None, _asking(help="Sent if given. 0 asks for none.")] = None
+    max_new_tokens: Annotated[int | None, _asking(show_default="256")] = None
+    json_schema: Annotated[
+        Path | None, _asking(metavar="FILE", help="For prompts that have no schema of their own.")
+    ] = None
+    key_env: Annotated[
+        str | None, _asking(help="The variable that holds the key.", show_default="OPENAI_API_KEY")
+    ] = None
+    timeout: Annotated[float | None, _asking(help="Seconds a request.", show_default="120")] = None
+    retries: Annotated[int | None, _asking(help="For each prompt.", show_default="4")] = None
+    max_requests: Annotated[int | None, _asking(help="With retries.", show_default="500")] = None
+
+    def write(self, file: Path, allow_missing: bool) -> None:
+        """Collects the records that the file lacks."""
+        from specjax.measure.endpoint.collection import IncompleteError, collect  # slow to import
+
+        if not (self.model and self.prompts):
+            raise OptionError("--endpoint needs --model and --prompts.")
+        examples = list(read_prompts(self.prompts, self.field))
+        given: dict[str, Any] = asdict(self) | {
+            "prompts": [e.prompt if self.raw else as_chat(e.prompt) for e in examples],
+            "temperatures": self.temperature,
+            "json_schema": schemas_of(examples, self.json_schema and read_json(self.json_schema)),
+            "tools": PerPrompt([example.tools for example in examples]),
+        }
+        del given["field"], given["raw"], given["temperature"]
+        given = {name: value for name, value in given.items() if value is not None}
+        progress = functools.partial(counted, what="requests")
+        try:
+            if left := collect(out=file, progress=progress, **given):
+                note(f"The cap on requests left {left} unasked. Run it again to ask for them.")
+        except IncompleteError as error:
+            if not allow_missing:
+                raise
+            note(f"Warning: {error}")
+
+
+@flags.grouped()
 def audit(
     file: Annotated[Path, Argument(help="Records of completions. --endpoint writes them here.")],
     target: Annotated[str | None, _reference(help="The model that is claimed.")] = None,
@@ -43,37 +93,14 @@ def audit(
         Path | None, Option(help="A new PNG file. By default audit.png, or audit-2.png, ...")
     ] = None,
     as_json: flags.Json = False,
-    endpoint: Annotated[str | None, _asking(help="An OpenAI-compatible API's URL.")] = None,
-    model: Annotated[str | None, _asking(help="The model's name there.")] = None,
-    prompts: Annotated[Path | None, _asking(help="A file of prompts.")] = None,
-    field: Annotated[str | None, _asking(help="The field that holds each prompt.")] = None,
-    raw: Annotated[bool, _asking("--raw", help="Use the text API, not the chat one.")] = False,
-    temperature: Annotated[
-        list[float] | None, _asking(help="Repeatable.", show_default="1")
-    ] = None,
-    top_k: Annotated[int | None, _asking(help="Sent if given. 0 or -1 asks for none.")] = None,
-    top_p: Annotated[float | None, _asking(help="Sent if given. 1 asks for none.")] = None,
-    min_p: Annotated[float | None, _asking(help="Sent if given. 0 asks for none.")] = None,
-    max_new_tokens: Annotated[int | None, _asking(show_default="256")] = None,
-    json_schema: Annotated[
-        Path | None, _asking(metavar="FILE", help="For prompts that have no schema of their own.")
-    ] = None,
-    key_env: Annotated[
-        str | None, _asking(help="The variable that holds the key.", show_default="OPENAI_API_KEY")
-    ] = None,
-    timeout: Annotated[float | None, _asking(help="Seconds a request.", show_default="120")] = None,
-    retries: Annotated[int | None, _asking(help="For each prompt.", show_default="4")] = None,
-    max_requests: Annotated[int | None, _asking(help="With retries.", show_default="500")] = None,
+    *,
+    collecting: Collecting,
 ) -> None:
     """Test whether completions were sampled from a model with the settings claimed.
 
     The exit status is 0 for consistent, 3 for inconsistent and 4 for inconclusive.
     """
-    how = {"temperatures": temperature or None, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    how |= {"max_new_tokens": max_new_tokens, "key_env": key_env, "timeout": timeout}  # type: ignore[dict-item]
-    how |= {"retries": retries, "max_requests": max_requests}
-    given: Any = {name: value for name, value in how.items() if value is not None}
-    if not endpoint and (given or model or prompts or field or raw or json_schema):
+    if not collecting.endpoint and collecting != Collecting(collecting.endpoint):
         raise OptionError("Those flags need --endpoint. A file's settings are in its records.")
     if not target and (revision or dtype or backend or plot):
         raise OptionError("--revision, --dtype, --backend and --plot need --target.")
@@ -82,54 +109,30 @@ def audit(
     reference = Checkpoint.open(target, revision) if target else None
     if reference:
         reference.description.require_whole()
-    if endpoint:
-        if not (model and prompts):
-            raise OptionError("--endpoint needs --model and --prompts.")
-        examples = list(read_prompts(prompts, field))
-        asked = [e.prompt if raw else as_chat(e.prompt) for e in examples]
-        given["json_schema"] = schemas_of(examples, json_schema and read_json(json_schema))
-        given["tools"] = PerPrompt([example.tools for example in examples])
-        _collect(endpoint, model, asked, file, given, part_will_do=bool(target))
+    if collecting.endpoint:
+        collecting.write(file, allow_missing=bool(target))
     records = read_records(file)
-    rates, shares = speeds(record for _, record in records), validity(records)
+    rates, shares = list(speeds(record for _, record in records)), validity(records)
+    lines, timed = [*rates, *validity_lines(shares)], [rate._asdict() for rate in rates]
     if reference is None:
-        return _show_without_verdict(rates, shares, file, as_json)
+        if not lines:
+            raise OptionError(
+                f"{file} has no timed replies, schemas or tool calls, so it needs a --target."
+            )
+        if as_json:
+            document = {"version": FORMAT_VERSION, "verdict": None, "speeds": timed}
+            print_json(document | {"validity": {kind: asdict(x) for kind, x in shares.items()}})
+        else:
+            print(*lines, sep="\n")
+        return
     claims = read_claims(reference.description, records)
-    loaded: Any = read_model(reference, storage) if claims else None
-    found = examine(loaded, counted(claims, 0, len(claims), "completions"), len(records), level)
-    found = replace(found, validity=shares)
+    model: Any = read_model(reference, storage) if claims else None
+    shown = counted(claims, 0, len(claims), "completions")
+    found = replace(audit_claims(model, shown, len(records), level), validity=shares)
     if as_json:
-        print_json(found.as_dict() | {"target": target, "speeds": rates, "plot": str(plot)})
+        print_json(found.as_dict() | {"target": target, "speeds": timed, "plot": str(plot)})
     else:
-        lines = *speed_lines(rates), *validity_lines(shares), *verdict_lines(found)
-        print("\n".join(lines), flush=True)
+        print(*lines, *verdict_lines(found), sep="\n", flush=True)
     found.plot(plot)
     note(f"The plot is in {plot}.")
-    raise typer.Exit(STATUS[found.verdict])
-
-
-def _collect(url: str, model: str, asked: Any, file: Path, given: Any, part_will_do: bool) -> None:
-    from specjax.measure.endpoint.collection import IncompleteError, collect  # slow to import
-
-    progress = functools.partial(counted, what="requests")
-    try:
-        if left := collect(url, model, asked, file, progress=progress, **given):
-            note(f"The cap on requests left {left} unasked. Run it again to ask for them.")
-    except IncompleteError as error:
-        if not part_will_do:
-            raise
-        note(f"Warning: {error}")
-
-
-def _show_without_verdict(
-    rates: Any, shares: dict[str, Validity], file: Path, as_json: bool
-) -> None:
-    if not (rates or shares):
-        raise OptionError(
-            f"{file} has no timed replies, schemas or tool calls, so it needs a --target."
-        )
-    if as_json:
-        found = {"speeds": rates, "validity": {kind: asdict(x) for kind, x in shares.items()}}
-        print_json({"version": FORMAT_VERSION, "verdict": None, **found})
-    else:
-        print("\n".join([*speed_lines(rates), *validity_lines(shares)]))
+    raise typer.Exit(_EXIT_STATUS[found.verdict])

@@ -10,15 +10,15 @@ import specjax
 from specjax.cli.output import note
 from specjax.cli.pair import Pair
 from specjax.cli.printing import print_stream
-from specjax.text.chat import as_chat
+from specjax.text.chat import Messages, as_chat
 
 
 def converse(pair: Pair, opening: str | None, options: Any, show_drafts: bool) -> None:
-    """Answers each line of standard input in turn. No turn reads the earlier ones again."""
+    """Answers each line of standard input in turn, keeping the earlier turns in the cache."""
     if not pair.chats:
         raise specjax.OptionError("--chat needs a target with a chat template, and this has none.")
     model, draft = pair.fetched(pair.prepare([as_chat(opening or "Hello")], options)).load()
-    messages: list[Any] = []
+    messages: Messages = []
     cache, colours = specjax.PromptCache(), model.tokenizer if show_drafts else None
     for line in itertools.chain([opening] if opening else [], _lines()):
         if line.strip() == "/clear":

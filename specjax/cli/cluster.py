@@ -21,6 +21,8 @@ _flag = functools.partial(Option, rich_help_panel="Several hosts")
 
 @dataclass(frozen=True)
 class Cluster:
+    """Where the first host is, and which host this process is."""
+
     coordinator: Annotated[
         str | None,
         _flag(metavar="HOST:PORT", help="The first host, or auto on Cloud TPU, Slurm or Open MPI."),
@@ -30,7 +32,10 @@ class Cluster:
 
     @contextlib.contextmanager
     def joined(self, mesh: str | None) -> Iterator[str | None]:
-        """Gives the mesh, which by default splits the batch. Only the first host prints results."""
+        """Joins the other hosts, if there are any, and yields the mesh to use.
+
+        On several hosts the default mesh splits the batch, and only the first host prints results.
+        """
         if self.coordinator is None:
             if (self.num_hosts, self.host_index) != (None, None):
                 raise OptionError("--num-hosts and --host-index need --coordinator.")
@@ -41,11 +46,11 @@ class Cluster:
             with _results_only(shown=jax.process_index() == 0):
                 yield mesh or f"data={jax.device_count()}"
         except SpecjaxError as error:
-            _leave(str(error))
+            _exit_now(str(error))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if not any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
                 raise
-            _leave(f"Another host is gone ({error!s:.200}). Start all of them again.")
+            _exit_now(f"Another host is gone ({error!s:.200}). Start all of them again.")
 
     def _connect(self) -> None:
         address = None if self.coordinator == "auto" else self.coordinator
@@ -55,8 +60,8 @@ class Cluster:
             if self.host_index is None or self.host_index >= (self.num_hosts or 0):
                 raise OptionError("--coordinator needs --num-hosts, and a --host-index below it.")
         local = address if str(address).startswith(("127.", "localhost:")) else None
-        # It would swallow SIGTERM. And with a cache that only one host writes, GPUs that share
-        # out the tuning of a program would wait for that host, which has it already.
+        # The preemption service would swallow SIGTERM. Only one host writes the compilation cache,
+        # so GPUs that share the tuning of a program would wait for that host, which skips it.
         jax.config.update("jax_enable_preemption_service", False)
         if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             jax.config.update("jax_enable_compilation_cache", False)
@@ -72,7 +77,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def _results_only(shown: bool) -> Iterator[None]:
-    """Gloo announces its connections on descriptor 1, so that leads to standard error meanwhile."""
+    """Keeps standard output for results, by sending Gloo's messages on it to standard error."""
     sys.stdout.flush()
     encoding, errors = sys.stdout.encoding, sys.stdout.errors
     with os.fdopen(os.dup(1), "w", buffering=1, encoding=encoding, errors=errors) as results:
@@ -84,8 +89,8 @@ def _results_only(shown: bool) -> Iterator[None]:
             os.dup2(results.fileno(), 1)
 
 
-def _leave(message: str) -> NoReturn:
-    """An orderly exit would wait for the other hosts, which may be waiting for this one."""
+def _exit_now(message: str) -> NoReturn:
+    """Exits without cleaning up, which would wait for hosts that may be waiting for this one."""
     note(f"Error: {message}")
-    time.sleep(1)  # for them to show the same error, if they have it
+    time.sleep(1)  # for the other hosts to show the same error, if they have it
     os._exit(1)

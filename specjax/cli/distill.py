@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+from typer.models import OptionInfo
 
 from specjax.cli import flags
 from specjax.cli.cluster import Cluster
@@ -13,11 +14,10 @@ from specjax.cli.output import print_json
 FORMAT_VERSION = 1
 
 
-def _flag(panel: str, text: str, default: Any = False, name: str | None = None) -> Any:
-    names = [name] if name else []
-    return typer.Option(
-        *names, help=text, rich_help_panel=panel, show_default=default and str(default)
-    )
+def _flag(panel: str, text: str, default: object = False, *names: str) -> OptionInfo:
+    """A flag in one panel of the help. `default` is only shown: `train` holds the real one."""
+    shown = str(default) if default else False
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=shown)
 
 
 @flags.grouped()
@@ -31,7 +31,7 @@ def distill(
         _flag("Models", "The model or head to train. With --layers, the target will do."),
     ] = None,
     head: Annotated[
-        bool, _flag("Models", "With no --draft, train a new EAGLE-3 head.", name="--head")
+        bool, _flag("Models", "With no --draft, train a new EAGLE-3 head.", False, "--head")
     ] = False,
     steps: Annotated[int | None, typer.Option(help="A budget of updates.")] = None,
     minutes: Annotated[
@@ -75,20 +75,14 @@ def distill(
     given = {n: v for n, v in context.params.items() if n not in ("as_json", *asdict(cluster))}
     with cluster.joined(mesh) as devices:
         given["mesh"] = devices
-        _report(train(**given), out, bool(draft and (layers or vocab)), as_json)
-
-
-def _report(result: Any, out: Path, cut: bool, as_json: bool) -> None:
-    if as_json:
-        print_json({"version": FORMAT_VERSION, "out": str(out), **asdict(result)})
-    else:
-        if cut:
+        result = train(**given)
+        if as_json:
+            return print_json({"version": FORMAT_VERSION, "out": str(out), **asdict(result)})
+        if draft and (layers or vocab):
             print(f"Cut down, the draft began training at {result.held_out_alpha_start:.3f}.")
         if result.held_out_slots:
-            for name, slots in (
-                ("training", result.held_out_slots),
-                ("decoding", result.decoded_slots),
-            ):
+            by_slot = {"training": result.held_out_slots, "decoding": result.decoded_slots}
+            for name, slots in by_slot.items():
                 print(f"By slot, in {name}: {', '.join(f'{share:.3f}' for share in slots)}")
         print(
             f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after "

@@ -1,18 +1,16 @@
 """The flags that the commands share."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from specjax.cli.cluster import Cluster
 from specjax.errors import OptionError
 from specjax.files import read_json
 from specjax.generation.settings import default_num_draft
@@ -66,7 +64,7 @@ class Decoding:
         str | None,
         _decoding(
             metavar="K",
-            help="Tokens drafted in each round, or auto: as many as pay.",
+            help="Tokens drafted in each round, or auto for as many as save time.",
             show_default="auto, or 4 if lossy",
         ),
     ] = None
@@ -93,7 +91,7 @@ class Decoding:
         float, _decoding(help="Taken from the logit of each token in the output.")
     ] = 0.0
     frequency_penalty: Annotated[
-        float, _decoding(help="The same, for each time that it is there.")
+        float, _decoding(help="Taken from a token's logit for each time it is in the output.")
     ] = 0.0
     logit_bias: Annotated[
         list[str] | None,
@@ -107,19 +105,19 @@ class Decoding:
     json_schema: Annotated[
         Path | None, _decoding(metavar="FILE", help="Write JSON that is valid against this schema.")
     ] = None
-    regex: Annotated[str | None, _decoding(help="Or text that this regex matches whole.")] = None
+    regex: Annotated[str | None, _decoding(help="Write text that matches this regex.")] = None
     top_logprobs: Annotated[
         int, _decoding(help="Report this many likeliest tokens at each position, in JSON.")
     ] = 0
-    seed: Annotated[int | None, _decoding(help="Makes sampling repeatable.")] = None
+    seed: Annotated[int | None, _decoding(help="The same seed gives the same samples.")] = None
     template_args: Annotated[
         str | None,
         _decoding(metavar="JSON", help='For the chat template: {"enable_thinking": false}.'),
     ] = None
 
     def options(self) -> Any:
-        """As `generate` takes them."""
-        given = dataclasses.asdict(self)
+        """The flags' values as keyword arguments of `specjax.generate`."""
+        given = asdict(self)
         k = str(default_num_draft(given)) if self.num_draft is None else self.num_draft
         return given | {
             "num_draft": int(k) if k.isdecimal() else k,
@@ -132,18 +130,15 @@ class Decoding:
 
 
 def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Makes a flag of each field of a command's dataclass arguments, with some other defaults.
+    """Lets a command take dataclasses, by making a flag of each of their fields.
 
-    An argument of the command's own takes the place of a field of the same name.
+    `defaults` replace the defaults of those fields. An argument of the command's own takes the
+    place of a field of the same name.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
-        kinds = {
-            name: p.annotation
-            for name, p in own.items()
-            if p.annotation in (Models, Decoding, Cluster)
-        }
+        kinds: Any = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
         groups = {
             name: {f: p for f, p in inspect.signature(kind).parameters.items() if f not in own}
             for name, kind in kinds.items()
@@ -175,7 +170,7 @@ def _bias(text: str) -> tuple[int, float]:
         raise OptionError(f"--logit-bias takes ID=AMOUNT, as in 42=-5, not {text!r}.") from None
 
 
-def _template_args(text: str | None) -> Any:
+def _template_args(text: str | None) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(arguments := json.loads(text or "null"), dict | None):
             return arguments

@@ -11,15 +11,17 @@ from specjax.cli import flags
 from specjax.cli.batch import complete_file
 from specjax.cli.chat import converse
 from specjax.cli.cluster import Cluster
-from specjax.cli.output import loss, note, print_json, share, verdict
+from specjax.cli.output import format_distance, format_match, format_ratio, note, print_json
 from specjax.cli.pair import Pair
 from specjax.cli.printing import LEGEND, print_stream
 from specjax.measure.comparison import Comparison, compare, should_match
+from specjax.text.chat import Messages
 from specjax.text.prompts import read_prompts
 
 FORMAT_VERSION = 1
 
 _BATCH_SIZE = 8
+"""The same default as `specjax.generate_batch` has."""
 _NEEDS = {
     "--prompts": "--out",
     "--out": "--prompts",
@@ -37,6 +39,7 @@ _EXCLUDES = {
 
 @flags.grouped()
 def generate(
+    context: typer.Context,
     models: flags.Models,
     decoding: flags.Decoding,
     cluster: Cluster,
@@ -62,12 +65,7 @@ def generate(
     as_json: flags.Json = False,
 ) -> None:
     """Complete a prompt, a file of prompts, or the turns of a conversation."""
-    values = {"a prompt": prompt, "--prompts": prompts, "--out": out, "--field": field}
-    values |= {"--batch-size": batch_size, "--draft": models.draft}  # type: ignore[dict-item]
-    switches = {"--chat": chat, "--show-drafts": show_drafts, "--compare": with_plain}
-    switches |= {"--raw": raw, "--json": as_json, "--top-logprobs": decoding.top_logprobs != 0}
-    switches |= {"--coordinator": cluster.coordinator is not None}
-    _check({n for n, v in values.items() if v is not None} | {n for n in switches if switches[n]})
+    _check_flags(context)
     options, examples = decoding.options(), list(read_prompts(prompts, field)) if prompts else []
     with cluster.joined(models.mesh) as mesh:
         pair = Pair.open(replace(models, mesh=mesh))
@@ -75,15 +73,17 @@ def generate(
             note(LEGEND)
         if out:
             size = _BATCH_SIZE if batch_size is None else batch_size
-            _report(complete_file(pair, examples, out, size, raw, options), as_json)
+            _print_job(complete_file(pair, examples, out, size, raw, options), as_json)
         elif chat:
             converse(pair, prompt, options, show_drafts)
         else:
             _complete(pair, pair.wrap(prompt or "", raw), options, with_plain, show_drafts, as_json)
 
 
-def _check(given: set[str]) -> None:
+def _check_flags(context: typer.Context) -> None:
     """Refuses a flag that would have no effect."""
+    changed = (p for p in context.command.params if context.params[str(p.name)] != p.default)
+    given = {"a prompt" if flag.name == "prompt" else flag.opts[0] for flag in changed}
     for flag in sorted(given):
         if _NEEDS.get(flag, flag) not in given:
             raise specjax.OptionError(f"{flag} needs {_NEEDS[flag]}.")
@@ -95,7 +95,7 @@ def _check(given: set[str]) -> None:
         raise specjax.OptionError("--top-logprobs needs --json or --out to show them in.")
 
 
-def _report(job: dict[str, Any], as_json: bool) -> None:
+def _print_job(job: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:
@@ -106,14 +106,14 @@ def _report(job: dict[str, Any], as_json: bool) -> None:
 
 
 def _complete(
-    pair: Pair, prompt: Any, options: Any, with_plain: bool, show_drafts: bool, as_json: bool
+    pair: Pair, prompt: str | Messages, options: Any, with_plain: bool, colour: bool, as_json: bool
 ) -> None:
     model, draft = pair.fetched(pair.prepare([prompt], options)).load()
     if as_json:
         out = specjax.generate(model, prompt, draft=draft, **options)
     else:
         pieces = specjax.stream(model, prompt, draft=draft, **options)
-        out = print_stream(pieces, model.tokenizer if show_drafts else None)
+        out = print_stream(pieces, model.tokenizer if colour else None)
     comparison = None
     if with_plain:
         note("Decoding again, without the draft.")
@@ -131,22 +131,20 @@ def _summary(out: specjax.Completion, comparison: Comparison | None) -> dict[str
     stats = out.stats
     lines = {"tokens": f"{stats.new_tokens} ({out.finish_reason})"}
     if stats.drafted:
-        lines["acceptance"] = share(stats.alpha)
+        lines["acceptance"] = format_ratio(stats.alpha)
         lines["drafts kept"] = f"{stats.accepted} of {stats.drafted}"
         lines["tokens per round"] = f"{stats.tokens_per_round:.2f}"
     if stats.lossy:
-        lines["lossy"] = loss(stats)
-    lines["first token"] = (
-        f"{stats.time_to_first_token:.2f} s, after {stats.compile_seconds:.1f} s compiling"
-    )
+        lines["lossy"] = format_distance(stats)
+    compiling = f"after {stats.compile_seconds:.1f} s compiling"
+    lines["first token"] = f"{stats.time_to_first_token:.2f} s, {compiling}"
     lines["speed"] = f"{stats.tokens_per_second:.1f} tokens/s"
     if comparison:
         lines["plain decoding"] = f"{comparison.plain.tokens_per_second:.1f} tokens/s"
         lines["speed-up"] = f"{comparison.speedup:.2f}x"
-        sampled = "not expected: sampled texts " + (
-            "differ by chance too" if stats.lossy else "share their distribution, not their tokens"
-        )
-        lines["texts match"] = (
-            sampled if comparison.identical is None else verdict(comparison.identical)
-        )
+        lines["texts match"] = format_match(comparison.identical)
+        if comparison.identical is None:
+            exact = "share their distribution, not their tokens"
+            why = "differ by chance too" if stats.lossy else exact
+            lines["texts match"] = f"not expected: sampled texts {why}"
     return lines

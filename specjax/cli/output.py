@@ -2,9 +2,8 @@
 
 import contextlib
 import itertools
-import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from specjax.generation import Stats
 T = TypeVar("T")
 
 _LOG_SECONDS = 10
+"""The least time between lines of progress off a terminal. A round choice that keeps logs short."""
 
 
 def note(message: str) -> None:
@@ -28,34 +28,37 @@ def note(message: str) -> None:
 
 
 @contextlib.contextmanager
-def logging_as_notes() -> Iterator[None]:
-    """Shows what the library logs before a long wait."""
-    logger, handler = logging.getLogger("specjax"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
+def progress_bar(done: int, total: int, what: str) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each item. Off a terminal, it logs a line now and then.
+
+    The bar is drawn only by those calls, so that no thread competes with work that is timed.
+    """
+    console, logged = Console(stderr=True), float("-inf")
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+
+    def advance() -> None:
+        nonlocal logged
+        bar.update(task, advance=1, refresh=True)
+        if bar.disable and perf_counter() > logged + _LOG_SECONDS:
+            note(f"{bar.tasks[0].completed} of {total} {what} done.")
+            logged = perf_counter()
+
+    bar = Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal)
+    with bar:
+        task = bar.add_task(what.capitalize(), completed=done, total=total)
+        yield advance
 
 
 def counted(items: Iterable[T], done: int, total: int, what: str) -> Iterator[T]:
-    """A bar on a terminal, and otherwise a line now and then. No thread competes with the work."""
-    console, logged = Console(stderr=True), float("-inf")
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    hidden = not console.is_terminal
-    with Progress(*columns, console=console, auto_refresh=False, disable=hidden) as bar:
-        task = bar.add_task(what.capitalize(), completed=done, total=total)
-        for count, item in enumerate(items, done + 1):
-            bar.update(task, advance=1, refresh=True)
-            if hidden and perf_counter() > logged + _LOG_SECONDS:
-                note(f"{count} of {total} {what} done.")
-                logged = perf_counter()
+    """Yields the items, and shows the progress through them."""
+    with progress_bar(done, total, what) as advance:
+        for item in items:
+            advance()
             yield item
 
 
 def unused(given: Path | None, default: str) -> Path:
-    """A name that overwrites nothing: for plan.png, plan-2.png if need be, and so on."""
+    """The given path, which must not exist. By default the first free of plan.png, plan-2.png..."""
     if given is None:
         first = Path(default)
         others = (first.with_stem(f"{first.stem}-{n}") for n in itertools.count(2))
@@ -69,21 +72,24 @@ def print_json(document: dict[str, Any]) -> None:
     print(to_json(document, indent=2))
 
 
-def new_table(first: str, *others: str) -> Table:
-    columns = (Column(name, justify="right") for name in others)
-    return Table(
-        Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-    )
+def print_table(headings: Sequence[str], *lines: Sequence[str]) -> None:
+    """Prints a table whose first column holds names, and whose others hold numbers."""
+    columns = [Column(headings[0], overflow="fold")]
+    columns += [Column(heading, justify="right") for heading in headings[1:]]
+    table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for cells in lines:
+        table.add_row(*cells)
+    Console(markup=False, emoji=False).print(table)
 
 
-def share(value: float | None) -> str:
+def format_ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def loss(stats: Stats) -> str:
-    """What a lossy verifier cost."""
+def format_distance(stats: Stats) -> str:
+    """Says how far a lossy verifier took the output from the target's distribution."""
     return f"each token is {stats.distance_per_token:.3f} from the target's, in total variation"
 
 
-def verdict(identical: bool | None) -> str:
+def format_match(identical: bool | None) -> str:
     return {True: "yes", False: "NO", None: "-"}[identical]

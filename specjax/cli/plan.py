@@ -2,20 +2,19 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from specjax import measure
 from specjax.cli import flags
-from specjax.cli.output import new_table, note, print_json, share, unused
+from specjax.cli.output import format_ratio, note, print_json, print_table, unused
 from specjax.cli.pair import Pair
 from specjax.measure import planning
-from specjax.measure.tasks import read_examples, spread
+from specjax.measure.tasks import interleave_tasks, read_examples
 
-_MOST_PROMPTS = 200
+_MAX_PROMPTS = 200
+"""Every prompt is checked first, so a long file is cut to this round number."""
 
 
 @flags.grouped(max_new_tokens=planning.NEW_TOKENS, seed=0)
@@ -38,16 +37,12 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Try drafters for a minute or two, and advise which to use, if any."""
-    options, ks, plot = (
-        decoding.options(),
-        num_draft or planning.NUM_DRAFTS,
-        unused(plot, "plan.png"),
-    )
+    options, ks = decoding.options(), num_draft or planning.NUM_DRAFTS
+    plot = unused(plot, "plan.png")
     del options["num_draft"]
     planning.check_trial(ks, seconds)
     planning.check_exact(options)
-    examples = spread(read_examples(prompts, field))
-    examples = examples[:_MOST_PROMPTS]
+    examples = interleave_tasks(read_examples(prompts, field))[:_MAX_PROMPTS]
     pairs = {name: Pair.open(dataclasses.replace(models, draft=name)) for name in draft}
     first = pairs.pop(draft[0])
     asked = [first.wrap(example.prompt, raw) for example in examples]
@@ -67,16 +62,15 @@ def plan(
             f"over {found.plain.new_tokens} tokens of {found.prompts} prompt(s)"
         )
         for name, part in found.candidates.items():
-            print(f"\n{name}: alpha {share(part.alpha)}, cost {part.cost:.3f} of a plain step")
-            Console(markup=False, emoji=False).print(_speedups(part))
+            _print_candidate(name, part)
         print(found.advice, flush=True)
     found.plot(plot)
     note(f"The plot is in {plot}.")
 
 
-def _speedups(part: measure.Candidate) -> Table:
-    ks = sorted({*part.predicted, *part.measured}, key=lambda k: (isinstance(k, str), k))
-    table = new_table("speed-up at k", *map(str, ks))
-    for name, row in {"predicted": part.predicted, "measured": part.measured}.items():
-        table.add_row(name, *(share(row.get(k)) for k in ks))  # type: ignore[attr-defined]
-    return table
+def _print_candidate(name: str, part: measure.Candidate) -> None:
+    print(f"\n{name}: alpha {format_ratio(part.alpha)}, cost {part.cost:.3f} of a plain step")
+    ks: list[Any] = sorted({*part.predicted, *part.measured}, key=lambda k: (k == "auto", k))
+    predicted = ["predicted", *(format_ratio(part.predicted.get(k)) for k in ks)]
+    measured = ["measured", *(format_ratio(part.measured.get(k)) for k in ks)]
+    print_table(["speed-up at k", *map(str, ks)], predicted, measured)

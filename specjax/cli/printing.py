@@ -1,4 +1,4 @@
-"""A stream of pieces on the terminal."""
+"""Prints a completion on the terminal as it is generated."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -23,7 +23,11 @@ def print_stream(pieces: Iterable[Piece], colours: Tokenizer | None = None) -> C
 
 
 class _Painter:
-    """Text can lag behind its tokens, held back for a stop string, so colours wait in a queue."""
+    """Colours text by where its tokens came from.
+
+    Text that may begin a stop string lags behind its tokens, so each token's colour and length
+    wait in a queue.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._stream = TextStream(tokenizer)

@@ -11,8 +11,10 @@ from specjax.errors import StorageError
 from specjax.files import cache_folder
 from specjax.machine import processor
 
-_LIMIT = 2**30
+_MAX_BYTES, _MIN_COMPILE_SECONDS = 2**30, 0.1
+"""Round choices: the size of the cache, and the least compile time that is worth a file in it."""
 _WRITE_SECONDS = 10
+"""A round margin. A program that is newer than this may still be being written by another run."""
 
 
 def keep_compiled() -> None:
@@ -21,8 +23,8 @@ def keep_compiled() -> None:
         return
     with contextlib.suppress(OSError, StorageError):  # then each start compiles
         jax.config.update("jax_compilation_cache_dir", str(_folder()))
-        jax.config.update("jax_compilation_cache_max_size", _LIMIT)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
 
 
 def _folder() -> Path:
@@ -30,7 +32,7 @@ def _folder() -> Path:
     folder = cache_folder() / "compiled" / hashlib.sha256(processor().encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / ".lockfile").touch()  # raises if JAX could not write here
-    # JAX writes a program and then its time. If it was stopped between, it stores nothing more.
+    # JAX writes a program and then its access time. A program without one blocks all later writes.
     for program in folder.glob("*-cache"):
         timed = program.with_name(program.name.removesuffix("cache") + "atime").exists()
         if not timed and time.time() - program.stat().st_mtime > _WRITE_SECONDS:

@@ -15,7 +15,7 @@ from specjax.generation import PerPrompt
 from specjax.generation.records import open_records
 from specjax.measure.sweeping.sweeper import CURVE_TOP_K, summarise
 from specjax.measure.sweeping.trial import Trial
-from specjax.measure.tasks import read_examples, spread
+from specjax.measure.tasks import interleave_tasks, read_examples
 from specjax.text.prompts import read_entries
 
 _RECORDS = "completions.jsonl"
@@ -57,7 +57,7 @@ def sweep(
         raise OptionError(f"--over {over} leaves out the table that the other flags are for.")
     options = decoding.options() | {"num_draft": num_draft, "max_new_tokens": max_new_tokens}
     options = {n: v for n, v in options.items() if n != "verifier" and v is not None}
-    examples = spread(read_examples(prompts, field))[:limit]
+    examples = interleave_tasks(read_examples(prompts, field))[:limit]
     out, pair = _folder(out), Pair.open(models)
     trial = Trial.of(
         [pair.wrap(example.prompt, raw) for example in examples],
@@ -84,6 +84,7 @@ def sweep(
 
 
 def _folder(out: Path | None) -> Path:
+    """The folder to write to, which must be new, empty, or that of a sweep."""
     folder = out or unused(None, "sweep")
     with writing(folder):
         taken = folder.exists() and any(not p.name.startswith(".") for p in folder.iterdir())
@@ -92,16 +93,14 @@ def _folder(out: Path | None) -> Path:
     return folder
 
 
-def _complete(pair: Pair, trial: Trial, path: Path) -> list[Any]:
+def _complete(pair: Pair, trial: Trial, path: Path) -> list[dict[str, Any]]:
     """Makes the completions that the file lacks, and returns them all."""
-    runs: Any = [
-        trial.options_of(number, way) | {"way": way.name, "asked": trial.prompts[number]}
-        for number, way in trial.runs
-    ]
-    setup = {name: PerPrompt([run[name] for run in runs]) for name in runs[0] if name != "asked"}
-    with open_records(path, [run["asked"] for run in runs], setup | pair.describe()) as records:
+    asked: list[Any] = [prompt for prompt, _ in trial.runs()]
+    runs = [variant.options | {"way": variant.name} for _, variant in trial.runs()]
+    setup = {name: PerPrompt([run[name] for run in runs]) for name in runs[0]}
+    with open_records(path, asked, setup | pair.describe()) as records:
         if len(records) < len(runs):
-            made = trial.run(*pair.load(), skip=records)
+            made = trial.complete(*pair.load(), skip=records)
             for index, record in counted(made, len(records), len(runs), "completions"):
                 records.append(index, record)
         records.sort()

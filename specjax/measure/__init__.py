@@ -1,4 +1,4 @@
-"""Measurements of what speculation gains, and of what shortcuts cost."""
+"""Measurements of what speculation gains, and of what lossy shortcuts cost."""
 
 from specjax.measure.advice import Candidate, Plan
 from specjax.measure.auditing.auditor import audit

@@ -1,4 +1,4 @@
-"""What `plan` found, and what to do about it."""
+"""The result of `specjax.plan`, and the advice that follows from it."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,33 +10,66 @@ from specjax.generation.settings import AUTO
 
 FORMAT_VERSION = 1
 
-_WORTHWHILE = 1.1
-"""A smaller gain is within the noise of so short a trial."""
+Action = Literal["speculate", "distil first", "do not speculate"]
+
+_MIN_GAIN = 1.1
+"""A smaller speed-up is within the noise of so short a trial."""
 DISTILLED = 0.6
-"""About the acceptance that the recipes reach."""
+"""About the acceptance that the distillation recipes reach."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """One drafter. Speed-ups are over plain decoding, by `num_draft`."""
+    """What `specjax.plan` found for one drafter. Speed-ups are over plain decoding.
+
+    Attributes:
+        alpha: The acceptance, which is the mean of sum(min(p, q)), at the fixed values of
+            `num_draft`. None if the drafter proposed nothing.
+        cost: The time of one draft step over that of one round of plain decoding.
+        predicted: The speed-up that alpha and the costs predict, for each `num_draft`.
+        measured: The speed-up that was timed, for each `num_draft` tried and for "auto".
+        potential: The best predicted speed-up if distillation raised alpha to 0.6. None if alpha
+            is that high already, or if the drafter is not a draft model.
+
+    Examples:
+        >>> import specjax
+        >>> measured = {2: 1.5, "auto": 1.4}
+        >>> specjax.measure.Candidate(
+        ...     alpha=0.7, cost=0.1, predicted={2: 1.8}, measured=measured, potential=None
+        ... ).speedup
+        1.4
+    """
 
     alpha: float | None
     cost: float
-    """A draft step's time over that of a round of plain decoding."""
     predicted: dict[int, float]
     measured: dict[int | str, float]
     potential: float | None
-    """The best predicted speed-up if distillation raised alpha. None if it is not likely to."""
 
     @property
     def speedup(self) -> float:
-        """What to expect: the best of several noisy figures would flatter it."""
+        """The speed-up to expect: that at "auto". The best of several noisy ones would flatter."""
         return self.measured[AUTO]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The result of `plan`."""
+    """The result of `specjax.plan`.
+
+    Attributes:
+        candidates: A `Candidate` for each drafter, under the name that it was given.
+        prompts: The number of prompts that there was time for.
+        plain: The summed `Stats` of plain decoding.
+        device: The name of the processor or accelerator.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> found = specjax.plan(target, {"copy": "lookup"}, ["Hello"], num_drafts=[4])
+        >>> found.verdict in [("speculate", "copy"), ("do not speculate", None)]
+        True
+        >>> found.plot("plan.png")
+    """
 
     candidates: dict[str, Candidate]
     prompts: int
@@ -44,19 +77,22 @@ class Plan:
     device: str
 
     @property
-    def verdict(
-        self,
-    ) -> tuple[Literal["speculate", "distil first", "do not speculate"], str | None]:
-        """What to do, and with which drafter."""
+    def verdict(self) -> tuple[Action, str | None]:
+        """What to do, and the name of the drafter to do it with.
+
+        The action is "speculate", "distil first", or "do not speculate", which names no drafter.
+        Distilling must promise to clear the noise twice over, since its gain is only predicted.
+        """
         best = max(self.candidates, key=lambda name: self.candidates[name].speedup)
-        pupil = max(self.candidates, key=lambda name: self.candidates[name].potential or 0)
+        trainable = max(self.candidates, key=lambda name: self.candidates[name].potential or 0)
         speedup = self.candidates[best].speedup
-        if (self.candidates[pupil].potential or 0) > _WORTHWHILE**2 * max(speedup, 1):
-            return "distil first", pupil
-        return ("speculate", best) if speedup > _WORTHWHILE else ("do not speculate", None)
+        if (self.candidates[trainable].potential or 0) > _MIN_GAIN**2 * max(speedup, 1):
+            return "distil first", trainable
+        return ("speculate", best) if speedup > _MIN_GAIN else ("do not speculate", None)
 
     @property
     def advice(self) -> str:
+        """The verdict in a sentence or two, with the next step."""
         action, name = self.verdict
         if name is None:
             return (
@@ -86,18 +122,20 @@ class Plan:
         }
 
     def plot(self, path: str | Path) -> None:
-        """Writes a PNG of the speed-up by k."""
-        with panels(Path(path), 1, 1, width=7) as (axes,):
-            self._draw(axes)
+        """Plots each drafter's predicted and measured speed-up against the number of drafts.
 
-    def _draw(self, axes: Any) -> None:
-        for name, part in self.candidates.items():
-            label = " " + name.replace("$", r"\$")  # neither hidden by a leading _ nor mathematics
-            (line,) = axes.plot(*zip(*part.predicted.items(), strict=True), label=label)
-            fixed = {k: speedup for k, speedup in part.measured.items() if k != AUTO}
-            axes.plot(list(fixed), list(fixed.values()), "o", color=line.get_color())
-            axes.axhline(part.speedup, color=line.get_color(), linestyle=":")
-        axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(xlabel="drafts a round (k)", ylabel="speed-up over plain decoding")
-        axes.set_title("Lines: predicted. Points: measured. Dotted: measured at auto.", size=10)
-        axes.legend()
+        Args:
+            path: The PNG file to write.
+        """
+        with panels(Path(path), 1, 1, width=7) as (axes,):
+            for name, part in self.candidates.items():
+                # Matplotlib hides a label that starts with _, and reads $ as mathematics.
+                label = " " + name.replace("$", r"\$")
+                (line,) = axes.plot(*zip(*part.predicted.items(), strict=True), label=label)
+                fixed = {k: speedup for k, speedup in part.measured.items() if k != AUTO}
+                axes.plot(list(fixed), list(fixed.values()), "o", color=line.get_color())
+                axes.axhline(part.speedup, color=line.get_color(), linestyle=":")
+            axes.axhline(1, color="grey", linewidth=0.8)
+            axes.set(xlabel="drafts a round (k)", ylabel="speed-up over plain decoding")
+            axes.set_title("Lines: predicted. Points: measured. Dotted: measured at auto.", size=10)
+            axes.legend()

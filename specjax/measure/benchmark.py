@@ -1,4 +1,4 @@
-"""Plain against speculative decoding, in one run."""
+"""`specjax.bench`: times plain against speculative decoding, in one run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,21 +10,41 @@ from specjax.generation.api import checked_job
 from specjax.generation.request import Prompt
 from specjax.generation.settings import Settings, default_num_draft
 from specjax.machine import device_name
-from specjax.measure.comparison import Comparison, check_alike, compare, should_match
-from specjax.measure.passes import time_passes
+from specjax.measure.comparison import Comparison, check_comparable, compare, should_match
+from specjax.measure.timing import time_passes
 from specjax.models import Model
 
 FORMAT_VERSION = 1
 
+_WARM_UP_TOKENS = 8
+"""A round choice: enough to compile the programs and run a few rounds."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """What `bench` measured."""
+    """The result of `specjax.bench`.
+
+    Attributes:
+        overall: The `Comparison` over all the prompts.
+        tasks: A `Comparison` for each task. A plain list of prompts is the one task "all".
+        pass_seconds: For each N, the time that the target takes to score N tokens in one pass.
+            Speculation can pay only if this grows more slowly than N.
+        compile_seconds: The time spent compiling, which is in no other figure.
+        device: The name of the processor or accelerator.
+        backend: The target's back end: "jax", or the instruction set of the CPU kernels.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> tasks = {"greeting": ["Hello"], "story": ["Once upon a time"]}
+        >>> report = specjax.bench(target, tasks, draft="lookup", max_new_tokens=8)
+        >>> list(report.tasks), list(report.pass_seconds)
+        (['greeting', 'story'], [1, 2, 4, 8])
+    """
 
     overall: Comparison
     tasks: dict[str, Comparison]
     pass_seconds: dict[int, float]
-    """The time for the target to score N tokens at once."""
     compile_seconds: float
     device: str
     backend: str
@@ -55,46 +75,55 @@ def bench(
 ) -> Report:
     """Completes each prompt with and without the draft, one at a time, and compares the two.
 
-    `prompts` is a list, or a mapping from each task to its list. The options are those of
-    `generate`. Both ways are warmed up, and they take turns to go first. `progress` is called after
-    each prompt.
+    Both kinds of decoding are warmed up, and then they take turns to go first.
+
+    Args:
+        target: A model from `load`.
+        prompts: A list of prompts, or a mapping from each task's name to its list.
+        progress: A function to call after each prompt.
+        **options: Those of `generate`. `draft` is required; `cache` and `PerPrompt` are refused.
+
+    Returns:
+        A `Report`, with the speed-up over all the prompts and for each task.
+
+    Raises:
+        OptionError: There is no draft, or an option is unknown, out of range or refused.
+        PromptError: A list of prompts is empty, or a prompt cannot be used. Every prompt is
+            checked before any is timed.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> report = specjax.bench(target, ["Hello", "Goodbye"], draft="lookup", max_new_tokens=8)
+        >>> report.overall.prompts, report.overall.identical, report.overall.speedup > 0
+        (2, True, True)
     """
     tasks = dict(prompts) if isinstance(prompts, Mapping) else {"all": prompts}
-    flat = _checked(target, tasks, options)
-    ways: list[Any] = [{**options, "draft": None}, options]
-    warm = [generate(target, flat[0][1], **_briefly(way)) for way in ways]
+    if options.get("draft") is None:
+        raise OptionError("bench needs a draft to compare with plain decoding.")
+    check_comparable("bench", options)
+    if not tasks or not all(isinstance(group, list | tuple) and group for group in tasks.values()):
+        raise PromptError("bench takes a list of prompts, or a list for each task, and none empty.")
+    flat = [(task, prompt) for task, group in tasks.items() for prompt in group]
+    checked_job(target, [prompt for _, prompt in flat], 1, options)
+
+    variants: list[Any] = [{**options, "draft": None}, options]
+    budget = min(_WARM_UP_TOKENS, variants[0].get("max_new_tokens", _WARM_UP_TOKENS))
+    brief = {"max_new_tokens": budget, "min_new_tokens": 0}
+    warm = [generate(target, flat[0][1], **variant | brief) for variant in variants]
     pairs: dict[str, list[tuple[Completion, Completion]]] = {task: [] for task in tasks}
     for index, (task, prompt) in enumerate(flat):
-        done = {i: generate(target, prompt, **ways[i]) for i in (index % 2, 1 - index % 2)}
+        done = {i: generate(target, prompt, **variants[i]) for i in (index % 2, 1 - index % 2)}
         pairs[task].append((done[0], done[1]))
         if progress:
             progress()
     every = [pair for group in pairs.values() for pair in group]
-    alike, k = should_match(options), options.get("num_draft", default_num_draft(options))
+    same, k = should_match(options), options.get("num_draft", default_num_draft(options))
     return Report(
-        overall=compare(every, alike),
-        tasks={task: compare(group, alike) for task, group in pairs.items()},
+        overall=compare(every, same),
+        tasks={task: compare(group, same) for task, group in pairs.items()},
         pass_seconds=time_passes(target, (1, 2, 4, 8, k + 1 if isinstance(k, int) else 1)),
         compile_seconds=sum(out.stats.compile_seconds for pair in (warm, *every) for out in pair),
         device=device_name(),
         backend=getattr(target, "backend", "jax"),
     )
-
-
-def _briefly(options: dict[str, Any]) -> Any:
-    budget = min(8, options.get("max_new_tokens", 8))
-    return options | {"max_new_tokens": budget, "min_new_tokens": 0}
-
-
-def _checked(
-    target: Model, tasks: Mapping[str, Sequence[Prompt]], options: Mapping[str, Any]
-) -> list[tuple[str, Prompt]]:
-    """Each task and prompt. A fault in the last prompt shows now, not after all the others."""
-    if options.get("draft") is None:
-        raise OptionError("bench needs a draft to compare with plain decoding.")
-    check_alike("bench", options)
-    if not tasks or not all(isinstance(group, list | tuple) and group for group in tasks.values()):
-        raise PromptError("bench takes a list of prompts, or a list for each task, and none empty.")
-    flat = [(task, prompt) for task, group in tasks.items() for prompt in group]
-    checked_job(target, [prompt for _, prompt in flat], 1, options)
-    return flat

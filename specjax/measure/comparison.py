@@ -13,19 +13,38 @@ from specjax.verify.coupled import Coupled
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Sums over the prompts, so a rate is all their tokens over all their time."""
+    """Plain against speculative decoding, over some prompts.
+
+    The stats are sums over the prompts, so a rate is all their tokens over all their time.
+
+    Attributes:
+        prompts: The number of prompts.
+        plain: The summed `Stats` of decoding without the draft.
+        speculative: The summed `Stats` of decoding with it.
+        identical: Whether each prompt gave the same tokens both ways. None when sampling, where
+            only the distribution is the same, unless the verifier is "coupled" and has a seed.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> report = specjax.bench(target, ["Hello"], draft="lookup", max_new_tokens=8)
+        >>> both = report.overall
+        >>> both.identical, both.plain.new_tokens == both.speculative.new_tokens
+        (True, True)
+    """
 
     prompts: int
     plain: Stats
     speculative: Stats
     identical: bool | None
-    """Whether every pair has the same tokens. None where only their law is equal."""
 
     @property
     def speedup(self) -> float:
+        """Tokens a second with the draft over those without it. Reading prompts is left out."""
         return self.speculative.tokens_per_second / self.plain.tokens_per_second
 
     def as_dict(self) -> dict[str, Any]:
+        """The rates, ready for JSON. docs/metrics.md defines each key."""
         return {
             "prompts": self.prompts,
             "speedup": self.speedup,
@@ -43,7 +62,7 @@ class Comparison:
         }
 
 
-def check_alike(name: str, options: Mapping[str, Any]) -> None:
+def check_comparable(name: str, options: Mapping[str, Any]) -> None:
     """Refuses options under which two runs of a prompt could not be compared."""
     if any(isinstance(value, PerPrompt) for value in options.values()):
         raise OptionError(f"{name} gives every prompt the same options, so none can be PerPrompt.")
@@ -52,16 +71,16 @@ def check_alike(name: str, options: Mapping[str, Any]) -> None:
 
 
 def should_match(options: Mapping[str, Any]) -> bool:
-    """Whether plain and speculative decoding give the same tokens, not just the same law."""
+    """Whether plain and speculative decoding must give the very same tokens under these options."""
     coupled = isinstance(verifier(options.get("verifier", "block")), Coupled)
     return not options.get("temperature") or (coupled and options.get("seed") is not None)
 
 
-def compare(pairs: Sequence[tuple[Completion, Completion]], alike: bool) -> Comparison:
-    """From each prompt's plain completion and its speculative one."""
+def compare(pairs: Sequence[tuple[Completion, Completion]], same: bool) -> Comparison:
+    """Sums pairs of a plain and a speculative completion. `same` is whether they should match."""
     return Comparison(
         prompts=len(pairs),
         plain=total(plain.stats for plain, _ in pairs),
         speculative=total(fast.stats for _, fast in pairs),
-        identical=all(plain.tokens == fast.tokens for plain, fast in pairs) if alike else None,
+        identical=all(plain.tokens == fast.tokens for plain, fast in pairs) if same else None,
     )

@@ -1,4 +1,4 @@
-"""Figures with standard errors. Prompts are the unit, since a text's tokens are not independent."""
+"""Estimates with standard errors over prompts, since the tokens of a text are not independent."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,14 +9,16 @@ import numpy as np
 class Estimate(NamedTuple):
     value: float
     error: float | None
-    """None from one prompt."""
+    """The standard error, or None if there was only one prompt."""
 
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}}" + ("" if self.error is None else f" ± {self.error:{spec}}")
 
 
-def jackknife(figure: Callable[..., np.ndarray], *columns: Sequence[float]) -> Estimate | None:
-    """A function of the columns' sums, and its error from leaving each row out in turn.
+def jackknife(metric: Callable[..., np.ndarray], *columns: Sequence[float]) -> Estimate | None:
+    """A function of the columns' sums, with its error from leaving out each prompt in turn.
+
+    Each column has an entry for each prompt. The result is None if the function is not finite.
 
     >>> f"{jackknife(np.divide, [1, 2, 3], [1, 1, 1]):.3f}"
     '2.000 ± 0.577'
@@ -24,7 +26,7 @@ def jackknife(figure: Callable[..., np.ndarray], *columns: Sequence[float]) -> E
     table = np.array(columns, np.float64)
     table = table[:, table.any(0)]
     with np.errstate(divide="ignore", invalid="ignore"):
-        value, others = figure(*table.sum(1)), figure(*(table.sum(1, keepdims=True) - table))
+        value, others = metric(*table.sum(1)), metric(*(table.sum(1, keepdims=True) - table))
     if not np.isfinite(value):
         return None
     known = len(others) > 1 and np.isfinite(others).all()
@@ -32,5 +34,5 @@ def jackknife(figure: Callable[..., np.ndarray], *columns: Sequence[float]) -> E
 
 
 def ratio(amounts: Sequence[float], sizes: Sequence[float]) -> Estimate | None:
-    """All the amounts over all the sizes. None if there is nothing to divide by."""
+    """The sum of the amounts over the sum of the sizes. None if there is nothing to divide by."""
     return jackknife(np.divide, amounts, sizes)

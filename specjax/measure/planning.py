@@ -1,4 +1,4 @@
-"""A short trial of some drafters, to choose among them."""
+"""`specjax.plan`: a short trial of some drafters, to choose among them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from specjax.generation.request import Prompt
 from specjax.generation.settings import AUTO, Settings, is_lossy
 from specjax.machine import device_name
 from specjax.measure.advice import DISTILLED, Candidate, Plan
-from specjax.measure.comparison import check_alike
+from specjax.measure.comparison import check_comparable
 from specjax.models import Model
 from specjax.policies.costs import Costs
 from specjax.sampling.options import MAX_NUM_DRAFT
@@ -28,6 +28,7 @@ from specjax.sampling.values import is_whole
 NUM_DRAFTS = 1, 2, 4
 NEW_TOKENS = 24
 SECONDS = 45.0
+"""The defaults of a trial are round choices that keep it to a minute or two on a CPU."""
 
 
 def plan(
@@ -42,9 +43,35 @@ def plan(
 ) -> Plan:
     """Completes prompts plainly, and with each drafter at each of `num_drafts` and at "auto".
 
-    `drafts` maps names to values of `generate`'s `draft`. It starts no prompt after `seconds` of
-    decoding. The options are those of `generate`, with a budget of 24 tokens by default.
-    `progress` is given a line about each step.
+    Beside each timed speed-up it gives a predicted one. That takes the expected tokens in a round,
+    (1 - alpha^(k + 1)) / (1 - alpha) (Leviathan et al., https://arxiv.org/abs/2211.17192), over
+    this machine's cost of k draft steps and one pass of the target over k + 1 tokens.
+
+    Args:
+        target: A model from `load`.
+        drafts: A mapping from names of your choice to values of `generate`'s `draft`.
+        prompts: A list of prompts like those that you will decode. They are used in order.
+        num_drafts: The fixed numbers of drafts a round to time.
+        seconds: No prompt is started after this much decoding. Compiling does not count.
+        progress: A function that is given a line of text before each prompt.
+        **options: Those of `generate`, but for `draft`, `num_draft`, `cache`, `PerPrompt` values
+            and lossy verifiers. `max_new_tokens` is 24 by default.
+
+    Returns:
+        A `Plan`, with a `Candidate` for each drafter, and advice.
+
+    Raises:
+        OptionError: There are no drafts, or an option is unknown, out of range or refused.
+        PromptError: There are no prompts, or one cannot be used.
+        ModelError: A draft does not suit the target.
+
+    Examples:
+        >>> import specjax
+        >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+        >>> drafts = {"135M": specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")}
+        >>> found = specjax.plan(target, drafts, ["Once upon a time"], num_drafts=[4])
+        >>> list(found.candidates["135M"].measured)
+        [4, 'auto']
     """
     given: Any = {"max_new_tokens": NEW_TOKENS, **options}
     check_trial(num_drafts, seconds)
@@ -76,7 +103,7 @@ def plan(
 def _candidate(
     part: Drafter, costs: Costs, runs: Mapping[Any, Sequence[Stats]], plain: Stats
 ) -> Candidate:
-    """Acceptance is taken at fixed k, since "auto" checks only the likelier drafts."""
+    """Acceptance comes from the runs at fixed k, since "auto" verifies only the likelier drafts."""
     totals = {k: total(stats) for k, stats in runs.items()}
     fixed, least = total(s for k, s in totals.items() if k != AUTO), next(iter(totals))
     share = totals[least].drafted / (least * totals[least].rounds)
@@ -84,7 +111,7 @@ def _candidate(
     step, *passes = (np.interp(context, costs.contexts, x) for x in (costs.draft, *costs.verify))
 
     def predicted(alpha: float, k: int) -> float:
-        """Only a share of the rounds have drafts: lookup needs a match."""
+        """The speed-up at k drafts. Only `share` of the rounds draft, as lookup needs a match."""
         tokens = 1 + share * (theory.expected_tokens(alpha, k) - 1)
         return float(tokens / (1 + share * ((k * step + passes[k]) / passes[0] - 1)))
 
@@ -100,6 +127,7 @@ def _candidate(
 
 
 def check_trial(num_drafts: Sequence[int], seconds: float) -> None:
+    """Refuses bad limits for a trial. It needs no model, so a command can call it first."""
     listed = isinstance(num_drafts, list | tuple | range) and len(num_drafts) > 0
     if not listed or not all(is_whole(k) and 1 <= k <= MAX_NUM_DRAFT for k in num_drafts):
         raise OptionError(
@@ -121,7 +149,7 @@ def _check(
         raise OptionError(f"plan takes a dict from names to drafts, not {drafts!r:.80}.")
     if taken := options.keys() & {"draft", "num_draft"}:
         raise OptionError(f"plan tries several values of {min(taken)}. Give {min(taken)}s.")
-    check_alike("plan", options)
+    check_comparable("plan", options)
     check_exact(options)
     if not isinstance(prompts, list | tuple) or not prompts:
         raise PromptError(f"plan takes a list of prompts, not {prompts!r:.80}.")

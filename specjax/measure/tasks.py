@@ -29,7 +29,7 @@ _DEFAULT = {
 
 
 def read_examples(path: Path | None, field: str | None = None) -> list[Example]:
-    """Those of a file, or the default ones."""
+    """The prompts of a file, or the default ones if there is no file."""
     examples = list(read_prompts(path, field)) if path else default_examples()
     if any(example.json_schema is not None or example.tools for example in examples):
         warnings.warn(f"The schemas and tools in {path} are not used.", stacklevel=2)
@@ -45,14 +45,14 @@ def default_examples() -> list[Example]:
     ]
 
 
-def spread(examples: Iterable[Example]) -> list[Example]:
-    """One of each task in turn, so that the first few stand for all."""
+def interleave_tasks(examples: Iterable[Example]) -> list[Example]:
+    """Takes one example of each task in turn, so that the first few represent all the tasks."""
     turns = itertools.zip_longest(*by_task(examples).values())
     return [example for turn in turns for example in turn if example is not None]
 
 
 def by_task(examples: Iterable[Example]) -> dict[str, list[Example]]:
-    """Groups examples. Those without a task go under "other"."""
+    """Groups examples by task. Those without a task go under "other"."""
     groups: dict[str, list[Example]] = {}
     for example in examples:
         groups.setdefault(example.task or "other", []).append(example)

@@ -24,7 +24,8 @@ def audit(capsys, monkeypatch, tmp_path):
 
 
 def test_the_status_carries_the_verdict(audit, run, folders):
-    flags = "--temperature", 0.8, "--top-k", 50, "--seed", 0, "--max-new-tokens", 200
+    flags = "--temperature", 0.8, "--top-k", 50, "--seed", 0, "--max-new-tokens", 100
+    flags += "--batch-size", 3, "--num-draft", 4  # the shapes of test_batch.py
     run("generate", "--prompts", "asked.txt", "--out", "out.jsonl", "--stop-tokens", 258, *flags)
     shown = audit("out.jsonl", "--target", folders["llama"], status=0).out
     assert "Verdict: consistent" in shown
@@ -38,6 +39,7 @@ def test_the_status_carries_the_verdict(audit, run, folders):
 
 def test_it_collects_and_times_without_a_target(audit, folders):
     with serving() as server:
+        assert "needs --model" in audit("out.jsonl", "--endpoint", server.url, status=1).err
         server.script[:] = reply(), {"status": 404}
         flags = "out.jsonl", "--endpoint", server.url, "--model", "m", "--prompts", "asked.txt"
         flags += "--temperature", 0, "--temperature", 1
@@ -53,7 +55,6 @@ def test_it_collects_and_times_without_a_target(audit, folders):
     [
         (["--top-k", 3], "need --endpoint"),
         (["--level", 2], "level"),
-        (["--endpoint", "http://127.0.0.1"], "needs --model"),
         ([], "line 1: a record must be"),
     ],
 )

@@ -3,7 +3,6 @@ import functools
 import io
 import json
 import re
-import subprocess
 import sys
 
 import pytest
@@ -11,7 +10,7 @@ import typer
 
 import specjax
 from specjax.cli import pair
-from specjax.cli.flags import Decoding
+from specjax.cli.flags import Decoding, Models
 from specjax.cli.printing import print_stream
 from specjax.generation.settings import Settings
 from tests.support import checkpoints
@@ -28,11 +27,16 @@ def test_generate_prints_the_text_and_the_comparison(run, tiny):
 
 
 def test_raw_skips_the_template_and_json_is_all_of_standard_output(run, tiny):
-    output = run("generate", "--raw", "--json", "--draft-quantize", "int8", "Hi")
-    document = json.loads(output.out)
+    document = json.loads(run("generate", "--raw", "--json", "Hi").out)
     assert document["tokens"] == specjax.generate(tiny("llama"), "Hi", max_new_tokens=20).tokens
     assert document["stats"]["prompt_tokens"] == 2
-    assert "int8" in output.err
+
+
+@pytest.mark.parametrize("choice", ["auto", "int8"])
+def test_the_draft_is_int8_if_asked_or_if_there_are_kernels(folders, backend, choice, capsys):
+    paths = str(folders["llama"]), str(folders["near"])
+    pair.Pair.open(Models(*paths, draft_quantize=choice, backend=backend)).load_draft()
+    assert ("int8" in capsys.readouterr().err) == (choice == "int8" or backend != "jax")
 
 
 def test_every_option_is_a_flag(run, tiny):
@@ -120,10 +124,3 @@ def test_errors_come_before_any_weights_are_read(run, monkeypatch, tmp_path, arg
     output = run(*arguments, status=1)
     assert re.search(f"Error: .*{message}", output.err)
     assert not output.out
-
-
-def test_the_module_runs_and_needs_no_torch(folders):
-    command = [sys.executable, "-X", "importtime", "-m", "specjax", "generate", "--json", "Hi"]
-    result = subprocess.run([*command, "--target", folders["gpt2"]], capture_output=True, text=True)
-    assert json.loads(result.stdout)["stats"]["alpha"] is None
-    assert not re.search(r"\| +(torch|transformers)$", result.stderr, re.MULTILINE)

@@ -1,15 +1,20 @@
+import json
 import os
+import re
 import subprocess
 import sys
 
 
-def test_a_second_start_reuses_the_programs_and_mends_a_torn_one(folders, tmp_path):
-    command = sys.executable, "-m", "specjax", "generate", "--target", folders["llama"], "Hi"
+def test_a_start_needs_no_torch_and_the_next_reuses_its_programs(folders, tmp_path):
+    command = sys.executable, "-X", "importtime", "-m", "specjax", "generate", "--json", "Hi"
+    command += "--target", folders["gpt2"]
 
     def start():
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-        done = subprocess.run(command, env=environment, capture_output=True, check=True)
-        assert b"Warning" not in done.stderr
+        done = subprocess.run(command, env=environment, capture_output=True, check=True, text=True)
+        assert json.loads(done.stdout)["stats"]["alpha"] is None
+        assert not re.search(r"\| +(torch|transformers)$", done.stderr, re.MULTILINE)
+        assert "Warning" not in done.stderr
         return next(tmp_path.rglob("jit_advance-*-cache"))
 
     program = start()

@@ -12,11 +12,14 @@ def test_it_writes_everything_and_resumes(run, tmp_path):
     first = json.loads(run("sweep", *flags, "--json").out)
     names = "completions.jsonl sweep.json tables.md verifiers.png temperatures.png"
     assert all((out / name).stat().st_size for name in names.split())
-    assert first["verifiers"][-1]["accuracy"]["value"] in (0, 1)
+    accuracy = first["verifiers"][-1]["accuracy"]
+    assert accuracy["value"] in (0, 1) and accuracy["error"] is None  # one prompt has an answer
 
     records = (out / "completions.jsonl").read_text()
     (out / "completions.jsonl").write_text(records[: len(records) // 2])
     assert "gap:2 (lossy)" in run("sweep", *flags).out
+    kept = records[: len(records) // 2].rpartition("\n")[0]
+    assert kept and (out / "completions.jsonl").read_text().startswith(kept)
     again = json.loads((out / "sweep.json").read_text())
     assert again["verifiers"][-1]["log_loss"] == pytest.approx(first["verifiers"][-1]["log_loss"])
     assert "another job" in run("sweep", *flags, "--num-draft", 2, status=1).err
@@ -25,7 +28,7 @@ def test_it_writes_everything_and_resumes(run, tmp_path):
 
 def test_the_tables_name_the_machines_that_were_timed(run, tmp_path):
     records = tmp_path / "out/completions.jsonl"
-    flags = *BRIEF, "--out", records.parent
+    flags = "--over", "temperature", "--curve-temperature", 1, "--limit", 1, "--out", records.parent
     here = json.loads(run("sweep", *flags, "--json").out)["device"]
     moved = records.read_text().replace(json.dumps(here), '"an abacus"').splitlines(keepends=True)
     records.write_text("".join(moved))

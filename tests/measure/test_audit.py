@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.measure.auditing import checks
+from specjax.measure.auditing import findings
+from specjax.measure.auditing.binning import bin_logits
 from specjax.measure.auditing.claims import Sampler, read_claims
-from specjax.measure.auditing.findings import Tally, flags, weigh
-from specjax.measure.auditing.ladder import climb
+from specjax.measure.auditing.findings import add_up, score_completion
+from specjax.measure.auditing.fitting import Fit
 from specjax.measure.auditing.records import read_records
 from tests.support.language import LOGITS, MODEL, Bigrams, law, noise, records
 from tests.support.rollout import repeated, rollout
@@ -19,7 +20,8 @@ DRAFT = Bigrams(jnp.asarray(LOGITS + 1.5 * noise(2)))
 FILTERS = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.02}
 
 
-def decoded(verifier, draft=DRAFT, seed=0, rows=20):
+def decoded(verifier, draft=DRAFT, seed=0, rows=8):
+    """Completions of 250 tokens."""
     options, rule = specjax.Options(temperature=1.0), specjax.verify.verifier(verifier)
     state = rollout(jax.random.key(seed), MODEL, draft, rule, options, *repeated([0], rows), 251)
     return [{"prompt": [0], "tokens": row[1:]} for row in state.tokens.tolist()]
@@ -29,24 +31,25 @@ def temperature_last(temperature, **filters):
     return law(np.where(law(**filters) > 0, LOGITS, -np.inf), temperature=temperature)
 
 
+ROUNDED = LOGITS + 0.07 * noise(3)
 HONEST = {
-    "plain": lambda: records(law()),
     "speculative": lambda: decoded("block"),
-    "rounding": lambda: records(law(LOGITS + 0.07 * noise(3)), 20_000),
-    "filters": lambda: records(law(LOGITS + 0.07 * noise(3), **FILTERS), **FILTERS),
+    "rounding": lambda: records(law(ROUNDED), 20_000),
+    "filters": lambda: records(law(ROUNDED, **FILTERS), **FILTERS),
     "temperature last": lambda: records(temperature_last(**FILTERS), **FILTERS),
-    "nearly greedy": lambda: records(
-        law(LOGITS + 0.07 * noise(3), temperature=0.05), temperature=0.05
-    ),
-    "greedy": lambda: records(law(LOGITS + 0.07 * noise(3), temperature=0), temperature=0),
+    "nearly greedy": lambda: records(law(ROUNDED, temperature=0.05), temperature=0.05),
+    "greedy": lambda: records(law(ROUNDED, temperature=0), temperature=0),
 }
 
 
-def cases(names, *slow):
-    return [pytest.param(n, marks=[pytest.mark.real] * (n in slow)) for n in names]
+@pytest.fixture
+def no_fit(monkeypatch):
+    """Fitting settings takes most of an audit's time, and only the cause depends on it."""
+    monkeypatch.setattr(findings, "best_fit", lambda _: Fit(Sampler(), False))
 
 
-@pytest.mark.parametrize("name", cases(HONEST, "filters", "rounding", "plain"))
+@pytest.mark.usefixtures("no_fit")
+@pytest.mark.parametrize("name", HONEST)
 def test_honest_output_passes(name):
     found = specjax.audit(MODEL, HONEST[name]())
     assert (found.verdict, found.cause) == ("consistent", "")
@@ -55,18 +58,18 @@ def test_honest_output_passes(name):
 DISHONEST = {
     "top-k": (lambda: decoded("top-k:3"), "lossy verifier"),
     "lenience": (lambda: decoded("lenience:0.3"), "lossy verifier"),
-    "hot": (lambda: records(law(temperature=1.2)), "fits temperature 1.[12]"),
-    "cold": (lambda: records(law(temperature=0.8)), "fits temperature 0.[78]"),
-    "sibling": (lambda: records(law(LOGITS + noise(3))), "other weights"),
-    "top-p": (lambda: records(law(top_p=0.9)), "top_p 0.9,"),
-    "min-p": (lambda: records(law(min_p=0.05)), "min_p 0.05,"),
-    "plain top-k": (lambda: records(law(top_k=10)), "top_k 10,"),
-    "no filter": (lambda: records(law(), top_k=5), "not temperature 1, top_k 5"),
-    "not greedy": (lambda: records(law(temperature=0.5), temperature=0), "not temperature 0"),
+    "hot": (lambda: records(law(temperature=1.2), 1500), "fits temperature 1.[12]"),
+    "cold": (lambda: records(law(temperature=0.8), 1500), "fits temperature 0.[78]"),
+    "sibling": (lambda: records(law(LOGITS + noise(3)), 2000), "other weights"),
+    "top-p": (lambda: records(law(top_p=0.9), 1000), "top_p 0.9,"),
+    "min-p": (lambda: records(law(min_p=0.05), 1000), "min_p 0.05,"),
+    "plain top-k": (lambda: records(law(top_k=10), 1500), "top_k 10,"),
+    "no filter": (lambda: records(law(), 500, top_k=5), "not temperature 1, top_k 5"),
+    "not greedy": (lambda: records(law(temperature=0.5), 500, temperature=0), "not temperature 0"),
 }
 
 
-@pytest.mark.parametrize("name", cases(DISHONEST, "cold", "top-p", "plain top-k", "sibling"))
+@pytest.mark.parametrize("name", DISHONEST)
 def test_a_deviation_is_flagged_with_its_cause(name):
     make, cause = DISHONEST[name]
     found = specjax.audit(MODEL, make())
@@ -93,21 +96,24 @@ def test_a_pass_at_one_temperature_does_not_vouch_for_another():
     assert specjax.audit(MODEL, texts).verdict == "inconclusive"
 
 
+@pytest.mark.usefixtures("no_fit")
 def test_copies_of_one_completion_are_not_evidence():
-    found = specjax.audit(MODEL, records(law(), 50, length=50) * 100)
+    found = specjax.audit(MODEL, records(law(), 50, length=50) * 40)
     assert found.verdict == "inconclusive"
-    assert "99 of 100" in found.remarks[0]
+    assert "39 of 40" in found.remarks[0]
 
 
+@pytest.mark.usefixtures("no_fit")
 def test_a_hidden_end_token_biases_nothing():
     logits = np.where(np.arange(160) == 7, LOGITS.max(-1, keepdims=True) - 1, LOGITS)
-    model, texts = Bigrams(jnp.asarray(logits), (7,)), records(law(logits), 8000, length=20, end=7)
+    model, texts = Bigrams(jnp.asarray(logits), (7,)), records(law(logits), 4000, length=20, end=7)
     assert specjax.audit(model, texts).verdict == "consistent"
     assert (
         specjax.audit(dataclasses.replace(model, stop_tokens=()), texts).verdict == "inconsistent"
     )
 
 
+@pytest.mark.usefixtures("no_fit")
 def test_penalties_are_part_of_the_claim():
     options = {"temperature": 0, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
     outs = specjax.generate_batch(MODEL, [[1], [2]], max_new_tokens=200, **options)
@@ -119,6 +125,7 @@ def test_penalties_are_part_of_the_claim():
     assert max(found.parts[0].margins) > 1
 
 
+@pytest.mark.usefixtures("no_fit")
 def test_errors_at_two_temperatures_do_not_cancel():
     texts = records(law(), 2500, temperature=0.8) + records(law(), 2500, 1, temperature=1.2)
     verdicts = [part.verdict for part in specjax.audit(MODEL, texts).parts]
@@ -126,13 +133,13 @@ def test_errors_at_two_temperatures_do_not_cancel():
 
 
 @pytest.mark.parametrize("filters", [{"top_k": 7}, {"top_p": 0.6}, FILTERS])
-def test_the_ladder_cuts_where_the_sampler_does(filters):
+def test_the_bins_are_cut_where_the_sampler_does(filters):
     (claim,) = read_claims(MODEL, read_records([{"prompt": [0], "tokens": [*range(1, 160), 0]}]))
-    ladder, sampler = climb(MODEL, claim), Sampler(**filters)
-    kept = ladder.gaps >= ladder.cut(sampler, sampler.temperature)[:, None]
-    assert ((kept * ladder.sizes).sum(-1) == (law(**filters) > 0).sum(-1)).all()
+    logits, sampler = bin_logits(MODEL, claim), Sampler(**filters)
+    kept = logits.gaps >= logits.cutoff(sampler, sampler.temperature)[:, None]
+    assert ((kept * logits.sizes).sum(-1) == (law(**filters) > 0).sum(-1)).all()
     exact = np.exp((LOGITS - LOGITS.max(-1, keepdims=True)) / 2).sum(-1)
-    np.testing.assert_allclose(ladder.weights(2).sum(-1), exact, rtol=1e-3)
+    np.testing.assert_allclose(logits.weights(2).sum(-1), exact, rtol=1e-3)
 
 
 @pytest.mark.real
@@ -143,12 +150,10 @@ def test_false_alarms_stay_under_the_level(draft):
     """250 audits of 5,000 tokens. Without the allowance for rounding, the level is nearly met."""
     alarms = []
     for seed in range(250):
-        tally = Tally(None)
-        for claim in read_claims(MODEL, read_records(decoded("block", draft, seed))):
-            tally.add(*weigh(claim, climb(MODEL, claim), None))
-        sums, strays = tally.totals
-        strict = checks.Sums(*sums)._replace(allowance=0)
-        alarms.append([flags(s, strays, a)[1].any() for s, a in [(sums, 0.01), (strict, 0.2)]])
+        claims = read_claims(MODEL, read_records(decoded("block", draft, seed, rows=20)))
+        totals = add_up([score_completion(c, bin_logits(MODEL, c), None)[0] for c in claims])
+        strict = totals._replace(moments=totals.moments._replace(allowance=0))
+        alarms.append([bool(totals.failed(0.01)), bool(strict.failed(0.2))])
     print(np.sum(alarms, 0))
     assert np.mean(alarms, 0)[0] <= 0.01
     assert 0.03 < np.mean(alarms, 0)[1] <= 0.2

@@ -6,12 +6,12 @@ from specjax.measure import benchmark
 from tests.support.table import counter
 
 TARGET = counter()
+OPTIONS = {"draft": TARGET, "num_draft": 4, "max_new_tokens": 10}
+"""Shared, so that the tests share their programs."""
 
 
 def test_tasks_add_up_to_the_whole():
-    report = specjax.bench(
-        TARGET, {"a": [[0], [1]], "b": [[2]]}, draft=TARGET, num_draft=4, max_new_tokens=10
-    )
+    report = specjax.bench(TARGET, {"a": [[0], [1]], "b": [[2]]}, **OPTIONS)
     parts = report.tasks.values()
     assert [part.prompts for part in parts] == [2, 1]
     plain, fast = (
@@ -31,18 +31,19 @@ def test_both_ways_warm_up_and_then_take_turns(monkeypatch):
         return specjax.generate(target, prompt, **options)
 
     monkeypatch.setattr(benchmark, "generate", spy)
-    specjax.bench(TARGET, [[0], [1]], draft=TARGET, max_new_tokens=10)
+    specjax.bench(TARGET, [[0], [1]], **OPTIONS)
     assert calls == ["plain", "draft", "plain", "draft", "draft", "plain"]
 
 
 def test_a_verifier_that_changes_the_text_is_caught():
     credulous = verify.Rule(lambda key, tokens, q, p: (len(tokens), p[-1].argmax()))
-    report = specjax.bench(TARGET, [[0]], draft=counter(stride=2), verifier=credulous, num_draft=4)
+    options = OPTIONS | {"draft": counter(stride=2), "verifier": credulous}
+    report = specjax.bench(TARGET, [[0]], **options)
     assert report.overall.identical is False
 
 
 def test_sampled_texts_are_not_compared():
-    assert specjax.bench(TARGET, [[0]], draft=TARGET, temperature=1.0).overall.identical is None
+    assert specjax.bench(TARGET, [[0]], temperature=1.0, **OPTIONS).overall.identical is None
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@ import email.utils
 import json
 import logging
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import specjax
+from specjax.measure.endpoint import client
 from specjax.measure.endpoint.speeds import speeds
 from specjax.text.chat import as_chat
 from tests.support.provider import reply, serving
@@ -22,7 +24,15 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def collect(server, tmp_path):
+def waits(monkeypatch):
+    """The client's wait before each request, which is noted and skipped."""
+    waits = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(**vars(time) | {"sleep": waits.append}))
+    return waits
+
+
+@pytest.fixture
+def collect(server, waits, tmp_path):
     def collect(*script, count=3, **options):
         server.script[:] = script
         prompts = [as_chat(f"Question {i}") for i in range(count)]
@@ -44,7 +54,7 @@ def test_it_asks_for_what_it_records_and_nothing_more(collect, server):
     assert (first["top_p"], records[0]["top_p"], "top_k" in first) == (0.9, 0.9, False)
     assert KEY not in str(records)
     rate = 15 / sum(r["seconds"] for r in records if r["temperature"] == 1)
-    assert speeds(records)[1]["tokens_per_second"] == pytest.approx(rate)
+    assert list(speeds(records))[1].tokens_per_second == pytest.approx(rate)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +83,15 @@ def test_a_bad_reply_is_named_and_loses_nothing(collect, server, bad, message):
 
 
 @pytest.mark.parametrize("as_date", [False, True])
-def test_it_waits_as_long_as_it_is_told(collect, server, as_date):
-    wait = email.utils.formatdate(time.time() + 2.5, usegmt=True) if as_date else "1"
+def test_it_waits_as_long_as_it_is_told(collect, waits, as_date):
+    wait = email.utils.formatdate(time.time() + 100, usegmt=True) if as_date else "100"
     collect({"status": 429, "headers": {"Retry-After": wait}}, count=1)
-    assert server.asked[1]["at"] - server.asked[0]["at"] >= 1
+    assert waits == [0, pytest.approx(100, abs=5)]
+
+
+def test_it_backs_off_when_it_is_told_no_wait(collect, waits):
+    collect(*[{"status": 503}] * 8, count=1, retries=8)
+    assert waits == pytest.approx([0, 0.5, 1, 2, 4, 8, 16, 30, 30], abs=0.4)
 
 
 def test_it_does_not_wait_for_hours(collect):
@@ -116,7 +131,8 @@ def test_other_settings_do_not_join_a_file(collect):
         collect(top_k=5)
 
 
-@pytest.mark.parametrize("url", ["localhost:1", "ftp://localhost", "http://", ""])
-def test_a_bad_url_is_refused(url, tmp_path):
+@pytest.mark.parametrize("url", ["{host}", "ftp://{host}", "http://", ""])
+def test_a_bad_url_is_refused(server, url, tmp_path):
+    url = url.format(host=f"127.0.0.1:{server.server_port}")
     with pytest.raises(specjax.OptionError, match="must be a URL"):
         specjax.collect(url, "m", ["Hi"], tmp_path / "out.jsonl")

@@ -15,7 +15,7 @@ def reply(text="Hello", **message):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        asked = {"path": self.path, "key": self.headers["Authorization"], "at": time.monotonic()}
+        asked = {"path": self.path, "key": self.headers["Authorization"]}
         self.server.asked.append(asked | body)
         with contextlib.suppress(OSError):
             self.answer(**(self.server.script.pop(0) if self.server.script else reply()))

@@ -1,4 +1,4 @@
-"""Records of completions, checked and made into tokens. Nothing here needs a model's weights."""
+"""Checks records of completions and turns them into tokens, without a model's weights."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,16 +8,19 @@ import numpy as np
 from specjax.errors import OptionError, PromptError
 from specjax.generation.request import Request, encode, prepare
 from specjax.measure.auditing.records import Entries, is_free_text
+from specjax.models.model import Description, Model
 from specjax.sampling.options import NUMBERS
 
 _OPTIONS = {*NUMBERS, "logit_bias", "stop", "stop_tokens", "template_args"} - {"max_new_tokens"}
 _UNMODELLED = {"repeat_penalty": 1, "typical_p": 1, "mirostat": 0, "dry_multiplier": 0}
 """Other engines' options that change the distribution, and the values that turn them off."""
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_LOST_BYTE = "\N{REPLACEMENT CHARACTER}"
+_NO_BUDGET = 2**31 - 1
+"""The largest int32. The audit does not test where a completion ends, so it claims no budget."""
 
 
 class Sampler(NamedTuple):
-    """A temperature and filters."""
+    """A temperature and filters. The defaults leave the model's distribution as it is."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -37,13 +40,13 @@ class Claim(NamedTuple):
     sampler: Sampler
     tokens: np.ndarray
     from_text: bool
-    """Then the tokens may not be those that were sampled."""
-    other_prompt: bool
+    """Whether the tokens were encoded from text, and so may differ from those sampled."""
+    prompt_differs: bool
     """Whether the provider counted another number of tokens in the prompt."""
 
 
-def read_claims(target: Any, records: Entries) -> list[Claim]:
-    """Those of free text. `target` is a model, or just its `Description`."""
+def read_claims(target: Model | Description, records: Entries) -> list[Claim]:
+    """The claim of each record that holds free text. An error names the record at fault."""
     claims = []
     for place, record in records:
         try:
@@ -53,7 +56,7 @@ def read_claims(target: Any, records: Entries) -> list[Claim]:
     return claims
 
 
-def _claim(target: Any, record: Mapping[str, Any]) -> Claim:
+def _claim(target: Model | Description, record: Mapping[str, Any]) -> Claim:
     given = {name: value for name, value in record.items() if value is not None}
     if ("prompt" in given) == ("messages" in given):
         raise PromptError("a record needs either 'prompt' or 'messages'.")
@@ -62,14 +65,15 @@ def _claim(target: Any, record: Mapping[str, Any]) -> Claim:
             raise OptionError(f"the audit cannot allow for {name}. Collect completions without it.")
     options = {"temperature": 1.0} | {name: given[name] for name in _OPTIONS & given.keys()}
     options |= {"top_k": 0} if options.get("top_k") == -1 else {}  # vLLM's way to say off
-    options |= {"max_new_tokens": 2**31 - 1}
+    options |= {"max_new_tokens": _NO_BUDGET}
     (request,) = prepare(target, [given["prompt" if "prompt" in given else "messages"]], options)
-    tokens, from_text = _output(target, given)
+    tokens, from_text = _output_ids(target, given)
     if (size := len(request.tokens) + len(tokens)) > target.context_length:
         raise PromptError(
             f"the prompt and completion have {size} tokens, more than the model's context of "
             f"{target.context_length}."
         )
+    # Seven digits undo float32's rounding, so that 0.7 is reported as 0.7.
     values: Any = (float(f"{getattr(request.options, name):.7g}") for name in Sampler._fields)
     sampler = Sampler(*values)._replace(top_k=int(request.options.top_k))
     counted = given.get("prompt_tokens", len(request.tokens))
@@ -77,22 +81,27 @@ def _claim(target: Any, record: Mapping[str, Any]) -> Claim:
     return Claim(request, sampler, tokens, from_text, counted != len(request.tokens))
 
 
-def _output(target: Any, given: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
-    """The ids, if they spell the text. Otherwise the text's, as far as its first lost byte."""
+def _output_ids(target: Model | Description, given: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
+    """The completion's ids, and whether they had to be encoded from its text.
+
+    The record's own ids are used if they spell its text. Text is read up to its first lost byte.
+    """
     text, ids = given.get("completion"), given.get("tokens")
     tokenizer = getattr(target, "tokenizer", None)
     if not isinstance(text, str | None) or (text is None and ids is None):
         raise PromptError("a record needs 'completion' (text) or 'tokens' (a list of ids).")
+    whole = (text or "").partition(_LOST_BYTE)[0]
     if ids is not None:
         tokens = _ids(target, ids)
-        if not (text and tokenizer) or _spells(tokenizer, tokens.tolist(), text):
+        # The text may have been trimmed, or cut at a stop string.
+        if not (whole and tokenizer) or whole.strip() in tokenizer.decode(tokens.tolist()):
             return tokens, False
     if tokenizer is None:
         raise PromptError("this model has no tokenizer.json, so a record needs 'tokens'.")
-    return _ids(target, tokenizer.encode_continuation(str(text).partition(_BROKEN)[0])), True
+    return _ids(target, tokenizer.encode_continuation(whole)), True
 
 
-def _ids(target: Any, ids: Any) -> np.ndarray:
+def _ids(target: Model | Description, ids: object) -> np.ndarray:
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(listed, list | tuple) or not all(type(i) is int for i in listed):
         raise PromptError(f"'tokens' must be a list of ids, not {ids!r:.60}.")
@@ -100,8 +109,3 @@ def _ids(target: Any, ids: Any) -> np.ndarray:
         return encode(target, listed, fit=False) if listed else np.zeros(0, np.int32)
     except PromptError as error:
         raise PromptError(str(error).replace("The prompt", "the completion")) from None
-
-
-def _spells(tokenizer: Any, tokens: list[int], text: str) -> bool:
-    """The text may have been trimmed, or cut at a stop string."""
-    return text.partition(_BROKEN)[0].strip() in tokenizer.decode(tokens)

@@ -1,31 +1,42 @@
-"""From the evidence for one claimed sampler to a verdict, in plain words."""
+"""Turns the completions that claim one sampler into test results, a verdict and a likely cause."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 import scipy
 
-from specjax.measure.auditing import checks, support
+from specjax.measure.auditing.binning import LOGIT_NOISE, BinnedLogits
 from specjax.measure.auditing.claims import Claim, Sampler
 from specjax.measure.auditing.fitting import Fit, best_fit
-from specjax.measure.auditing.ladder import NOISE, Ladder, join
+from specjax.measure.auditing.moments import BANDS, STATISTICS, Moments, sum_moments
+from specjax.measure.auditing.violations import Violations, count_violations
 from specjax.text.tokenizer import Tokenizer
 
 Verdict = Literal["consistent", "inconsistent", "inconclusive"]
 
-_FITTED = 5000
-"""Tokens that are kept for the fit."""
-_LEAST, _RESOLUTION = 1000, 0.3
-"""To pass, a sample needs this many tokens, and must show a temperature off by this share."""
-_LEAST_FORCED = 300
-"""Or this many, where the claim leaves little choice."""
+_TESTS = "impossible", "likelihood", "confidence", "ranks"
+_FIT_TOKENS = 5000
+"""The most tokens whose logits are kept to fit settings to: a round number that bounds memory."""
+_MIN_TOKENS, _MAX_RESOLUTION, _POWER = 1000, 0.3, 0.9
+"""To pass, a sample needs this many tokens, and must expose a temperature that is off by this share
+with this probability. They are round choices."""
+_MIN_FORCED_TOKENS, _FORCED_RATIO = 300, 3
+"""A claim that leaves little choice, as a greedy one does, passes on this many tokens instead, if
+they are at least this many times those that had a choice. Any departure from it shows at once."""
+_STOP_TOKENS = 2
+"""A round guess at how many tokens a stop string takes out of a text."""
+_MAX_EXCLUDED = 0.005
+"""Fitted settings explain a text only if they exclude less than this round share of its tokens."""
+_SLIGHT_RISE = 0.15
+"""A lossy verifier or other weights can pass for a temperature that is higher by about so much."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Finding:
-    """One test. `observed` and `expected` are for each token."""
+    """The result of one test. `observed` and `expected` are means over the tokens."""
 
     name: str
     observed: float
@@ -37,162 +48,168 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """The completions that claim one temperature and set of filters."""
+    """The verdict on the completions that claim one temperature and one set of filters."""
 
     claimed: dict[str, float] | None
-    """None for all the sampled completions together."""
+    """The claimed settings, or None for the part that pools all the sampled completions."""
     completions: int
     tokens: int
     verdict: Verdict
     cause: str
     findings: list[Finding]
     resolution: float | None
-    """The share by which a temperature could be off and show 9 times in 10."""
+    """A temperature that is off by this share would be flagged 9 times in 10."""
     fitted: dict[str, Any] | None
+    """The settings under which the tokens are likeliest."""
     bands: list[dict[str, Any]]
+    """The observed and expected number of tokens in each band of cumulative probability."""
     margins: list[float]
     """Under a greedy claim, how far each token that is not the argmax was below it, in logits."""
 
 
+class Totals(NamedTuple):
+    """All that the tests need to know of some completions."""
+
+    moments: Moments
+    violations: Violations
+
+    @property
+    def p_values(self) -> dict[str, float]:
+        """Each test's p-value. "ranks" takes its worst statistic, with a Bonferroni correction."""
+        surprise, confidence, *ranks = self.moments.p_values.tolist()
+        found = self.violations.p_value, surprise, confidence, min(1.0, len(ranks) * min(ranks))
+        return dict(zip(_TESTS, found, strict=True))
+
+    def failed(self, level: float) -> list[str]:
+        """The names of the tests that fail, when each has an equal share of the level."""
+        return [name for name, p_value in self.p_values.items() if p_value < level / len(_TESTS)]
+
+
+def add_up(totals: Sequence[Totals]) -> Totals:
+    return jax.tree.map(lambda *leaves: sum(leaves), *totals)
+
+
 @dataclass
 class Tally:
-    """The evidence so far. Most of it is sums, since the distributions would not fit in memory."""
+    """The completions so far of one sampler, or of all. It keeps sums, as logits would not fit."""
 
     sampler: Sampler | None
-    completions: int = 0
+    totals: list[Totals] = field(default_factory=list)
+    """One entry for each completion."""
     tokens: int = 0
     from_text: bool = False
-    totals: Any = None
-    ladders: list[Ladder] = field(default_factory=list)
+    logits: list[BinnedLogits] = field(default_factory=list)
     margins: list[float] = field(default_factory=list)
 
-    def add(self, totals: tuple[checks.Sums, support.Strays], ladder: Ladder) -> None:
-        if self.sampler and self.tokens < _FITTED:
-            self.ladders.append(ladder)
+    def add(self, totals: Totals, logits: BinnedLogits) -> None:
+        if self.sampler and self.tokens < _FIT_TOKENS:
+            self.logits.append(logits)
         if self.sampler and not self.sampler.temperature:
-            self.margins += (-ladder.at_chosen(ladder.gaps)[ladder.chosen > 0]).tolist()
-        self.completions, self.tokens = self.completions + 1, self.tokens + len(ladder.chosen)
-        self.totals = jax.tree.map(np.add, self.totals, totals) if self.totals else totals
+            self.margins += (-logits.at_chosen(logits.gaps)[logits.chosen > 0]).tolist()
+        self.totals.append(totals)
+        self.tokens += len(logits.chosen)
 
 
-def weigh(
-    claim: Claim, ladder: Ladder, tokenizer: Tokenizer | None
-) -> tuple[tuple[checks.Sums, support.Strays], Ladder]:
-    """One completion's evidence, as `Tally.add` takes it."""
-    strays = support.strays(claim, ladder, ladder.bounds(claim.sampler)[1], tokenizer)
-    ladder = checks.usable(claim, ladder)
-    sums = checks.sums(ladder, claim.sampler, claim.from_text, 2 * bool(claim.request.stop))
-    return (sums, strays), ladder
+def score_completion(
+    claim: Claim, logits: BinnedLogits, tokenizer: Tokenizer | None
+) -> tuple[Totals, BinnedLogits]:
+    """One completion's totals and the logits of its usable tokens, as `Tally.add` takes them."""
+    usable = ~logits.at_chosen(logits.is_end)
+    usable[:1] &= not claim.from_text  # providers trim the start of a text
+    kept, cut = logits.select(usable), _STOP_TOKENS * bool(claim.request.stop)
+    moments = sum_moments(kept, claim.sampler, claim.from_text, cut)
+    return Totals(moments, count_violations(claim, logits, tokenizer)), kept
 
 
-def flags(sums: checks.Sums, strays: support.Strays, level: float) -> tuple[Any, Any]:
-    """The p-values of the strays, the surprise, the confidence and the ranks, and which are too
-    small. Each has a quarter of the level."""
-    surprise, confidence, *ranks = sums.p_values
-    p_values = np.array([strays.p_value, surprise, confidence, min(1, len(ranks) * min(ranks))])
-    return p_values, p_values < level / len(p_values)
-
-
-def judge(tally: Tally, level: float) -> Part:
-    sums, strays = tally.totals
-    findings = _findings(tally, level)
-    flagged = any(finding.flagged for finding in findings)
-    needed = scipy.special.ndtri(0.9) - scipy.special.ndtri(level / 8) + sums.slack
-    resolution = float(needed / sums.spread[0]) if sums.tokens else None
-    forced = strays.judged >= max(_LEAST_FORCED, 3 * sums.tokens)
-    enough = forced or (tally.tokens >= _LEAST and (resolution or np.inf) <= _RESOLUTION)
-    ladder = join(tally.ladders).select(slice(_FITTED)) if tally.ladders else None
-    fit = best_fit(ladder) if ladder and tally.tokens and (sums.tokens or flagged) else None
+def assess(tally: Tally, level: float) -> Part:
+    """Runs the tests on a tally, with a chance of at most `level` of a false alarm."""
+    moments, violations = totals = add_up(tally.totals)
+    failed = totals.failed(level)
+    z_needed = scipy.special.ndtri(_POWER) - scipy.special.ndtri(level / len(_TESTS) / 2)
+    resolution = float((z_needed + moments.slack) / moments.std[0]) if moments.tokens else None
+    forced = violations.tested >= max(_MIN_FORCED_TOKENS, _FORCED_RATIO * moments.tokens)
+    enough = forced or (tally.tokens >= _MIN_TOKENS and (resolution or np.inf) <= _MAX_RESOLUTION)
     cause = "" if enough else "There is too little to tell. Give some thousands of tokens, or ids."
+    fit = None
+    if tally.sampler and tally.tokens and (moments.tokens or failed):
+        logits = jax.tree.map(lambda *parts: np.concatenate(parts)[:_FIT_TOKENS], *tally.logits)
+        fit = best_fit(logits)
+        if failed and _explains(fit, logits, tally.from_text, level):
+            cause = _describe_fit(fit, logits, tally.sampler)
+        elif failed:
+            cause = _guess_cause(totals, greedy=not tally.sampler.temperature)
+    elif failed:
+        cause = "Taken together, the completions do not fit their settings."
     return Part(
         claimed=tally.sampler and tally.sampler._asdict(),
-        completions=tally.completions,
+        completions=len(tally.totals),
         tokens=tally.tokens,
-        verdict="inconsistent" if flagged else "consistent" if enough else "inconclusive",
-        cause=_cause(tally, ladder, fit, level) if flagged else cause,
-        findings=findings,
+        verdict="inconsistent" if failed else "consistent" if enough else "inconclusive",
+        cause=cause,
+        findings=_findings(totals, tally.margins, failed),
         resolution=resolution,
         fitted=fit and fit.sampler._asdict() | {"temperature_last": fit.temperature_last},
-        bands=_bands(sums),
+        bands=_bands(moments),
         margins=tally.margins,
     )
 
 
-def _findings(tally: Tally, level: float) -> list[Finding]:
-    sums, strays = tally.totals
-    p_values, flagged = flags(sums, strays, level)
-    seen, due = sums.observed, sums.expected
-    size, worst = max(sums.tokens, 1), 2 + sums.p_values[2:].argmin()
-    rows = [("impossible", strays.found[0] / max(strays.judged, 1), 0, _strays_text(tally))]
-    if sums.tokens:
-        surprise = (
-            f"The text is {'likelier' if seen[0] < due[0] else 'less likely'} than the reference's "
-            f"own by {abs(seen[0] - due[0]) / size:.3f} ± {sums.spread[0] / size:.3f} nats a token."
-        )
-        confidence = (
-            f"A token's probability averages {seen[1] / size:.3f} ± {sums.spread[1] / size:.3f}, "
-            f"against {due[1] / size:.3f}."
-        )
-        ranks = f"{_place(checks.NAMES[worst])} {seen[worst]:.0f}, against {due[worst]:.0f}."
-        texts = {
-            "likelihood": (0, surprise),
-            "confidence": (1, confidence),
-            "ranks": (worst, ranks),
-        }
-        rows += [(n, seen[i] / size, due[i] / size, text) for n, (i, text) in texts.items()]
-    return [
-        Finding(
-            name=name,
-            observed=float(observed),
-            expected=float(expected),
-            p_value=float(p_values[i]),
-            flagged=bool(flagged[i]),
-            text=text,
-        )
-        for i, (name, observed, expected, text) in enumerate(rows)
-    ]
+def _findings(totals: Totals, margins: list[float], failed: list[str]) -> list[Finding]:
+    def finding(name: str, seen: float, due: float, text: str) -> Finding:
+        return Finding(name, float(seen), float(due), totals.p_values[name], name in failed, text)
 
-
-def _strays_text(tally: Tally) -> str:
-    strays = tally.totals[1]
-    text = f"{strays.found[0]} of {strays.judged} tokens are out of the claimed settings' reach."
-    if not tally.margins:
-        return text
-    return (
-        f"{text} {len(tally.margins)} are not the argmax, by a median of "
-        f"{np.median(tally.margins):.2f} logits and at most {max(tally.margins):.2f}; "
-        f"rounding explains a few, of up to {NOISE}."
+    moments, (tested, (excluded, *_), _) = totals
+    text = f"{excluded} of {tested} tokens are out of the claimed settings' reach."
+    if margins:
+        text += (
+            f" {len(margins)} are not the argmax, by a median of {np.median(margins):.2f} logits "
+            f"and at most {max(margins):.2f}; rounding explains a few, of up to {LOGIT_NOISE}."
+        )
+    impossible = finding("impossible", excluded / max(tested, 1), 0, text)
+    if not moments.tokens:
+        return [impossible]
+    seen, due, std = np.array([moments.observed, moments.expected, moments.std]) / moments.tokens
+    worst = 2 + moments.p_values[2:].argmin()  # the first two have tests of their own
+    likelihood = (
+        f"The text is {'likelier' if seen[0] < due[0] else 'less likely'} than the reference's "
+        f"own by {abs(seen[0] - due[0]):.3f} ± {std[0]:.3f} nats a token."
     )
-
-
-def _place(check: str) -> str:
-    if check in checks.BANDS:
-        return f"Tokens with {check} of p on likelier ones number"
-    if check == "beyond 40":
-        return "Tokens ranked below 40 number"
-    return f"Runners-up in the {check}, weighted by how unlikely they are, come to"
-
-
-def _bands(sums: checks.Sums) -> list[dict[str, Any]]:
-    rows = zip(checks.NAMES, sums.observed, sums.expected, sums.spread, strict=True)
+    mean = f"A token's probability averages {seen[1]:.3f} ± {std[1]:.3f}, against {due[1]:.3f}."
+    counts = f"{moments.observed[worst]:.0f}, against {moments.expected[worst]:.0f}."
     return [
-        {"band": name, "observed": float(seen), "expected": float(due), "spread": float(spread)}
-        for name, seen, due, spread in rows
-        if name in checks.BANDS and sums.tokens
+        impossible,
+        finding("likelihood", seen[0], due[0], likelihood),
+        finding("confidence", seen[1], due[1], mean),
+        finding("ranks", seen[worst], due[worst], f"{_subject(STATISTICS[worst])} {counts}"),
     ]
 
 
-def _cause(tally: Tally, ladder: Ladder | None, fit: Fit | None, level: float) -> str:
-    if tally.sampler is None or ladder is None or fit is None:
-        return "Taken together, the completions do not fit their settings."
-    sums, strays = tally.totals
-    if _explains(ladder, fit, tally.from_text, level):
-        return _settings(tally, ladder, fit)
-    if strays.found[0] > strays.judged / 3 or sums.observed[0] > sums.expected[0] + sums.tokens:
+def _subject(statistic: str) -> str:
+    if statistic in BANDS:
+        return f"Tokens with {statistic} of p on likelier ones number"
+    if statistic == "beyond 40":
+        return "Tokens ranked below 40 number"
+    return f"Runners-up in the {statistic}, weighted by how unlikely they are, come to"
+
+
+def _bands(moments: Moments) -> list[dict[str, Any]]:
+    columns = zip(STATISTICS, moments.observed, moments.expected, moments.std, strict=True)
+    return [
+        {"band": name, "observed": float(seen), "expected": float(due), "spread": float(std)}
+        for name, seen, due, std in columns
+        if name in BANDS and moments.tokens
+    ]
+
+
+def _guess_cause(totals: Totals, greedy: bool) -> str:
+    """The likeliest cause of a failure that no temperature or filter explains."""
+    moments, violations = totals
+    over_a_nat_a_token = moments.observed[0] > moments.expected[0] + moments.tokens
+    if violations.found[0] > violations.tested / 3 or over_a_nat_a_token:
         return "Most likely another model, prompt or chat template: the text is far from expected."
-    if not tally.sampler.temperature:
+    if greedy:
         return "A lossy verifier, a penalty that was not claimed, or other or quantised weights."
-    z = dict(zip(checks.NAMES, sums.z, strict=True))
+    z = dict(zip(STATISTICS, moments.z, strict=True))
     if max(z["top 3"], z["top 10"]) > 0 >= z["beyond 40"]:
         return (
             "Most likely a lossy verifier: unlikely runners-up are too common and the far tail is "
@@ -204,23 +221,23 @@ def _cause(tally: Tally, ladder: Ladder | None, fit: Fit | None, level: float) -
     )
 
 
-def _explains(ladder: Ladder, fit: Fit, from_text: bool, level: float) -> bool:
+def _explains(fit: Fit, logits: BinnedLogits, from_text: bool, level: float) -> bool:
     """Whether the tokens would pass under the fitted settings."""
-    possible, sums = ladder.bounds(fit.sampler)[1], checks.sums(ladder, fit.sampler, from_text)
-    outside = (ladder.at_chosen(ladder.gaps) < possible).mean()
-    return bool(sums.tokens and outside < 0.005 and sums.p_values.min() > level / len(checks.NAMES))
+    moments = sum_moments(logits, fit.sampler, from_text)
+    excluded = (logits.at_chosen(logits.gaps) < logits.bounds(fit.sampler)[1]).mean()
+    passes = moments.p_values.min() > level / len(STATISTICS)
+    return bool(moments.tokens and excluded < _MAX_EXCLUDED and passes)
 
 
-def _settings(tally: Tally, ladder: Ladder, fit: Fit) -> str:
-    assert tally.sampler is not None
-    text = f"Other sampling settings: the text fits {fit.sampler}, not {tally.sampler}."
+def _describe_fit(fit: Fit, logits: BinnedLogits, claimed: Sampler) -> str:
+    text = f"Other sampling settings: the text fits {fit.sampler}, not {claimed}."
     if fit.sampler == Sampler(fit.sampler.temperature):
-        warmer = 0 < fit.sampler.temperature - tally.sampler.temperature < 0.15
+        warmer = 0 < fit.sampler.temperature - claimed.temperature < _SLIGHT_RISE
         return text + " So slight a rise can also be a lossy verifier, or other weights." * warmer
-    weights = ladder.weights(1.0 if fit.temperature_last else fit.sampler.temperature)
+    weights = logits.weights(fit.filtered_at)
     before = (weights.cumsum(-1) - weights) / weights.sum(-1, keepdims=True)
-    rank, mass, gap = map(ladder.at_chosen, (ladder.above, before, ladder.gaps))
-    ratio = np.exp(gap / (1.0 if fit.temperature_last else fit.sampler.temperature))
+    rank, mass, gap = map(logits.at_chosen, (logits.ranks, before, logits.gaps))
+    ratio = np.exp(gap / fit.filtered_at)
     return (
         f"{text} Its tail is cut off, and one filter can hide a looser one: 999 tokens in 1,000 "
         f"would pass top_k {np.quantile(rank, 0.999, method='higher') + 1:.0f}, top_p "

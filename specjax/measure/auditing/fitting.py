@@ -1,22 +1,26 @@
-"""The temperature and filters under which some tokens are likeliest."""
+"""Finds the temperature and filters under which the written tokens are likeliest."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from specjax.measure.auditing.binning import MAX_EXPONENT, BinnedLogits
 from specjax.measure.auditing.claims import Sampler
-from specjax.measure.auditing.ladder import Ladder
 
 _FILTERS = {
     "min_p": (0.0, 0.001, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5),
     "top_p": (1.0, 0.995, 0.99, 0.98, 0.97, 0.95, 0.92, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5),
     "top_k": (0, 200, 100, 64, 50, 40, 30, 20, 15, 10, 8, 5, 4, 3, 2, 1),
 }
-_PRICE = 6.0
-"""Nats that a filter must gain over the whole sample."""
-_STRAY = 0.02
-"""The share of tokens that the fit lets escape the filters, for noise at their edges."""
+"""The values to try for each filter: those that people commonly set. The first turns it off."""
+_FILTER_PENALTY = 6.0
+"""The nats that a filter must gain over the whole sample, so that chance alone fits none."""
+_ESCAPE_RATE = 0.02
+"""The share of tokens that the fit lets escape the filters, to allow for noise at their edges."""
+_STEPS, _COLDEST, _HOTTEST = (0.2, 0.05, 0.01), 0.02, 10
+"""The search for a temperature takes these steps, from coarse to fine, within these limits."""
 
 
 class Fit(NamedTuple):
@@ -24,48 +28,57 @@ class Fit(NamedTuple):
     temperature_last: bool
     """Whether the filters saw the unscaled logits, as in llama.cpp."""
 
+    @property
+    def filtered_at(self) -> float:
+        """The temperature of the logits that the filters see."""
+        return 1.0 if self.temperature_last else self.sampler.temperature
 
-def best_fit(ladder: Ladder) -> Fit:
-    """By maximum likelihood, one setting at a time, from each filter first and in each order."""
-    ladder = ladder._replace(gaps=ladder.gaps.astype(np.float32))
-    own = ladder.at_chosen(ladder.gaps)
+
+def best_fit(logits: BinnedLogits) -> Fit:
+    """Maximises the likelihood one setting at a time, from each filter first and in each order."""
+    logits = logits._replace(gaps=logits.gaps.astype(np.float32))
+    written = logits.at_chosen(logits.gaps)
 
     @functools.lru_cache(maxsize=4)
     def masses(temperature: float) -> np.ndarray:
-        return np.maximum(np.where(ladder.ends, 0, ladder.weights(temperature)).cumsum(-1), 1e-35)
+        weights = np.where(logits.is_end, 0, logits.weights(temperature))
+        return np.maximum(weights.cumsum(-1), 1e-35)
 
     @functools.cache
     def last_kept(name: str, value: float, top_k: int, filtered_at: float) -> np.ndarray:
+        """The last bin that one filter keeps. Top-p is a share of what top-k leaves."""
         changes: Any = {"top_k": top_k, name: value}
-        kept = ladder.gaps >= ladder.cut(Sampler(**changes), filtered_at)[:, None]
+        kept = logits.gaps >= logits.cutoff(Sampler(**changes), filtered_at)[:, None]
         return kept.shape[1] - 1 - kept[:, ::-1].argmax(-1)
 
     @functools.cache
     def score(fit: Fit) -> float:
-        sampler, mass = fit.sampler, masses(fit.sampler.temperature)
+        """The log-likelihood of the tokens, less a penalty for each filter that is on."""
+        sampler, mass, at = fit.sampler, masses(fit.sampler.temperature), fit.filtered_at
         on = [name for name, values in _FILTERS.items() if getattr(sampler, name) != values[0]]
-        at = 1.0 if fit.temperature_last else sampler.temperature
         lasts = [last_kept(n, getattr(sampler, n), sampler.top_k * (n == "top_p"), at) for n in on]
-        last = np.min([np.full(len(own), mass.shape[1] - 1), *lasts], 0)
-        inside = (ladder.chosen <= last) / mass[np.arange(len(own)), last]
-        shares = np.log((1 - _STRAY) * inside + _STRAY / mass[:, -1])
-        return (np.maximum(own / sampler.temperature, -80) + shares).sum() - _PRICE * len(on)
+        last = np.min([np.full(len(written), mass.shape[1] - 1), *lasts], 0)
+        inside = (logits.chosen <= last) / mass[np.arange(len(written)), last]
+        shares = np.log((1 - _ESCAPE_RATE) * inside + _ESCAPE_RATE / mass[:, -1])
+        scaled = np.maximum(written / sampler.temperature, -MAX_EXPONENT)
+        return (scaled + shares).sum() - _FILTER_PENALTY * len(on)
 
-    def improved(fit: Fit, name: str, values: Any) -> Fit:
+    def improved(fit: Fit, name: str, values: Iterable[Any]) -> Fit:
         samplers = (fit.sampler._replace(**{name: value}) for value in values)
         return max(fit, *(fit._replace(sampler=sampler) for sampler in samplers), key=score)
 
-    def climbed(fit: Fit, first: str) -> Fit:
+    def coordinate_ascent(fit: Fit, first: str) -> Fit:
         for name in [first, *_FILTERS, *_FILTERS]:
             fit = improved(fit, name, _FILTERS[name])
-            for step in 0.2, 0.05, 0.01:
-                while (better := improved(fit, "temperature", _around(fit, step))) != fit:
+            for step in _STEPS:
+                while (better := improved(fit, "temperature", _neighbours(fit, step))) != fit:
                     fit = better
         return fit
 
-    starts = [(Fit(Sampler(), last), name) for last in (False, True) for name in _FILTERS]
-    return max((climbed(*start) for start in starts), key=score)
+    orders = Fit(Sampler(), temperature_last=False), Fit(Sampler(), temperature_last=True)
+    return max((coordinate_ascent(fit, name) for fit in orders for name in _FILTERS), key=score)
 
 
-def _around(fit: Fit, step: float) -> list[float]:
-    return [round(min(max(fit.sampler.temperature + s, 0.02), 10), 2) for s in (-step, step)]
+def _neighbours(fit: Fit, step: float) -> list[float]:
+    temperatures = fit.sampler.temperature - step, fit.sampler.temperature + step
+    return [round(min(max(value, _COLDEST), _HOTTEST), 2) for value in temperatures]

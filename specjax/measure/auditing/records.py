@@ -1,4 +1,4 @@
-"""The records to audit, and what each asked for."""
+"""Reads the records to audit, and the schemas and tools that each one asked for."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from specjax.text.prompts import read_entries
 
 Source = str | Path | Iterable[Mapping[str, Any]]
 Entries = list[tuple[str, Mapping[str, Any]]]
-"""Where each record is from, and the record."""
+"""Each record, after the name by which errors refer to it, such as its file and line."""
 
 
 def read_records(source: Source) -> Entries:
@@ -32,7 +32,7 @@ def read_records(source: Source) -> Entries:
 
 
 def schema_of(record: Mapping[str, Any]) -> Any:
-    """What it asked for, as `json_schema` or as OpenAI's `response_format`."""
+    """The record's schema, from `json_schema` or OpenAI's `response_format`, or else None."""
     asked = record.get("response_format") or {}
     inner = asked.get("json_schema") or asked if isinstance(asked, Mapping) else None
     if not isinstance(inner, Mapping):
@@ -43,14 +43,17 @@ def schema_of(record: Mapping[str, Any]) -> Any:
 
 
 def is_free_text(record: Mapping[str, Any]) -> bool:
-    """Providers' grammars differ, and the replies that call no tool are no fair sample."""
-    return schema_of(record) is None and not any(
-        map(record.get, ("regex", "grammar", "tools", "tool_calls"))
-    )
+    """Whether nothing constrained the completion, so that it can be compared with the reference.
+
+    Providers' grammars differ, and where tools were offered, the replies that call none are not a
+    fair sample.
+    """
+    constraints = "regex", "grammar", "tools", "tool_calls"
+    return schema_of(record) is None and not any(map(record.get, constraints))
 
 
 def tool_schemas(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Each tool's schema, by its name."""
+    """The schema of the arguments of each tool that the record offers, by the tool's name."""
     arguments = record.get("template_args")
     tools = record.get("tools") or (isinstance(arguments, Mapping) and arguments.get("tools")) or []
     listed = [function_of(tool) for tool in tools] if isinstance(tools, list) else [{}]
@@ -59,6 +62,7 @@ def tool_schemas(record: Mapping[str, Any]) -> dict[str, Any]:
     return {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in listed}
 
 
-def function_of(item: Any) -> Mapping[str, Any]:
+def function_of(item: object) -> Mapping[str, Any]:
+    """A tool or a tool call without OpenAI's optional "function" wrapper. Empty if malformed."""
     inner = item.get("function", item) if isinstance(item, Mapping) else None
     return inner if isinstance(inner, Mapping) else {}

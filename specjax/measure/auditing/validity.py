@@ -10,12 +10,13 @@ from specjax.errors import OptionError, PromptError
 from specjax.grammar.checking import validator
 from specjax.measure.auditing.records import Entries, function_of, schema_of, tool_schemas
 
-_SHOWN = 3
+_FAULTS_SHOWN = 3
+"""A few faults show what goes wrong, and keep the report short."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Validity:
-    """Of the responses, or of the tool calls."""
+    """How many of the responses, or of the tool calls, are valid against their schemas."""
 
     total: int
     valid: int
@@ -23,11 +24,11 @@ class Validity:
     cut_off: int
     """Of those that are not valid, how many ran into the budget."""
     faults: list[str]
-    """The first few."""
+    """Descriptions of the first few faults."""
 
 
 def validity(records: Entries) -> dict[str, Validity]:
-    """For "responses" and "tool_calls", if there are any. It needs no model."""
+    """The validity of the "responses" and of the "tool_calls", where the records have any."""
     found = collections.defaultdict(list)
     for place, record in records:
         try:
@@ -40,16 +41,15 @@ def validity(records: Entries) -> dict[str, Validity]:
 
 
 def _summary(outcomes: list[tuple[str | None, bool]]) -> Validity:
+    """Each outcome is a fault or None, and whether the completion ran into its budget."""
     faults = [fault for fault, _ in outcomes if fault]
-    total, cut = len(outcomes), sum(cut for fault, cut in outcomes if fault)
+    total, cut_off = len(outcomes), sum(cut for fault, cut in outcomes if fault)
     valid = total - len(faults)
-    return Validity(
-        total=total, valid=valid, share=valid / total, cut_off=cut, faults=faults[:_SHOWN]
-    )
+    return Validity(total, valid, valid / total, cut_off, faults[:_FAULTS_SHOWN])
 
 
 def _faults(record: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
-    """A reply that calls a tool owes no response."""
+    """The kind and the fault, or None, of each tool call, or else of the response."""
     calls, schema = record.get("tool_calls") or [], schema_of(record)
     if not isinstance(calls, list):
         raise PromptError(f"'tool_calls' must be a list, not {calls!r:.60}.")
@@ -71,7 +71,7 @@ def _call_fault(call: Mapping[str, Any], schemas: Mapping[str, Any]) -> str | No
 def _fault(text: str, schema: Any) -> str | None:
     checker = validator(schema)
     try:
-        value = json.loads(text, parse_constant=_refuse)
+        value = json.loads(text, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         return f"it is not JSON ({error!s:.80})"
     try:
@@ -81,5 +81,5 @@ def _fault(text: str, schema: Any) -> str | None:
     return None if broken is None else f"at {broken.json_path!r:.80}, {broken.message:.120}"
 
 
-def _refuse(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is no JSON number")

@@ -1,1 +1,1 @@
-"""Completions from a provider's OpenAI-compatible API, for the audit."""
+"""Collects completions from a provider's OpenAI-compatible API, for the audit."""

@@ -15,21 +15,26 @@ from typing import Any
 import httpx
 
 from specjax.errors import EndpointError, OptionError
-from specjax.measure.endpoint.replies import BadReplyError, complaint, parse
+from specjax.measure.endpoint.replies import BadReplyError, error_text, parse
 
 KEY_ENV = "OPENAI_API_KEY"
 
-_PASSING = {408, 409, 425, 429}
-_THIS_PROMPT = {400, 413, 422}
-_LARGEST = 2**24
-_LONGEST_WAIT = 300
+_RETRY_STATUSES = {408, 409, 425, 429}
+"""Timeout, conflict, too early and too many requests. These may pass, as may any status of 5xx."""
+_PROMPT_STATUSES = {400, 413, 422}
+"""Bad, too large and unprocessable requests. These may be the fault of one prompt alone."""
+_MAX_BYTES = 2**24
+"""A round limit on a reply, far above the size of any completion."""
+_FIRST_BACKOFF, _MAX_BACKOFF, _MAX_WAIT = 0.5, 30, 300
+"""Round choices, in seconds. A retry waits for a backoff that doubles up to its limit, unless the
+provider names a wait. If that is above the last, the run ends, to be resumed later."""
 
 
 class CapReachedError(EndpointError):
-    """No more requests may be made."""
+    """`max_requests` have been made."""
 
 
-class ThisPromptError(EndpointError):
+class PromptFailedError(EndpointError):
     """The provider works, but gives no completion of this prompt."""
 
 
@@ -38,12 +43,12 @@ class RefusedError(EndpointError):
 
 
 class Client(contextlib.AbstractContextManager["Client"]):
-    """The key goes into one header and nowhere else. Redirects are not followed."""
+    """A provider's API. The key goes into one header and nowhere else, and never to a redirect."""
 
     def __init__(self, url: str, key_env: str, timeout: float, retries: int, cap: int) -> None:
         self._base, self._key = _base(url), _key(key_env)
         self._key_env, self._timeout, self._retries, self._left = key_env, timeout, retries, cap
-        self._ready = 0.0
+        self._next_attempt = 0.0
         local = _is_loopback(self._base.host)
         if self._key and self._base.scheme == "http" and not local:
             warnings.warn(f"The key in {key_env} goes to {self.name} unencrypted.", stacklevel=2)
@@ -66,22 +71,23 @@ class Client(contextlib.AbstractContextManager["Client"]):
         return str(self._base.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
 
     def complete(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        """One completion's fields. What may pass is tried again, after the wait that was asked."""
+        """Asks for one completion and returns its fields. A failure that may pass is retried."""
         for attempt in range(self._retries + 1):
             if not self._left:
                 raise CapReachedError("The cap on requests is reached.")
-            time.sleep(max(0, self._ready - time.monotonic()))
+            time.sleep(max(0, self._next_attempt - time.monotonic()))
             self._left -= 1
             try:
                 return self._attempt(body)
             except BadReplyError as error:
-                fault = f"{self.name} {self._hidden(error)}"
-                wait = min(2.0**attempt / 2, 30) if error.wait is None else error.wait
-                if not error.passing:
-                    raise ThisPromptError(f"{fault}.") from None
-            if wait > _LONGEST_WAIT:
+                fault = f"{self.name} {self._redact(error)}"
+                backoff = min(_FIRST_BACKOFF * 2.0**attempt, _MAX_BACKOFF)
+                wait = backoff if error.wait is None else error.wait
+                if not error.retry:
+                    raise PromptFailedError(f"{fault}.") from None
+            if wait > _MAX_WAIT:
                 raise RefusedError(f"{fault}, and asks for a wait of {wait:.0f} s.")
-            self._ready = time.monotonic() + wait
+            self._next_attempt = time.monotonic() + wait
             if attempt < self._retries:
                 logging.getLogger("specjax").info(f"{fault}. Trying again in {wait:.1f} s.")
         raise EndpointError(f"{fault}.")
@@ -92,30 +98,27 @@ class Client(contextlib.AbstractContextManager["Client"]):
         seconds, status = time.perf_counter() - start, response.status_code
         if response.is_success:
             return parse(content, body) | {"seconds": seconds}
-        fault = f"answered {status}: {complaint(content)}"
-        if status in _PASSING or status >= 500:
+        fault = f"answered {status}: {error_text(content)}"
+        if status in _RETRY_STATUSES or status >= 500:
             raise BadReplyError(fault, wait=_retry_after(response.headers.get("Retry-After", "")))
-        if status in _THIS_PROMPT:
-            raise BadReplyError(fault, passing=False)
+        if status in _PROMPT_STATUSES:
+            raise BadReplyError(fault, retry=False)
         remedy = f"the key in {self._key_env}" if status in (401, 403) else "the URL and the model"
-        raise RefusedError(f"{self.name} {self._hidden(fault)}. Check {remedy}.")
+        raise RefusedError(f"{self.name} {self._redact(fault)}. Check {remedy}.")
 
     def _post(self, body: Mapping[str, Any], deadline: float) -> tuple[httpx.Response, bytes]:
         route = "/chat/completions" if "messages" in body else "/completions"
         url, content = self._base.copy_with(path=self._base.path.rstrip("/") + route), bytearray()
         late = BadReplyError(f"gave no whole reply within {self._timeout:g} s")
-        request: Any = {
-            "content": json.dumps(body),
-            "headers": {"Content-Type": "application/json"},
-        }
+        payload, headers = json.dumps(body), {"Content-Type": "application/json"}
         try:
-            with self._http.stream("POST", url, **request) as response:
+            with self._http.stream("POST", url, content=payload, headers=headers) as response:
                 for piece in response.iter_bytes():
                     content += piece
                     if time.perf_counter() > deadline:
                         raise late
-                    if len(content) > _LARGEST:
-                        raise BadReplyError(f"sent over {_LARGEST >> 20} MB", passing=False)
+                    if len(content) > _MAX_BYTES:
+                        raise BadReplyError(f"sent over {_MAX_BYTES >> 20} MB", retry=False)
         except httpx.TimeoutException:
             raise late from None
         except (httpx.ConnectError, UnicodeError) as error:
@@ -124,8 +127,8 @@ class Client(contextlib.AbstractContextManager["Client"]):
             raise BadReplyError(f"sent a truncated or broken reply ({error})") from None
         return response, bytes(content)
 
-    def _hidden(self, fault: object) -> str:
-        """Some providers quote the key back, and no terminal should obey what they send."""
+    def _redact(self, fault: object) -> str:
+        """Hides secrets, which some providers quote back, and characters that a terminal obeys."""
         text, secrets = str(fault), [self._key, self._base.password, *self._base.params.values()]
         for secret in filter(None, secrets):
             text = text.replace(secret, "[hidden]")
@@ -133,7 +136,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
 
 
 def _base(url: str) -> httpx.URL:
-    """The API's root. A bare host stands for its /v1."""
+    """The root of the API at a URL. A bare host stands for its /v1."""
     with contextlib.suppress(httpx.InvalidURL, TypeError, UnicodeError):
         parsed = httpx.URL(url)
         if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
@@ -158,7 +161,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _retry_after(value: str) -> float | None:
-    """Seconds, from a number or a date."""
+    """The seconds that a Retry-After header asks for, as a number or a date. None if neither."""
     with contextlib.suppress(ValueError):
         return max(0, seconds) if math.isfinite(seconds := float(value)) else None
     with contextlib.suppress(ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""A file of a provider's completions, which a stopped run takes up again."""
+"""`specjax.collect`: writes a provider's completions to a file, and resumes a stopped run."""
 
 import json
 import logging
@@ -12,13 +12,7 @@ from specjax.generation.records import Records, open_records
 from specjax.generation.settings import row_settings
 from specjax.grammar.checking import as_text, validator
 from specjax.measure.auditing.records import tool_schemas
-from specjax.measure.endpoint.client import (
-    KEY_ENV,
-    CapReachedError,
-    Client,
-    RefusedError,
-    ThisPromptError,
-)
+from specjax.measure.endpoint import client
 from specjax.sampling import Options
 from specjax.sampling.values import count, real
 from specjax.text.chat import Messages, check_messages
@@ -26,7 +20,7 @@ from specjax.text.chat import Messages, check_messages
 Progress = Callable[[Iterable[Any], int, int], Iterable[Any]]
 
 _PATIENCE = 3
-"""Prompts that may fail one after another, at every temperature."""
+"""A run ends when this many prompts in a row fail at every temperature. It is a round choice."""
 
 
 class IncompleteError(EndpointError):
@@ -46,99 +40,136 @@ def collect(
     max_new_tokens: int = 256,
     json_schema: Any = None,
     tools: Any = None,
-    key_env: str = KEY_ENV,
+    key_env: str = client.KEY_ENV,
     timeout: float = 120.0,
     retries: int = 4,
     max_requests: int = 500,
     progress: Progress | None = None,
 ) -> int:
-    """Asks for each prompt at each temperature, and appends the records that `out` lacks.
+    """Asks an OpenAI-compatible API for completions, and writes them as records for `audit`.
 
-    A string goes to the text API and messages to the chat API. A filter is sent, and claimed, only
-    if it is given. `max_requests` counts retries too. Returns how many that cap left unasked.
-    `json_schema` is sent as a `response_format`. It and `tools` may be `PerPrompt`.
+    Each prompt is asked at each temperature. Each reply is on the disk as soon as it comes, and
+    the same call again asks only for those that `out` lacks.
+
+    Args:
+        endpoint: The API's URL, such as "http://localhost:8080/v1".
+        model: The model's name at that API.
+        prompts: A list. A string goes to the text API, and a list of messages to the chat API.
+        out: The JSON Lines file to write or resume.
+        temperatures: The temperatures to ask at.
+        top_k: Sent, and claimed in the records, only if it is given. 0 or -1 asks for no top-k.
+        top_p: Sent and claimed only if it is given.
+        min_p: Sent and claimed only if it is given.
+        max_new_tokens: Sent as `max_tokens`.
+        json_schema: A dict or a Pydantic model, sent as a `response_format`. May be `PerPrompt`.
+        tools: A list of tools in OpenAI's format, for chat prompts. May be `PerPrompt`.
+        key_env: The environment variable that holds the API key. The key is never stored.
+        timeout: The seconds that one request may take.
+        retries: How many more times a request is made after a failure that may pass.
+        max_requests: The most requests that this call makes, retries included.
+        progress: Called as `progress(steps, done, total)`. It must yield each item of `steps`,
+            of which there is one for each completion asked for.
+
+    Returns:
+        The number of completions that `max_requests` left unasked, which is 0 when `out` is whole.
+
+    Raises:
+        EndpointError: The API cannot be reached, refuses, or gave no completion for some prompt.
+            The records so far are kept.
+        OptionError: The URL, the key or an option is invalid.
+        PromptError: There are no prompts, or one is malformed.
+        StorageError: `out` cannot be written, or holds a run with other settings.
+
+    Examples:
+        >>> import specjax
+        >>> url, prompts = "http://localhost:8080/v1", ["Once upon a time", "The capital of Peru"]
+        >>> specjax.collect(url, "my-model", prompts, "sample.jsonl", max_requests=1)
+        1
+        >>> specjax.collect(url, "my-model", prompts, "sample.jsonl")
+        0
     """
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     _check(prompts, temperatures, filters | {"max_new_tokens": max_new_tokens})
     real("timeout", timeout, " above 0", lambda seconds: (seconds > 0) & (seconds < 1e6))
     count("retries", retries, least=0), count("max_requests", max_requests, least=1)
+    forms, n = list(_schemas_and_tools(prompts, json_schema, tools)), len(temperatures)
+    asked = [prompt for prompt in prompts for _ in range(n)]
     # The temperatures take turns to go first, since a provider may cache the prompt.
-    turns = len(temperatures)
-    heats = [
-        float(temperatures[(i + j) % turns]) for i in range(len(prompts)) for j in range(turns)
-    ]
-    asked = [prompt for prompt in prompts for _ in range(turns)]
-    shared = {"model": model, "max_tokens": max_new_tokens}
-    shared |= {name: value for name, value in filters.items() if value is not None}
-    forms = [form for form in _forms(prompts, json_schema, tools) for _ in range(turns)]
-    bodies = [shared | _body(*parts) for parts in zip(asked, heats, forms, strict=True)]
-    with Client(endpoint, key_env, timeout, retries, max_requests) as client:
-        setup = {"endpoint": client.name, "model": model, "temperature": PerPrompt(heats)}
-        setup |= filters | {"max_new_tokens": max_new_tokens}
-        setup |= {name: PerPrompt([form[name] for form in forms]) for name in forms[0]}
-        with open_records(Path(out), asked, setup) as records:
-            steps = _ask(client, bodies, records, _PATIENCE * turns)
-            try:
-                shown = progress(steps, len(records), len(asked)) if progress else steps
-                if failures := [error for error in shown if error]:
-                    raise (IncompleteError if records else EndpointError)(failures[-1])
-                if not records:
-                    raise EndpointError("The cap on requests was reached with no completion.")
-            except EndpointError as error:
-                raise type(error)(
-                    f"{error} {out} has {len(records)} of the {len(asked)} completions. Run it "
-                    "again to ask for the rest."
-                ) from None
-            records.sort()
+    rotated = [float(temperatures[(i + j) % n]) for i in range(len(prompts)) for j in range(n)]
+    setup = {"model": model, "temperature": PerPrompt(rotated), **filters}
+    setup |= {"max_new_tokens": max_new_tokens}
+    setup |= {key: PerPrompt([form[key] for form in forms for _ in range(n)]) for key in forms[0]}
+    bodies = [_body(prompt, row_settings(setup, index)) for index, prompt in enumerate(asked)]
+    with (
+        client.Client(endpoint, key_env, timeout, retries, max_requests) as api,
+        open_records(Path(out), asked, {"endpoint": api.name} | setup) as records,
+    ):
+        steps = _ask(api, bodies, records, _PATIENCE * n)
+        try:
+            shown = progress(steps, len(records), len(asked)) if progress else steps
+            if failures := [error for error in shown if error]:
+                raise (IncompleteError if records else EndpointError)(failures[-1])
+            if not records:
+                raise EndpointError("The cap on requests was reached with no completion.")
+        except EndpointError as error:
+            raise type(error)(
+                f"{error} {out} has {len(records)} of the {len(asked)} completions. Run it "
+                "again to ask for the rest."
+            ) from None
+        records.sort()
     return len(asked) - len(records)
 
 
-def _forms(prompts: Sequence[Any], json_schema: Any, tools: Any) -> Iterator[dict[str, Any]]:
-    """Each prompt's schema and tools."""
-    given = {"json_schema": json_schema, "tools": tools}
+def _schemas_and_tools(prompts: Sequence[object], schema: Any, tools: Any) -> Iterator[dict]:
+    """Checks and yields each prompt's `json_schema` and `tools`."""
+    given = {"json_schema": schema, "tools": tools}
     for name, value in given.items():
         if isinstance(value, PerPrompt) and len(value.values) != len(prompts):
             raise OptionError(f"{name} has {len(value.values)} values for {len(prompts)} prompts.")
     for index, prompt in enumerate(prompts):
+        form = row_settings(given, index)
         try:
-            yield _checked_form(prompt, row_settings(given, index))
+            if form["json_schema"] is not None:
+                form["json_schema"] = json.loads(as_text(form["json_schema"]))
+                validator(form["json_schema"])
+            if form["tools"] and isinstance(prompt, str):
+                raise OptionError("The text API takes no tools. Give chat messages.")
+            for parameters in tool_schemas(form).values():
+                validator(parameters)
         except (OptionError, PromptError) as error:
             raise type(error)(f"Prompt {index}: {error}") from None
+        yield form
 
 
-def _checked_form(prompt: Any, form: dict[str, Any]) -> dict[str, Any]:
-    if form["json_schema"] is not None:
-        form["json_schema"] = json.loads(as_text(form["json_schema"]))
-        validator(form["json_schema"])
-    if form["tools"] and isinstance(prompt, str):
-        raise OptionError("The text API takes no tools. Give chat messages.")
-    for schema in tool_schemas(form).values():
-        validator(schema)
-    return form
-
-
-def _body(prompt: Any, temperature: float, form: Mapping[str, Any]) -> dict[str, Any]:
-    body = {"prompt" if isinstance(prompt, str) else "messages": prompt, "temperature": temperature}
-    if (schema := form["json_schema"]) is not None:
+def _body(prompt: str | Messages, claim: Mapping[str, Any]) -> dict[str, Any]:
+    """The request that asks for what a record will claim."""
+    body = {"model": claim["model"], "max_tokens": claim["max_new_tokens"]}
+    body |= {name: claim[name] for name in ("top_k", "top_p", "min_p") if claim[name] is not None}
+    body["prompt" if isinstance(prompt, str) else "messages"] = prompt
+    body["temperature"] = claim["temperature"]
+    if (schema := claim["json_schema"]) is not None:
         named = {"name": "response", "schema": schema}
         body["response_format"] = {"type": "json_schema", "json_schema": named}
-    return body | ({"tools": form["tools"]} if form["tools"] else {})
+    return body | ({"tools": claim["tools"]} if claim["tools"] else {})
 
 
 def _ask(
-    client: Client, bodies: list[dict[str, Any]], records: Records, patience: int
+    api: client.Client, bodies: list[dict[str, Any]], records: Records, patience: int
 ) -> Iterator[EndpointError | None]:
-    """Yields each one's failure. On a second run, those that failed before go last."""
+    """Sends each request that has no record, and yields its failure or None.
+
+    When a run is resumed, the requests that failed before go last.
+    """
     missing = [index for index in range(len(bodies)) if index not in records]
     last, streak = max((i for i in range(len(bodies)) if i in records), default=-1), 0
     for index in sorted(missing, key=lambda index: index < last):
         try:
-            records.append(index, client.complete(bodies[index]))
-        except CapReachedError:
+            records.append(index, api.complete(bodies[index]))
+        except client.CapReachedError:
             return
         except EndpointError as error:
-            streak += not (isinstance(error, ThisPromptError) and records)
-            if isinstance(error, RefusedError) or streak == patience:
+            streak += not (isinstance(error, client.PromptFailedError) and records)
+            if isinstance(error, client.RefusedError) or streak == patience:
                 raise
             logging.getLogger("specjax").info(f"Completion {index} is left out: {error}")
             yield error
@@ -147,7 +178,7 @@ def _ask(
             yield None
 
 
-def _check(prompts: Any, temperatures: Any, options: Mapping[str, Any]) -> None:
+def _check(prompts: object, temperatures: object, options: Mapping[str, Any]) -> None:
     if not isinstance(prompts, list | tuple) or not prompts:
         raise PromptError(f"collect takes a list of prompts, not {prompts!r:.80}.")
     for prompt in prompts:
@@ -155,6 +186,6 @@ def _check(prompts: Any, temperatures: Any, options: Mapping[str, Any]) -> None:
             check_messages(prompt if isinstance(prompt, list | tuple) else [prompt])
     if not isinstance(temperatures, list | tuple) or not temperatures:
         raise OptionError(f"temperatures must be a list of numbers, not {temperatures!r}.")
-    off: Any = {"top_k": 0} if options["top_k"] == -1 else {}
+    off: Any = {"top_k": 0} if options["top_k"] == -1 else {}  # vLLM's way to say off
     for temperature in temperatures:
         Options(temperature=temperature, **{**options, **off}).checked()

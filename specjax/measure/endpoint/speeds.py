@@ -1,28 +1,41 @@
 """How fast a provider answered."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from specjax.measure.estimates import ratio
-
-
-def speeds(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """By temperature, over whole requests: so the network and the prompt are included."""
-    groups: dict[float, list[Mapping[str, Any]]] = {}
-    for record in records:
-        timed = all(_is_amount(record.get(name)) for name in ("seconds", "temperature"))
-        if timed and record["seconds"] and isinstance(record.get("completion"), str):
-            groups.setdefault(record["temperature"], []).append(record)
-    return [{"temperature": heat} | _speed(groups[heat]) for heat in sorted(groups)]
+from specjax.measure.estimates import Estimate, ratio
 
 
-def _speed(records: list[Mapping[str, Any]]) -> dict[str, Any]:
-    counted = [record for record in records if _is_amount(record.get("completion_tokens"))]
-    tokens = ratio([r["completion_tokens"] for r in counted], [r["seconds"] for r in counted])
-    letters = ratio([len(r["completion"]) for r in records], [r["seconds"] for r in records])
-    rates = {"tokens_per_second": tokens and tokens.value, "error": tokens and tokens.error}
-    return {"requests": len(records), **rates, "characters_per_second": letters and letters.value}
+class Speed(NamedTuple):
+    """The rate over whole requests, which includes the network and the reading of the prompt."""
+
+    temperature: float
+    requests: int
+    tokens_per_second: float | None
+    """None if the provider counts no tokens."""
+    error: float | None
+    characters_per_second: float
+
+    def __str__(self) -> str:
+        rate = f"{self.characters_per_second:.0f} characters/s (it counts no tokens)"
+        if self.tokens_per_second is not None:
+            rate = f"{Estimate(self.tokens_per_second, self.error):.1f} tokens/s"
+        return f"At temperature {self.temperature:g}: {rate}, over {self.requests} requests."
 
 
-def _is_amount(value: Any) -> bool:
+def speeds(records: Iterable[Mapping[str, Any]]) -> Iterator[Speed]:
+    """The speed at each temperature, from those records that were timed."""
+    timed = [r for r in records if _is_size(r.get("seconds")) and _is_size(r.get("temperature"))]
+    timed = [r for r in timed if r["seconds"] and isinstance(r.get("completion"), str)]
+    for temperature in sorted({record["temperature"] for record in timed}):
+        group = [record for record in timed if record["temperature"] == temperature]
+        counted = [record for record in group if _is_size(record.get("completion_tokens"))]
+        tokens = ratio([r["completion_tokens"] for r in counted], [r["seconds"] for r in counted])
+        characters = sum(len(r["completion"]) for r in group) / sum(r["seconds"] for r in group)
+        rate, error = tokens or (None, None)
+        yield Speed(temperature, len(group), rate, error, characters)
+
+
+def _is_size(value: Any) -> bool:
+    """Whether a value from JSON is a number that is not negative, and that a float holds."""
     return type(value) in (int, float) and 0 <= value < 2**53

@@ -1,1 +1,1 @@
-"""What lossy verifiers gain and cost, and what temperature does to acceptance."""
+"""Measures what lossy verifiers gain and cost, and how temperature changes acceptance."""

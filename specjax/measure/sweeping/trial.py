@@ -1,61 +1,58 @@
-"""The completions that a sweep makes: each prompt in each way."""
+"""The completions that a sweep makes: each prompt under each variant of the options."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from specjax import verify
+from specjax.draft.choice import Choice
 from specjax.errors import OptionError, PromptError
 from specjax.generation import PromptCache, generate
 from specjax.generation.records import as_record
 from specjax.generation.request import Prompt, prepare
 from specjax.machine import device_name
-from specjax.measure.comparison import check_alike
-from specjax.measure.forcing import teacher_forced
+from specjax.measure.comparison import check_comparable
+from specjax.measure.teacher_forcing import teacher_forced
 from specjax.models import Model
 from specjax.sampling import Options, distribution
 from specjax.sampling.values import is_whole
 from specjax.verify.lossy import TopK
 
-CONTROL, PLAIN = "block", "plain"
+CONTROL = "block"
+"""The exact verifier that the others' speed is compared with."""
 
-_FULL = {
-    "verifiers": (
-        *("top-k:2", "top-k:3", "top-k:10", "lenience:0.7", "lenience:0.3", "lenience:0.1"),
-        *("gap:0.6", "gap:2", "typical:0.09"),
-    ),
-    "temperatures": (0.0, 0.5, 1.0, 1.5, 2.0),
-    "max_new_tokens": 96,
-}
-_QUICK = {
-    "verifiers": ("top-k:3", "lenience:0.3", "gap:0.6", "typical:0.09"),
-    "temperatures": (0.0, 1.0, 2.0),
-    "max_new_tokens": 24,
-}
-QUICK_PROMPTS = 3
+_VERIFIERS = (
+    *("top-k:2", "top-k:3", "top-k:10", "lenience:0.7", "lenience:0.3", "lenience:0.1"),
+    *("gap:0.6", "gap:2", "typical:0.09"),
+)
+_TEMPERATURES, _NEW_TOKENS = (0.0, 0.5, 1.0, 1.5, 2.0), 96
+"""The full sweep tries each lossy rule from strict to lax, and temperatures from greedy to flat."""
+_QUICK_VERIFIERS = "top-k:3", "lenience:0.3", "gap:0.6", "typical:0.09"
+_QUICK_TEMPERATURES, _QUICK_NEW_TOKENS, _QUICK_PROMPTS = (0.0, 1.0, 2.0), 24, 3
+"""The quick sweep tries each rule once, and is sized to take a minute or two on a CPU."""
 
 
-class Way(NamedTuple):
-    """One row of a table."""
+class Variant(NamedTuple):
+    """The settings behind one line of a sweep's tables."""
 
     name: str
-    table: str
-    """"verifiers" or "temperatures"."""
+    table: Literal["verifiers", "temperatures"]
     drafts: bool
+    """Whether the draft is used."""
     options: dict[str, Any]
-    """Those that differ from the trial's."""
+    """The options that differ from the trial's."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The ways take turns on each prompt, with one seed, so that drift and luck hit all alike."""
+    """The variants take turns on each prompt, with one seed, so drift and luck affect all alike."""
 
     prompts: Sequence[Prompt]
-    ways: list[Way]
+    variants: list[Variant]
     options: dict[str, Any]
 
     @classmethod
@@ -68,73 +65,74 @@ class Trial:
         quick: bool,
         options: Mapping[str, Any],
     ) -> "Trial":
-        preset: Any = _QUICK if quick else _FULL
-        names = preset["verifiers"] if verifiers is None else verifiers
-        heats = preset["temperatures"] if temperatures is None else temperatures
+        """Checks the arguments of `sweep`, and fills in its defaults. It needs no model."""
+        if verifiers is None:
+            verifiers = _QUICK_VERIFIERS if quick else _VERIFIERS
+        if temperatures is None:
+            temperatures = _QUICK_TEMPERATURES if quick else _TEMPERATURES
         given = {"temperature": 1.0, "num_draft": 4, "seed": 0}
-        given |= {"max_new_tokens": preset["max_new_tokens"], **options}
-        _check(prompts, names, heats, curve_top_k, given)
-        ways = [*_over_verifiers(names), *_over_temperatures(heats, curve_top_k)]
-        return cls(prompts[: QUICK_PROMPTS if quick else None], ways, given)
+        given |= {"max_new_tokens": _QUICK_NEW_TOKENS if quick else _NEW_TOKENS, **options}
+        _check(prompts, verifiers, temperatures, curve_top_k, given)
+        variants = [*_over_verifiers(verifiers), *_over_temperatures(temperatures, curve_top_k)]
+        return cls(prompts[: _QUICK_PROMPTS if quick else None], variants, given)
 
-    @property
-    def runs(self) -> list[tuple[int, Way]]:
-        return [(number, way) for number in range(len(self.prompts)) for way in self.ways]
+    def runs(self) -> Iterator[tuple[Prompt, Variant]]:
+        """Each completion's prompt and variant, with all of the variant's options filled in."""
+        shared = {"verifier": CONTROL, "top_k": None} | self.options
+        for seed, prompt in enumerate(self.prompts, self.options["seed"]):
+            for variant in self.variants:
+                yield prompt, variant._replace(options=shared | variant.options | {"seed": seed})
 
-    def options_of(self, number: int, way: Way) -> Any:
-        seed = {"seed": self.options["seed"] + number}
-        return {"verifier": CONTROL, "top_k": None} | self.options | way.options | seed
-
-    def run(
-        self, target: Model, draft: Any, skip: Container[int] = ()
+    def complete(
+        self, target: Model, draft: Choice, skip: Container[int] = ()
     ) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each run's index and record."""
-        caches = {True: PromptCache(), False: PromptCache()}  # a prompt is read once for each
-        for index, (number, way) in enumerate(self.runs):
+        """Yields the index and the record of each run that is not in `skip`."""
+        # A prompt is read once with the draft, and once without it.
+        plain, drafted = {"cache": PromptCache()}, {"cache": PromptCache(), "draft": draft}
+        for index, (prompt, variant) in enumerate(self.runs()):
             if index in skip:
                 continue
-            prompt, options = self.prompts[number], self.options_of(number, way)
-            helpers = {"draft": draft if way.drafts else None, "cache": caches[way.drafts]}
-            out = generate(target, prompt, **options | helpers)
-            record = as_record(out) | {"distance": out.stats.distance, "device": device_name()}
-            if not way.drafts and "top_k" in way.options:
-                request = prepare(target, [prompt], options | {"top_k": self.options.get("top_k")})[
-                    0
-                ]
-                pair = (
-                    request.options,
-                    replace(request.options, top_k=way.options["top_k"]).checked(),
-                )
-                found = teacher_forced(target, request, np.array(out.tokens), _distances, pair)
-                record["distance"] = float(found.sum())
-            yield index, record
+            options: Any = variant.options | (drafted if variant.drafts else plain)
+            out = generate(target, prompt, **options)
+            distance = out.stats.distance
+            if not variant.drafts and options["top_k"] != self.options.get("top_k"):
+                # Plain top-k is exact for itself, so its distance is from p without that filter.
+                (request,) = prepare(target, [prompt], self.options)
+                cut = replace(request.options, top_k=options["top_k"]).checked()
+                tokens, pair = np.array(out.tokens), (request.options, cut)
+                distance = float(teacher_forced(target, request, tokens, _distances, pair).sum())
+            yield index, as_record(out) | {"distance": distance, "device": device_name()}
 
 
 def _distances(logits: Array, tokens: Array, pair: tuple[Options, Options]) -> Array:
+    """The total variation at each position between the distributions under two sets of options."""
     one, other = (distribution(logits[None], options.for_rows(1))[0] for options in pair)
     return jnp.abs(one - other).sum(-1) / 2
 
 
-def _over_verifiers(names: Sequence[str]) -> Iterator[Way]:
+def _over_verifiers(names: Sequence[str]) -> Iterator[Variant]:
+    """Plain and exact decoding, and each verifier. Plain top-k is set beside a top-k verifier."""
     if not names:
         return
-    yield Way(PLAIN, "verifiers", False, {})
+    yield Variant("plain", "verifiers", False, {})
     for name in dict.fromkeys([CONTROL, *names]):
-        yield Way(name, "verifiers", True, {"verifier": name})
+        yield Variant(name, "verifiers", True, {"verifier": name})
         if isinstance(rule := verify.verifier(name), TopK):
-            yield Way(f"{PLAIN}, top_k={rule.k}", "verifiers", False, {"top_k": rule.k})
+            yield Variant(f"plain, top_k={rule.k}", "verifiers", False, {"top_k": rule.k})
 
 
-def _over_temperatures(heats: Sequence[float], top_k: int) -> Iterator[Way]:
-    """Under `rejection`, which the theorem is about. No filter changes a greedy text."""
-    for heat in sorted(set(map(float, heats))):
-        for cut in (None, top_k) if heat else (None,):
-            options = {"verifier": "rejection", "temperature": heat, "top_k": cut}
-            yield Way(f"temperature={heat:g}, top_k={cut}", "temperatures", True, options)
+def _over_temperatures(temperatures: Sequence[float], top_k: int) -> Iterator[Variant]:
+    """These use "rejection", whose acceptance is sum(min(p, q)). Top-k cannot change an argmax."""
+    for value in sorted(set(map(float, temperatures))):
+        for cut in (None, top_k) if value else (None,):
+            options = {"verifier": "rejection", "temperature": value, "top_k": cut}
+            yield Variant(f"temperature={value:g}, top_k={cut}", "temperatures", True, options)
 
 
-def _check(prompts: Any, names: Any, heats: Any, top_k: Any, options: Mapping[str, Any]) -> None:
-    check_alike("sweep", options)
+def _check(
+    prompts: object, names: object, temps: object, top_k: int, options: dict[str, Any]
+) -> None:
+    check_comparable("sweep", options)
     if not isinstance(prompts, list | tuple) or not prompts:
         raise PromptError(f"sweep takes a list of prompts, not {prompts!r:.80}.")
     if options.get("json_schema") is not None or options.get("regex") is not None:
@@ -143,10 +141,10 @@ def _check(prompts: Any, names: Any, heats: Any, top_k: Any, options: Mapping[st
         raise OptionError("sweep tries several verifiers. Give verifiers.")
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise OptionError(f"verifiers must be a list of names, not {names!r}.")
-    if not isinstance(heats, list | tuple) or not (heats or names):
-        raise OptionError(f"temperatures must be a list, not empty if verifiers is, not {heats!r}.")
-    for heat in heats:
-        Options(temperature=heat).checked()
+    if not isinstance(temps, list | tuple) or not (temps or names):
+        raise OptionError(f"temperatures must be a list, not empty if verifiers is, not {temps!r}.")
+    for temperature in temps:
+        Options(temperature=temperature).checked()
     wholes = {"num_draft": (options["num_draft"], 1), "seed": (options["seed"], 0)}
     for name, (value, least) in (wholes | {"curve_top_k": (top_k, 1)}).items():
         if not is_whole(value) or value < least:
