@@ -30,7 +30,12 @@ CASES = (
     *("plain", "block", "top-k:3", "lenience:0.3", "temperature:0.8", "temperature:1.2"),
     *("sibling", "int8", "4-bit"),
 )
-_PARTS, _BUDGET, _GROUP = 5, 128, 32
+_PARTS = 5
+"""Each audit's tokens are split into this many parts, to make smaller samples from."""
+_BUDGET = 128
+"""The most tokens in a completion. Short ones give a sample many different prompts."""
+_GROUP = 32
+"""The weights that share a scale in llama.cpp's Q4_0."""
 _SIZES = 1, 2, 5, 25
 """The sizes of sample in the table, each as a number of parts. An audit has `_PARTS` of them."""
 
@@ -71,7 +76,7 @@ def main(
             if not (result := records.with_suffix(".json")).exists():
                 write_json(result, _audit(model, records, tokens))
             results.append(read_json(result))
-        print(_row(name, results), flush=True)
+        print(_table_line(name, results), flush=True)
 
 
 def _sampler(name, model, draft, sibling):
@@ -139,7 +144,7 @@ def _audit(model, path, tokens):
     return listed | {"cause": assess(whole, LEVEL).cause}
 
 
-def _row(name, results):
+def _table_line(name, results):
     def flagged(samples, size):
         totals = [
             Totals(Moments(*map(np.array, a)), Violations(*map(np.array, b))) for a, b in samples

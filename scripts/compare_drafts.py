@@ -6,12 +6,13 @@ from typing import Annotated
 
 import numpy as np
 import typer
+from interleaving import interleaved_timing
 
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
+from specjax.measure.benchmark import time_passes
 from specjax.measure.tasks import by_task, default_examples
-from specjax.measure.timing import interleaved_timing, time_passes
 from specjax.models.shortlist import for_drafting
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
@@ -50,7 +51,7 @@ def main(
     plain = total(runs["plain"]).tokens_per_second
     print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")
     print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
-    # The drafts take turns, so that the machine's drift does not tell on their ratio.
+    # The drafts take turns, so that the machine's drift does not affect their ratio.
     turns = [[_step(variants[name]) for name in drafts] for _ in range(9)]
     for name, step in zip(drafts, 1e3 * np.median(turns, 0), strict=True):
         outs = specjax.generate_batch(model, chats(limit), draft=variants[name], seed=0, **options)
@@ -60,7 +61,7 @@ def main(
 
 
 def _step(draft):
-    """A head takes no step without its target."""
+    """The seconds of one draft step, or NaN for a head, which cannot run without its target."""
     return np.nan if draft.description.is_head else time_passes(for_drafting(draft), [1])[1]
 
 

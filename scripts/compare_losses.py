@@ -58,8 +58,8 @@ def main(
     print(f"Each run starts from held-out alpha {start.held_out_alpha:.3f}.\n")
     print("| Loss | Data | Held-out alpha | Range over seeds | By the decoder | Seconds |")
     print("|---|---|---|---|---|---|")
-    ways = [(loss, "target") for loss in specjax.distill.losses.BY_NAME]
-    for loss, data in ways + [("hybrid", data) for data in ("draft", "mix", "text")]:
+    runs = [(loss, "target") for loss in specjax.distill.losses.BY_NAME]
+    for loss, data in runs + [("hybrid", data) for data in ("draft", "mix", "text")]:
         results = [
             train(out / "start", f"{loss}-{data}-{seed}", loss=loss, data=data, seed=seed + 1)
             for seed in range(seeds)

@@ -14,8 +14,8 @@ import specjax
 from specjax.cli import run
 from specjax.generation.request import prepare
 from specjax.machine import device_name
+from specjax.measure.benchmark import time_passes
 from specjax.measure.tasks import by_task, default_examples
-from specjax.measure.timing import time_passes
 from specjax.models.checkpoint import Checkpoint
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
@@ -36,7 +36,7 @@ def main(
     limit: Annotated[int, Option(min=1, help="Prompts of each task.")] = 2,
     max_new_tokens: Annotated[int, Option(min=16)] = 96,
 ) -> None:
-    """Each peer's settings meet in heats, and the fastest goes on to the final."""
+    """Finds each peer's fastest settings on two prompts, and then compares those on all."""
     for path in (binaries / name for name in PROGRAMS):
         if not path.is_file():
             raise specjax.OptionError(f"There is no {path}. Build it, or mend --binaries.")
@@ -65,7 +65,7 @@ def main(
         "llama.cpp, Q8_0": llama.settings(gguf_8),
         "transformers": hugging_face.settings(target, draft),
     }
-    best = dict(_heats(book, name, field, asked, max_new_tokens) for name, field in peers.items())
+    best = dict(_fastest(book, name, field, asked, max_new_tokens) for name, field in peers.items())
 
     model, narrow = specjax.load(target), specjax.load(target, quantize="int8")
     small = specjax.load(draft, quantize="int8")
@@ -116,10 +116,10 @@ def _prompts(target: str, path: Path | None, limit: int) -> list[Prompt]:
     return [Prompt(description.tokenizer.decode(ids), ids) for ids in rows]
 
 
-def _heats(
+def _fastest(
     book: Notebook, peer: str, field: dict[str, Decode], prompts: list[Prompt], budget: int
 ) -> tuple[str, Decode]:
-    """On a shorter and a longer prompt, with half the budget."""
+    """A peer's fastest settings, tried on a shorter and a longer prompt with half the budget."""
     ordered = sorted(prompts, key=lambda prompt: len(prompt.ids))
     chosen = [ordered[len(ordered) // 4], ordered[len(ordered) * 3 // 4]]
     speeds = race(book, f"{peer}, heat", field, chosen, budget // 2)

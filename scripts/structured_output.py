@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+from interleaving import interleaved_timing
 from typer import Option
 
 import specjax
@@ -12,7 +13,6 @@ from specjax.generation.completion import total
 from specjax.generation.records import as_record
 from specjax.measure.auditing.records import read_records
 from specjax.measure.auditing.validity import validity
-from specjax.measure.timing import interleaved_timing
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 

@@ -4,13 +4,13 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated
 
+from interleaving import interleaved_timing
 from typer import Option
 
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
 from specjax.measure.tasks import default_examples, interleave_tasks
-from specjax.measure.timing import interleaved_timing
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 

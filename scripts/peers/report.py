@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from specjax.files import replacing, write_text
+from specjax.figures import panels
+from specjax.files import write_text
 
 
 def write(folder: Path, speeds: dict[str, float], figures: dict[str, str]) -> str:
@@ -13,14 +12,12 @@ def write(folder: Path, speeds: dict[str, float], figures: dict[str, str]) -> st
     text = f"{_table('Decoder', 'Tokens/s', rates)}\n{_table('Measure', 'Result', figures)}"
     write_text(folder / "peers.md", text)
 
-    figure = Figure(figsize=(8, 3.5), layout="constrained")
-    axes, names = figure.subplots(), sorted(speeds, key=speeds.get)
+    names = sorted(speeds, key=speeds.get)
     colours = ["C0" if name.startswith("specjax") else "grey" for name in names]
-    axes.bar_label(axes.barh(names, [speeds[n] for n in names], color=colours), fmt=" %.1f")
-    axes.set(xlabel="tokens a second")
-    axes.margins(x=0.12)
-    with replacing(folder / "peers.png") as temporary:
-        figure.savefig(temporary, format="png", dpi=100)
+    with panels(folder / "peers.png", 1, 1, width=8) as (axes,):
+        axes.bar_label(axes.barh(names, [speeds[n] for n in names], color=colours), fmt=" %.1f")
+        axes.set(xlabel="tokens a second")
+        axes.margins(x=0.12)
     return text
 
 

@@ -24,19 +24,14 @@ for _command in generate, bench, plan, distill, sweep, audit:
     app.command()(_command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"specjax {specjax.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
     """Speculative decoding for JAX: the target model's own output, sooner."""
+    if version:
+        print(f"specjax {specjax.__version__}")
+        raise typer.Exit
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,9 +1,9 @@
 """`specjax audit`."""
 
 import functools
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
@@ -20,6 +20,7 @@ from specjax.measure.auditing.records import read_records
 from specjax.measure.auditing.report import FORMAT_VERSION, validity_lines, verdict_lines
 from specjax.measure.auditing.validity import validity
 from specjax.measure.endpoint.speeds import speeds
+from specjax.models import Target
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model
 from specjax.text.chat import as_chat
@@ -28,33 +29,33 @@ from specjax.text.prompts import read_prompts
 _EXIT_STATUS = {"consistent": 0, "inconsistent": 3, "inconclusive": 4}
 """Status 1 already means an error, and 2 a mistake in the flags."""
 
-_reference = functools.partial(Option, rich_help_panel="The reference")
-_asking = functools.partial(Option, rich_help_panel="Collecting from an endpoint")
+_reference = functools.partial(flags.flag, "The reference")
+_asking = functools.partial(flags.flag, "Collecting from an endpoint")
 
 
 @dataclass(frozen=True)
 class Collecting:
     """The flags that ask an API for the records first. None leaves `specjax.collect`'s default."""
 
-    endpoint: Annotated[str | None, _asking(help="An OpenAI-compatible API's URL.")] = None
-    model: Annotated[str | None, _asking(help="The model's name there.")] = None
-    prompts: Annotated[Path | None, _asking(help="A file of prompts.")] = None
-    field: Annotated[str | None, _asking(help="The field that holds each prompt.")] = None
-    raw: Annotated[bool, _asking("--raw", help="Use the text API, not the chat one.")] = False
-    temperature: Annotated[list[float] | None, _asking(help="Repeatable.", show_default="1")] = None
-    top_k: Annotated[int | None, _asking(help="Sent if given. 0 or -1 asks for none.")] = None
-    top_p: Annotated[float | None, _asking(help="Sent if given. 1 asks for none.")] = None
-    min_p: Annotated[float | None, _asking(help="Sent if given. 0 asks for none.")] = None
-    max_new_tokens: Annotated[int | None, _asking(show_default="256")] = None
+    endpoint: Annotated[str | None, _asking("An OpenAI-compatible API's URL.")] = None
+    model: Annotated[str | None, _asking("The model's name there.")] = None
+    prompts: Annotated[Path | None, _asking("A file of prompts.")] = None
+    field: Annotated[str | None, _asking("The field that holds each prompt.")] = None
+    raw: Annotated[bool, _asking("Use the text API, not the chat one.", name="--raw")] = False
+    temperature: Annotated[list[float] | None, _asking("Repeatable.", 1)] = None
+    top_k: Annotated[int | None, _asking("Sent if given. 0 or -1 asks for none.")] = None
+    top_p: Annotated[float | None, _asking("Sent if given. 1 asks for none.")] = None
+    min_p: Annotated[float | None, _asking("Sent if given. 0 asks for none.")] = None
+    max_new_tokens: Annotated[int | None, _asking("The most tokens.", 256)] = None
     json_schema: Annotated[
-        Path | None, _asking(metavar="FILE", help="For prompts that have no schema of their own.")
+        Path | None, _asking("For prompts that have no schema of their own.", metavar="FILE")
     ] = None
     key_env: Annotated[
-        str | None, _asking(help="The variable that holds the key.", show_default="OPENAI_API_KEY")
+        str | None, _asking("The variable that holds the key.", "OPENAI_API_KEY")
     ] = None
-    timeout: Annotated[float | None, _asking(help="Seconds a request.", show_default="120")] = None
-    retries: Annotated[int | None, _asking(help="For each prompt.", show_default="4")] = None
-    max_requests: Annotated[int | None, _asking(help="With retries.", show_default="500")] = None
+    timeout: Annotated[float | None, _asking("Seconds a request.", 120)] = None
+    retries: Annotated[int | None, _asking("For each prompt.", 4)] = None
+    max_requests: Annotated[int | None, _asking("With retries.", 500)] = None
 
     def write(self, file: Path, allow_missing: bool) -> None:
         """Collects the records that the file lacks."""
@@ -84,14 +85,12 @@ class Collecting:
 @flags.grouped()
 def audit(
     file: Annotated[Path, Argument(help="Records of completions. --endpoint writes them here.")],
-    target: Annotated[str | None, _reference(help="The model that is claimed.")] = None,
-    revision: Annotated[str | None, _reference(help="Its branch, tag or commit.")] = None,
-    dtype: Annotated[str | None, _reference(help="float32, bfloat16 or float16.")] = None,
-    backend: Annotated[str | None, _reference(help="auto, jax or native.")] = None,
+    target: Annotated[str | None, _reference("The model that is claimed.")] = None,
+    revision: Annotated[str | None, _reference("Its branch, tag or commit.")] = None,
+    dtype: Annotated[str | None, _reference("float32, bfloat16 or float16.")] = None,
+    backend: Annotated[str | None, _reference("auto, jax or native.")] = None,
     level: Annotated[float, Option(help="The chance of a false alarm to allow.")] = LEVEL,
-    plot: Annotated[
-        Path | None, Option(help="A new PNG file. By default audit.png, or audit-2.png, ...")
-    ] = None,
+    plot: flags.Plot = None,
     as_json: flags.Json = False,
     *,
     collecting: Collecting,
@@ -108,7 +107,7 @@ def audit(
     plot, storage = unused(plot, "audit.png"), Storage.choose(dtype, None, backend)
     reference = Checkpoint.open(target, revision) if target else None
     if reference:
-        reference.description.require_whole()
+        reference.description.require_model()
     if collecting.endpoint:
         collecting.write(file, allow_missing=bool(target))
     records = read_records(file)
@@ -126,9 +125,9 @@ def audit(
             print(*lines, sep="\n")
         return
     claims = read_claims(reference.description, records)
-    model: Any = read_model(reference, storage) if claims else None
+    model = cast(Target, read_model(reference, storage) if claims else None)  # else it is unused
     shown = counted(claims, 0, len(claims), "completions")
-    found = replace(audit_claims(model, shown, len(records), level), validity=shares)
+    found = audit_claims(model, shown, len(records), level, shares)
     if as_json:
         print_json(found.as_dict() | {"target": target, "speeds": timed, "plot": str(plot)})
     else:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from specjax.cli.output import counted, note
 from specjax.cli.pair import Pair
@@ -16,32 +16,35 @@ from specjax.text.prompts import Example
 
 
 def complete_file(
-    pair: Pair, examples: list[Example], out: Path, batch_size: int, raw: bool, options: Any
+    pair: Pair, examples: list[Example], out: Path, size: int, raw: bool, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Checks every prompt, writes the records that `out` still lacks, and sums up."""
-    check_batch_size(batch_size)
+    """Checks every prompt, and writes the records that `out` lacks, `size` prompts at a time.
+
+    Returns the summary that `--json` prints.
+    """
+    check_batch_size(size)
     if out.suffix == ".gz":
         raise OptionError(f"--out is written as plain JSON Lines, so it cannot be {out.name}.")
     prompts = [pair.wrap(example.prompt, raw) for example in examples]
     if any(example.tools for example in examples):
-        options = options | {"template_args": _with_tools(options["template_args"], examples)}
+        shared = options["template_args"]
+        own = [(shared or {}) | {"tools": e.tools} if e.tools else shared for e in examples]
+        options = options | {"template_args": PerPrompt(own)}
     if any(example.json_schema is not None for example in examples):
         options = options | {"json_schema": schemas_of(examples, options["json_schema"])}
-    requests = pair.prepare(prompts, options, [example.source for example in examples])
-    pair, failures = pair.fetched(requests), dict[int, NumericalError]()
-    may_change = () if is_lossy(options) else SPEED_ONLY
-    hosts, opening = pair.hosts, open_records(out, prompts, options | pair.describe(), may_change)
-    with hosts.entering(opening) as opened:
-        records: Any = opened  # only the first host has them
+    pair, failures = pair.prepared(prompts, options, examples), dict[int, NumericalError]()
+    hosts, may_change = pair.target.storage.placement.hosts, () if is_lossy(options) else SPEED_ONLY
+    with hosts.entering(open_records(out, prompts, options | pair.describe(), may_change)) as held:
+        records = cast(Records, held)  # only the first host has them, and only it uses them
         done = hosts.first(lambda: {index for index in range(len(prompts)) if index in records})
-        if before := len(done):
-            note(f"{out} already has {before} of the {len(prompts)} completions.")
+        if done:
+            note(f"{out} already has {len(done)} of the {len(prompts)} completions.")
         tokens, start = 0, perf_counter()
-        if before < len(prompts):
+        if len(done) < len(prompts):
             model, draft = pair.load()
-            job = Job(model, requests, batch_size, options | {"draft": draft})
+            job = Job(model, pair.requests, size, options | {"draft": draft})
             ended = ((i, p.completion) for i, p in job.run(ROUNDS, done, failures) if p.completion)
-            for index, completion in counted(ended, before, len(prompts), "prompts"):
+            for index, completion in counted(ended, len(done), len(prompts), "prompts"):
                 hosts.first(Records.append, records, index, as_record(completion))
                 tokens += len(completion.tokens)
         hosts.first(Records.sort, records)
@@ -50,15 +53,11 @@ def complete_file(
             f"{examples[min(failures)].source}: {failures[min(failures)]} "
             f"{out} has all but the {len(failures)} prompts that failed so."
         )
-    written = {"written": len(prompts) - before, "new_tokens": tokens}
     summary = {"version": FORMAT_VERSION, "out": str(out), "prompts": len(prompts)}
-    summary["lossy"] = is_lossy(options)
-    return summary | written | {"seconds": perf_counter() - start}
+    summary |= {"lossy": is_lossy(options), "written": len(prompts) - len(done)}
+    return summary | {"new_tokens": tokens, "seconds": perf_counter() - start}
 
 
-def schemas_of(examples: list[Example], shared: Any) -> PerPrompt[Any]:
+def schemas_of(examples: list[Example], shared: object) -> PerPrompt[object]:
+    """Each example's own schema, or else the shared one."""
     return PerPrompt([shared if e.json_schema is None else e.json_schema for e in examples])
-
-
-def _with_tools(shared: dict[str, Any] | None, examples: list[Example]) -> PerPrompt[Any]:
-    return PerPrompt([(shared or {}) | {"tools": e.tools} if e.tools else shared for e in examples])

@@ -31,10 +31,10 @@ def bench(
     groups = {task: group[:limit] for task, group in by_task(read_examples(prompts, field)).items()}
     pair = Pair.open(models)
     tasks = {task: [pair.wrap(e.prompt, raw) for e in group] for task, group in groups.items()}
-    sources = [example.source for group in groups.values() for example in group]
-    pair = pair.fetched(pair.prepare([*itertools.chain(*tasks.values())], options, sources))
+    examples = [*itertools.chain(*groups.values())]
+    pair = pair.prepared([*itertools.chain(*tasks.values())], options, examples)
     model, draft = pair.load()
-    with output.progress_bar(0, len(sources), "prompts") as advance:
+    with output.progress_bar(0, len(examples), "prompts") as advance:
         report = measure.bench(model, tasks, draft=draft, progress=advance, **options)
     if as_json:
         return output.print_json(report.as_dict() | pair.describe() | {"options": options})

@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import specjax
-from specjax.cli.output import note
+from specjax.cli.output import note, print_stream
 from specjax.cli.pair import Pair
-from specjax.cli.printing import print_stream
 from specjax.text.chat import Messages, as_chat
 
 
-def converse(pair: Pair, opening: str | None, options: Any, show_drafts: bool) -> None:
+def converse(pair: Pair, opening: str | None, options: dict[str, Any], show_drafts: bool) -> None:
     """Answers each line of standard input in turn, keeping the earlier turns in the cache."""
-    if not pair.chats:
+    if not pair.has_chat_template:
         raise specjax.OptionError("--chat needs a target with a chat template, and this has none.")
-    model, draft = pair.fetched(pair.prepare([as_chat(opening or "Hello")], options)).load()
+    model, draft = pair.prepared([as_chat(opening or "Hello")], options).load()
     messages: Messages = []
     cache, colours = specjax.PromptCache(), model.tokenizer if show_drafts else None
     for line in itertools.chain([opening] if opening else [], _lines()):
@@ -37,7 +36,11 @@ def converse(pair: Pair, opening: str | None, options: Any, show_drafts: bool) -
             note(f"Error: {error} Send /clear to start the conversation again.")
         else:
             messages = [*asked, {"role": "assistant", "content": out.text}]
-            note(_summary(out))
+            note(
+                f"[{out.stats.new_tokens} tokens ({out.finish_reason}) at "
+                f"{out.stats.tokens_per_second:.1f} a second; {out.stats.cached_tokens} of "
+                f"{out.stats.prompt_tokens} prompt tokens were cached]"
+            )
 
 
 def _lines() -> Iterator[str]:
@@ -53,11 +56,3 @@ def _lines() -> Iterator[str]:
                 raise specjax.PromptError("Standard input is not UTF-8 text.") from None
             if line.strip():
                 yield line
-
-
-def _summary(out: specjax.Completion) -> str:
-    stats = out.stats
-    return (
-        f"[{stats.new_tokens} tokens ({out.finish_reason}) at {stats.tokens_per_second:.1f} a "
-        f"second; {stats.cached_tokens} of {stats.prompt_tokens} prompt tokens were cached]"
-    )

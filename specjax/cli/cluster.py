@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Annotated, NoReturn
 
 import jax
-from typer import Option
 
+from specjax.cli.flags import flag
 from specjax.cli.output import note
 from specjax.errors import OptionError, SpecjaxError
 
-_flag = functools.partial(Option, rich_help_panel="Several hosts")
+_flag = functools.partial(flag, "Several hosts")
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Cluster:
 
     coordinator: Annotated[
         str | None,
-        _flag(metavar="HOST:PORT", help="The first host, or auto on Cloud TPU, Slurm or Open MPI."),
+        _flag("The first host, or auto on Cloud TPU, Slurm or Open MPI.", metavar="HOST:PORT"),
     ] = None
-    num_hosts: Annotated[int | None, _flag(min=1, help="How many processes there are.")] = None
-    host_index: Annotated[int | None, _flag(min=0, help="This one's number, from 0.")] = None
+    num_hosts: Annotated[int | None, _flag("How many processes there are.", min=1)] = None
+    host_index: Annotated[int | None, _flag("This one's number, from 0.", min=0)] = None
 
     @contextlib.contextmanager
     def joined(self, mesh: str | None) -> Iterator[str | None]:

@@ -5,19 +5,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer.models import OptionInfo
 
 from specjax.cli import flags
 from specjax.cli.cluster import Cluster
+from specjax.cli.flags import flag
 from specjax.cli.output import print_json
 
 FORMAT_VERSION = 1
-
-
-def _flag(panel: str, text: str, default: object = False, *names: str) -> OptionInfo:
-    """A flag in one panel of the help. `default` is only shown: `train` holds the real one."""
-    shown = str(default) if default else False
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=shown)
 
 
 @flags.grouped()
@@ -27,11 +21,10 @@ def distill(
     target: flags.Target,
     out: Annotated[Path, typer.Option(help="A new folder, or that of the run to resume.")],
     draft: Annotated[
-        str | None,
-        _flag("Models", "The model or head to train. With --layers, the target will do."),
+        str | None, flag("Models", "The model or head to train. With --layers, the target will do.")
     ] = None,
     head: Annotated[
-        bool, _flag("Models", "With no --draft, train a new EAGLE-3 head.", False, "--head")
+        bool, flag("Models", "With no --draft, train a new EAGLE-3 head.", name="--head")
     ] = False,
     steps: Annotated[int | None, typer.Option(help="A budget of updates.")] = None,
     minutes: Annotated[
@@ -39,35 +32,33 @@ def distill(
     ] = None,
     as_json: flags.Json = False,
     mesh: flags.Mesh = None,
-    layers: Annotated[int | None, _flag("Models", "Cut the draft to this many layers.")] = None,
-    vocab: Annotated[int | None, _flag("Models", "Draft only this many tokens.")] = None,
-    prompts: Annotated[Path | None, _flag("Data", "Without it, the target writes its own.")] = None,
-    field: Annotated[str | None, _flag("Data", "The field that holds each prompt.")] = None,
+    layers: Annotated[int | None, flag("Models", "Cut the draft to this many layers.")] = None,
+    vocab: Annotated[int | None, flag("Models", "Draft only this many tokens.")] = None,
+    prompts: Annotated[Path | None, flag("Data", "Without it, the target writes its own.")] = None,
+    field: Annotated[str | None, flag("Data", "The field that holds each prompt.")] = None,
     raw: flags.Raw = False,
     data: Annotated[
-        str | None, _flag("Data", "Who writes the responses: target, draft, mix or text.", "target")
+        str | None, flag("Data", "Who writes the responses: target, draft, mix or text.", "target")
     ] = None,
-    temperature: Annotated[float | None, _flag("Data", "The one you will decode at.", 1.0)] = None,
-    max_new_tokens: Annotated[int | None, _flag("Data", "The longest response.", 128)] = None,
-    held_out: Annotated[int | None, _flag("Data", "Prompts kept for measuring.", 24)] = None,
-    epochs: Annotated[
-        float | None, _flag("Data", "Uses of each response, with --steps.", 2)
-    ] = None,
-    shard_size: Annotated[int | None, _flag("Data", "Responses in each cached file.")] = None,
-    top_logprobs: Annotated[int | None, _flag("Data", "Scores kept for a token.", 128)] = None,
-    cache: Annotated[Path | None, _flag("Data", "The folder for the target's work.")] = None,
-    cache_limit: Annotated[float, _flag("Data", "In GB. 0 scores online.", 10)] = 10.0,
+    temperature: Annotated[float | None, flag("Data", "The one you will decode at.", 1.0)] = None,
+    max_new_tokens: Annotated[int | None, flag("Data", "The longest response.", 128)] = None,
+    held_out: Annotated[int | None, flag("Data", "Prompts kept for measuring.", 24)] = None,
+    epochs: Annotated[float | None, flag("Data", "Uses of each response, with --steps.", 2)] = None,
+    shard_size: Annotated[int | None, flag("Data", "Responses in each cached file.")] = None,
+    top_logprobs: Annotated[int | None, flag("Data", "Scores kept for a token.", 128)] = None,
+    cache: Annotated[Path | None, flag("Data", "The folder for the target's work.")] = None,
+    cache_limit: Annotated[float, flag("Data", "In GB. 0 scores online.", 10)] = 10.0,
     loss: Annotated[
-        str | None, _flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "js")
+        str | None, flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "js")
     ] = None,
-    learning_rate: Annotated[float | None, _flag("Training", "At its peak.", 1e-4)] = None,
-    unroll: Annotated[int | None, _flag("Training", "Slots that a head trains.", 3)] = None,
-    seed: Annotated[int | None, _flag("Training", "Orders the data.", "0")] = None,
-    sequence_length: Annotated[int | None, _flag("Training", "Tokens in a row.", 512)] = None,
-    batch_size: Annotated[int | None, _flag("Training", "Rows in one pass.")] = None,
-    accumulate: Annotated[int | None, _flag("Training", "Passes in one update.", 1)] = None,
-    compute_dtype: Annotated[str | None, _flag("Training", "float32 or bfloat16.")] = None,
-    remat: Annotated[bool | None, _flag("Training", "Recompute layers, to save memory.")] = None,
+    learning_rate: Annotated[float | None, flag("Training", "At its peak.", 1e-4)] = None,
+    unroll: Annotated[int | None, flag("Training", "Slots that a head trains.", 3)] = None,
+    seed: Annotated[int | None, flag("Training", "Orders the data.", 0)] = None,
+    sequence_length: Annotated[int | None, flag("Training", "Tokens in a row.", 512)] = None,
+    batch_size: Annotated[int | None, flag("Training", "Rows in one pass.")] = None,
+    accumulate: Annotated[int | None, flag("Training", "Passes in one update.", 1)] = None,
+    compute_dtype: Annotated[str | None, flag("Training", "float32 or bfloat16.")] = None,
+    remat: Annotated[bool | None, flag("Training", "Recompute layers, to save memory.")] = None,
 ) -> None:
     """Train a draft to agree with its target. The same command again resumes."""
     from specjax.distill import train  # slow to import

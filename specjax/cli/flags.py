@@ -7,25 +7,39 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Option
+from typer.models import OptionInfo
 
 from specjax.errors import OptionError
 from specjax.files import read_json
+from specjax.generation.policies import POLICIES
 from specjax.generation.settings import default_num_draft
 
-_model = functools.partial(Option, rich_help_panel="Models")
-_decoding = functools.partial(Option, rich_help_panel="Decoding")
 
-Target = Annotated[str, _model(help="The model whose output you want: a hub id or a folder.")]
+def flag(panel: str, text: str, default: object = None, name: str = "", **more: Any) -> OptionInfo:
+    """A flag in one panel of the help.
+
+    `default` is only shown, since the library applies it. Naming a switch leaves out its --no form.
+    """
+    names, shown = [name] if name else [], default is None or str(default)
+    return Option(*names, help=text, rich_help_panel=panel, show_default=shown, **more)
+
+
+_model, _decoding = functools.partial(flag, "Models"), functools.partial(flag, "Decoding")
+_NUM_DRAFT_HELP = f"Tokens drafted in each round, or a policy to choose: {', '.join(POLICIES)}."
+_VERIFIER_HELP = "Exact: block, rejection, coupled. Lossy: top-k:K, lenience:L, gap:D, typical:E."
+
+Target = Annotated[str, _model("The model whose output you want: a hub id or a folder.")]
 Mesh = Annotated[
-    str | None, _model(help="Devices to split the batch and the target over: data=2,model=4.")
+    str | None, _model("Devices to split the batch and the target over: data=2,model=4.")
 ]
 Field = Annotated[str | None, Option(help="The field that holds each prompt.")]
 Prompts = Annotated[
     Path | None, Option(help="A file of prompts, such as Spec-Bench's question.jsonl.")
 ]
+Plot = Annotated[Path | None, Option(help="A new PNG file. By default, named for the command.")]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
@@ -36,23 +50,21 @@ class Models:
 
     target: Target
     draft: Annotated[
-        str | None, _model(help="A smaller model, an EAGLE-3 head, lookup, or MODEL+lookup.")
+        str | None, _model("A smaller model, an EAGLE-3 head, lookup, or MODEL+lookup.")
     ] = None
-    revision: Annotated[str | None, _model(help="The target's branch, tag or commit.")] = None
+    revision: Annotated[str | None, _model("The target's branch, tag or commit.")] = None
     dtype: Annotated[
-        str | None, _model(help="float32, bfloat16 or float16. By default each checkpoint's own.")
+        str | None, _model("float32, bfloat16 or float16. By default each checkpoint's own.")
     ] = None
-    quantize: Annotated[
-        str, _model(help="int8 or none, for the target. int8 changes its output.")
-    ] = "none"
+    quantize: Annotated[str, _model("int8, which changes the output, or none.")] = "none"
     draft_quantize: Annotated[
-        str, _model(help="int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
+        str, _model("int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
     ] = "auto"
-    backend: Annotated[str | None, _model(help="auto, jax, native, or an instruction set.")] = None
-    attention: Annotated[str | None, _model(help="xla, pallas (TPU) or cudnn (GPU).")] = None
+    backend: Annotated[str | None, _model("auto, jax, native, or an instruction set.")] = None
+    attention: Annotated[str | None, _model("xla, pallas (TPU) or cudnn (GPU).")] = None
     mesh: Mesh = None
     shard_draft: Annotated[
-        bool, _model("--shard-draft", help="Split the draft too, in place of copying it.")
+        bool, _model("Split the draft too, in place of copying it.", name="--shard-draft")
     ] = False
 
 
@@ -61,75 +73,60 @@ class Decoding:
     """The options of `generate`."""
 
     num_draft: Annotated[
-        str | None,
-        _decoding(
-            metavar="K",
-            help="Tokens drafted in each round, or auto for as many as save time.",
-            show_default="auto, or 4 if lossy",
-        ),
+        str | None, _decoding(_NUM_DRAFT_HELP, "auto, or 4 if lossy", metavar="K")
     ] = None
-    verifier: Annotated[
-        str,
-        _decoding(
-            help="Exact: block, rejection, coupled. Lossy: top-k:K, lenience:L, gap:D, typical:E."
-        ),
-    ] = "block"
-    max_new_tokens: Annotated[int, _decoding(help="The most tokens to generate.")] = 256
-    min_new_tokens: Annotated[int, _decoding(help="Do not stop within this many tokens.")] = 0
-    temperature: Annotated[float, _decoding(help="0 is greedy.")] = 0.0
-    top_k: Annotated[int | None, _decoding(help="Sample from the k likeliest tokens.")] = None
-    top_p: Annotated[
-        float | None, _decoding(help="Sample from tokens that hold this probability.")
-    ] = None
+    verifier: Annotated[str, _decoding(_VERIFIER_HELP)] = "block"
+    max_new_tokens: Annotated[int, _decoding("The most tokens to generate.")] = 256
+    min_new_tokens: Annotated[int, _decoding("Do not stop within this many tokens.")] = 0
+    temperature: Annotated[float, _decoding("0 is greedy.")] = 0.0
+    top_k: Annotated[int | None, _decoding("Sample from the k likeliest tokens.")] = None
+    top_p: Annotated[float | None, _decoding("Sample from this much of the probability.")] = None
     min_p: Annotated[
-        float | None, _decoding(help="Sample from tokens with this share of the best probability.")
+        float | None, _decoding("Sample from tokens with this share of the best probability.")
     ] = None
     repetition_penalty: Annotated[
-        float, _decoding(help="Above 1, discourages the tokens of the prompt and the output.")
+        float, _decoding("Above 1, discourages the tokens of the prompt and the output.")
     ] = 1.0
     presence_penalty: Annotated[
-        float, _decoding(help="Taken from the logit of each token in the output.")
+        float, _decoding("Taken from the logit of each token in the output.")
     ] = 0.0
     frequency_penalty: Annotated[
-        float, _decoding(help="Taken from a token's logit for each time it is in the output.")
+        float, _decoding("Taken from a token's logit for each time it is in the output.")
     ] = 0.0
     logit_bias: Annotated[
         list[str] | None,
-        _decoding(metavar="ID=AMOUNT", help="Added to a token's logit; -inf bans it. Repeatable."),
+        _decoding("Added to a token's logit; -inf bans it. Repeatable.", metavar="ID=AMOUNT"),
     ] = None
-    stop: Annotated[list[str] | None, _decoding(help="Text that ends the text. Repeatable.")] = None
+    stop: Annotated[list[str] | None, _decoding("Text that ends the text. Repeatable.")] = None
     stop_tokens: Annotated[
         list[int] | None,
-        _decoding(help="An id that ends the text, in place of the model's. Repeatable."),
+        _decoding("An id that ends the text, in place of the model's. Repeatable."),
     ] = None
     json_schema: Annotated[
-        Path | None, _decoding(metavar="FILE", help="Write JSON that is valid against this schema.")
+        Path | None, _decoding("Write JSON that is valid against this schema.", metavar="FILE")
     ] = None
-    regex: Annotated[str | None, _decoding(help="Write text that matches this regex.")] = None
+    regex: Annotated[str | None, _decoding("Write text that matches this regex.")] = None
     top_logprobs: Annotated[
-        int, _decoding(help="Report this many likeliest tokens at each position, in JSON.")
+        int, _decoding("Report this many likeliest tokens at each position, in JSON.")
     ] = 0
-    seed: Annotated[int | None, _decoding(help="The same seed gives the same samples.")] = None
+    seed: Annotated[int | None, _decoding("The same seed gives the same samples.")] = None
     template_args: Annotated[
-        str | None,
-        _decoding(metavar="JSON", help='For the chat template: {"enable_thinking": false}.'),
+        str | None, _decoding('For the chat template: {"enable_thinking": false}.', metavar="JSON")
     ] = None
 
-    def options(self) -> Any:
+    def options(self) -> dict[str, Any]:
         """The flags' values as keyword arguments of `specjax.generate`."""
         given = asdict(self)
         k = str(default_num_draft(given)) if self.num_draft is None else self.num_draft
         return given | {
             "num_draft": int(k) if k.isdecimal() else k,
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
-            "stop": self.stop or None,
-            "stop_tokens": self.stop_tokens or None,
             "json_schema": self.json_schema and read_json(self.json_schema),
             "template_args": _template_args(self.template_args),
         }
 
 
-def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def grouped(**defaults: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Lets a command take dataclasses, by making a flag of each of their fields.
 
     `defaults` replace the defaults of those fields. An argument of the command's own takes the
@@ -138,7 +135,7 @@ def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., No
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
-        kinds: Any = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+        kinds = {n: cast(type, p.annotation) for n, p in own.items() if is_dataclass(p.annotation)}
         groups = {
             name: {f: p for f, p in inspect.signature(kind).parameters.items() if f not in own}
             for name, kind in kinds.items()
@@ -146,7 +143,7 @@ def grouped(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., No
 
         def run(**given: Any) -> None:
             for name, kind in kinds.items():
-                given[name] = kind(**{flag: given.pop(flag) for flag in groups[name]})
+                given[name] = kind(**{field: given.pop(field) for field in groups[name]})
             command(**given)
 
         flat = [

@@ -7,21 +7,24 @@ from typing import Annotated, Any
 import typer
 
 import specjax
-from specjax.cli import flags
+from specjax.cli import flags, output
 from specjax.cli.batch import complete_file
 from specjax.cli.chat import converse
 from specjax.cli.cluster import Cluster
-from specjax.cli.output import format_distance, format_match, format_ratio, note, print_json
 from specjax.cli.pair import Pair
-from specjax.cli.printing import LEGEND, print_stream
-from specjax.measure.comparison import Comparison, compare, should_match
-from specjax.text.chat import Messages
+from specjax.files import to_json
+from specjax.generation.request import Prompt
+from specjax.measure.comparison import Comparison, compare
 from specjax.text.prompts import read_prompts
 
 FORMAT_VERSION = 1
 
 _BATCH_SIZE = 8
 """The same default as `specjax.generate_batch` has."""
+_JOB_DONE = (
+    "Wrote {written} completions ({new_tokens} tokens) to {out} in {seconds:.1f} s. "
+    "It now has all {prompts}."
+)
 _NEEDS = {
     "--prompts": "--out",
     "--out": "--prompts",
@@ -30,11 +33,13 @@ _NEEDS = {
     "--compare": "--draft",
     "--show-drafts": "--draft",
 }
+"""Each flag that means nothing without another."""
 _EXCLUDES = {
     "--prompts": ("a prompt", "--chat", "--compare", "--show-drafts"),
     "--chat": ("--raw", "--json", "--compare", "--coordinator"),
     "--json": ("--show-drafts",),
 }
+"""Each flag, and those that it would make meaningless."""
 
 
 @flags.grouped()
@@ -70,10 +75,11 @@ def generate(
     with cluster.joined(models.mesh) as mesh:
         pair = Pair.open(replace(models, mesh=mesh))
         if show_drafts:
-            note(LEGEND)
+            output.note(output.LEGEND)
         if out:
             size = _BATCH_SIZE if batch_size is None else batch_size
-            _print_job(complete_file(pair, examples, out, size, raw, options), as_json)
+            job = complete_file(pair, examples, out, size, raw, options)
+            print(to_json(job, indent=2) if as_json else _JOB_DONE.format_map(job))
         elif chat:
             converse(pair, prompt, options, show_drafts)
         else:
@@ -95,33 +101,23 @@ def _check_flags(context: typer.Context) -> None:
         raise specjax.OptionError("--top-logprobs needs --json or --out to show them in.")
 
 
-def _print_job(job: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print_json(job)
-    else:
-        print(
-            f"Wrote {job['written']} completions ({job['new_tokens']} tokens) to {job['out']} "
-            f"in {job['seconds']:.1f} s. It now has all {job['prompts']}."
-        )
-
-
 def _complete(
-    pair: Pair, prompt: str | Messages, options: Any, with_plain: bool, colour: bool, as_json: bool
+    pair: Pair, prompt: Prompt, options: dict[str, Any], both: bool, colour: bool, as_json: bool
 ) -> None:
-    model, draft = pair.fetched(pair.prepare([prompt], options)).load()
+    """Completes one prompt. With `both`, it then does so without the draft, and compares."""
+    model, draft = pair.prepared([prompt], options).load()
     if as_json:
         out = specjax.generate(model, prompt, draft=draft, **options)
     else:
         pieces = specjax.stream(model, prompt, draft=draft, **options)
-        out = print_stream(pieces, model.tokenizer if colour else None)
+        out = output.print_stream(pieces, model.tokenizer if colour else None)
     comparison = None
-    if with_plain:
-        note("Decoding again, without the draft.")
-        plain = specjax.generate(model, prompt, **options)
-        comparison = compare([(plain, out)], should_match(options))
+    if both:
+        output.note("Decoding again, without the draft.")
+        comparison = compare([(specjax.generate(model, prompt, **options), out)], options)
     if as_json:
         document = {"version": FORMAT_VERSION, **asdict(out), "stats": out.stats.as_dict()}
-        print_json(document | (comparison.as_dict() if comparison else {}))
+        output.print_json(document | (comparison.as_dict() if comparison else {}))
     else:
         for label, value in _summary(out, comparison).items():
             print(f"{label:<18}{value}")
@@ -131,18 +127,18 @@ def _summary(out: specjax.Completion, comparison: Comparison | None) -> dict[str
     stats = out.stats
     lines = {"tokens": f"{stats.new_tokens} ({out.finish_reason})"}
     if stats.drafted:
-        lines["acceptance"] = format_ratio(stats.alpha)
+        lines["acceptance"] = output.format_ratio(stats.alpha)
         lines["drafts kept"] = f"{stats.accepted} of {stats.drafted}"
         lines["tokens per round"] = f"{stats.tokens_per_round:.2f}"
     if stats.lossy:
-        lines["lossy"] = format_distance(stats)
+        lines["lossy"] = output.format_distance(stats)
     compiling = f"after {stats.compile_seconds:.1f} s compiling"
     lines["first token"] = f"{stats.time_to_first_token:.2f} s, {compiling}"
     lines["speed"] = f"{stats.tokens_per_second:.1f} tokens/s"
     if comparison:
         lines["plain decoding"] = f"{comparison.plain.tokens_per_second:.1f} tokens/s"
         lines["speed-up"] = f"{comparison.speedup:.2f}x"
-        lines["texts match"] = format_match(comparison.identical)
+        lines["texts match"] = output.format_match(comparison.identical)
         if comparison.identical is None:
             exact = "share their distribution, not their tokens"
             why = "differ by chance too" if stats.lossy else exact

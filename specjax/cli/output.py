@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -15,12 +17,15 @@ from rich.table import Column, Table
 
 from specjax.errors import StorageError
 from specjax.files import to_json
-from specjax.generation import Stats
+from specjax.generation import Completion, Piece, Stats
+from specjax.text.tokenizer import TextStream, Tokenizer
 
 T = TypeVar("T")
 
+_DRAFTED, _CORRECTED = "green", "red"
+LEGEND = "Green came from the drafter, red is the target's correction, and the rest is its own."
 _LOG_SECONDS = 10
-"""The least time between lines of progress off a terminal. A round choice that keeps logs short."""
+"""The least time between lines of progress when there is no terminal. It keeps logs short."""
 
 
 def note(message: str) -> None:
@@ -66,6 +71,27 @@ def unused(given: Path | None, default: str) -> Path:
     if given.exists():
         raise StorageError(f"{given} exists. Give a new name.")
     return given
+
+
+def print_stream(pieces: Iterable[Piece], colours: Tokenizer | None = None) -> Completion:
+    """Prints text as it comes. With a tokenizer, each token has the colour of its source.
+
+    Text that may begin a stop string lags behind its tokens, so each character's colour waits in
+    a queue until the character is printed.
+    """
+    decoder, waiting = colours and TextStream(colours), deque[str | None]()
+    for piece in pieces:
+        own = _CORRECTED if piece.accepted < piece.drafted else None
+        for slot, token in enumerate(piece.tokens):
+            size = len(decoder.push(token)) if decoder else 0
+            waiting.extend([_DRAFTED if slot < piece.accepted else own] * size)
+        runs = itertools.groupby(piece.text, lambda _: waiting.popleft() if waiting else None)
+        for colour, run in runs:
+            text = "".join(run)
+            print(typer.style(text, fg=colour) if colour else text, end="", flush=True)
+    print("\n", flush=True)
+    assert piece.completion is not None
+    return piece.completion
 
 
 def print_json(document: dict[str, Any]) -> None:

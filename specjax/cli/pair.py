@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from specjax.cli import flags
 from specjax.cli.output import note
@@ -10,23 +10,41 @@ from specjax.draft.choice import LOOKUP, Choice
 from specjax.draft.pairing import check_pair
 from specjax.errors import ModelError, OptionError
 from specjax.generation.capacity import longest
-from specjax.generation.request import Request, prepare
+from specjax.generation.request import Prompt, Request, prepare
 from specjax.generation.settings import is_lossy
-from specjax.hosts import Hosts
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
 from specjax.text.chat import Messages, as_chat
+from specjax.text.prompts import Example
+
+
+class Source(NamedTuple):
+    """A checkpoint, and how its weights will be held."""
+
+    checkpoint: Checkpoint
+    storage: Storage
+
+    def describe(self) -> dict[str, str | None]:
+        checkpoint, storage = self
+        identity = {"name": checkpoint.description.name, "fingerprint": checkpoint.fingerprint()}
+        return identity | {"dtype": storage.dtype or checkpoint.dtype, "quantize": storage.quantize}
 
 
 @dataclass(frozen=True)
 class Pair:
-    target: tuple[Checkpoint, Storage]
-    draft: tuple[Checkpoint, Storage] | None
+    """The models that the flags name. Call `open`, then `prepared`, and then `load`."""
+
+    target: Source
+    draft: Source | None
     lookup: bool
+    requests: Sequence[Request] = ()
+    """The prompts that `prepared` checked."""
 
     @classmethod
     def open(cls, given: flags.Models) -> "Pair":
+        """Checks the flags, and the models' configurations and tokenizers."""
+
         def storage(flag: str, value: str, replicate: bool = False) -> Storage:
             if value not in ("int8", "none"):
                 raise OptionError(f"{flag} must be int8 or none, not {value!r}.")
@@ -35,75 +53,66 @@ class Pair:
 
         if given.shard_draft and not (given.mesh and given.draft):
             raise OptionError("--shard-draft needs --mesh and --draft.")
-        heavy, quantize = storage("--quantize", given.quantize), given.draft_quantize
+        for_target, quantize = storage("--quantize", given.quantize), given.draft_quantize
         if quantize == "auto":
-            quantize = "none" if heavy.backend == "jax" else "int8"
-        light = storage("--draft-quantize", quantize, replicate=not given.shard_draft)
-        checkpoint = Checkpoint.open(given.target, given.revision)
-        checkpoint.description.require_model()
-        if checkpoint.description.tokenizer is None:
+            quantize = "none" if for_target.backend == "jax" else "int8"
+        for_draft = storage("--draft-quantize", quantize, replicate=not given.shard_draft)
+        target = Checkpoint.open(given.target, given.revision)
+        target.description.require_model()
+        if target.description.tokenizer is None:
             raise ModelError(f"{given.target} has no tokenizer.json, so it cannot read text.")
         if given.draft in (None, LOOKUP):
-            return cls((checkpoint, heavy), None, given.draft == LOOKUP)
+            return cls(Source(target, for_target), None, given.draft == LOOKUP)
         name = str(given.draft).removesuffix(f"+{LOOKUP}").removeprefix(f"{LOOKUP}+")
-        small = Checkpoint.open(name)
-        if given.shard_draft and small.description.is_head:
+        draft = Checkpoint.open(name)
+        if given.shard_draft and draft.description.is_head:
             raise OptionError(f"{name} is a head, which each device holds whole: no --shard-draft.")
-        check_pair(checkpoint.description, small.description)
-        return cls((checkpoint, heavy), (small, light), name != given.draft)
+        check_pair(target.description, draft.description)
+        return cls(Source(target, for_target), Source(draft, for_draft), name != given.draft)
 
     @property
-    def hosts(self) -> Hosts:
-        return self.target[1].placement.hosts
-
-    @property
-    def chats(self) -> bool:
-        return bool(getattr(self.target[0].description.tokenizer, "chat_template", None))
+    def has_chat_template(self) -> bool:
+        tokenizer = self.target.checkpoint.description.tokenizer
+        return bool(tokenizer and tokenizer.chat_template)
 
     def wrap(self, prompt: str | Messages, raw: bool) -> str | Messages:
-        """Text becomes a user's message where the target has a chat template."""
-        if isinstance(prompt, str) and self.chats and not raw:
+        """Makes text a user's message, if the target has a chat template and it is not `raw`."""
+        if isinstance(prompt, str) and self.has_chat_template and not raw:
             return as_chat(prompt if prompt.strip() else "")
         return prompt
 
-    def prepare(
-        self,
-        prompts: Sequence[str | Messages],
-        options: Mapping[str, Any],
-        sources: Sequence[str] | None = None,
-    ) -> list[Request]:
-        requests = self.hosts.own(prepare, self.target[0].description, prompts, options, sources)
+    def prepared(
+        self, prompts: Sequence[Prompt], options: Mapping[str, Any], read: Sequence[Example] = ()
+    ) -> "Pair":
+        """Checks the prompts and options, then downloads the models if they fit with their caches.
+
+        `read` has the examples that the prompts came from, so that an error can name a line.
+        """
+        description, hosts = self.target.checkpoint.description, self.target.storage.placement.hosts
+        requests = hosts.own(prepare, description, prompts, options, [e.source for e in read])
         if is_lossy(options):
             if self.draft is None and not self.lookup:
                 raise OptionError(f"--verifier {options['verifier']} needs a --draft to judge.")
             note(f"The verifier {options['verifier']} is lossy: the output is not the target's.")
-        return requests
-
-    def fetched(self, requests: Sequence[Request]) -> "Pair":
-        """Downloads both models, if they fit with caches for the longest of the requests."""
         require_room(*filter(None, (self.target, self.draft)), tokens=longest(requests))
-        draft = (self.draft[0].fetched(), self.draft[1]) if self.draft else None
-        return Pair((self.target[0].fetched(), self.target[1]), draft, self.lookup)
+        draft = self.draft and Source(self.draft.checkpoint.fetched(), self.draft.storage)
+        target = Source(self.target.checkpoint.fetched(), self.target.storage)
+        return Pair(target, draft, self.lookup, requests)
 
     def load(self) -> tuple[Pretrained, Choice]:
-        draft = self.load_draft()  # a fault in it costs less first
+        """Reads the weights. The smaller model goes first, so that a fault in it shows soon."""
+        draft = self.load_draft()
         return read_model(*self.target), draft
 
     def load_draft(self) -> Choice:
         if self.draft is None:
             return LOOKUP if self.lookup else None
-        if self.draft[1].quantize:
+        if self.draft.storage.quantize:
             note("Loading the draft as int8, which is faster and takes nothing from exactness.")
         draft = read_model(*self.draft)
         return [draft, LOOKUP] if self.lookup else draft
 
     def describe(self) -> dict[str, Any]:
-        """What a stored result says of the models, once they are fetched."""
-        draft = _describe(*self.draft) if self.draft else None
-        return {"target": _describe(*self.target), "draft": draft, "lookup": self.lookup}
-
-
-def _describe(checkpoint: Checkpoint, storage: Storage) -> dict[str, Any]:
-    dtype = storage.dtype or checkpoint.dtype
-    identity = {"name": checkpoint.description.name, "fingerprint": checkpoint.fingerprint()}
-    return identity | {"dtype": dtype, "quantize": storage.quantize}
+        """What a stored result says of the models, once they are downloaded."""
+        draft = self.draft and self.draft.describe()
+        return {"target": self.target.describe(), "draft": draft, "lookup": self.lookup}

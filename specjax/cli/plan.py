@@ -1,8 +1,7 @@
 """`specjax plan`."""
 
 import dataclasses
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -14,7 +13,7 @@ from specjax.measure import planning
 from specjax.measure.tasks import interleave_tasks, read_examples
 
 _MAX_PROMPTS = 200
-"""Every prompt is checked first, so a long file is cut to this round number."""
+"""Every prompt is checked first, so a long file is cut. A trial has time for far fewer."""
 
 
 @flags.grouped(max_new_tokens=planning.NEW_TOKENS, seed=0)
@@ -30,9 +29,7 @@ def plan(
     seconds: Annotated[
         float, typer.Option(help="Start no prompt after decoding for this long.")
     ] = planning.SECONDS,
-    plot: Annotated[
-        Path | None, typer.Option(help="A new PNG file. By default plan.png, or plan-2.png, ...")
-    ] = None,
+    plot: flags.Plot = None,
     raw: flags.Raw = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -40,14 +37,12 @@ def plan(
     options, ks = decoding.options(), num_draft or planning.NUM_DRAFTS
     plot = unused(plot, "plan.png")
     del options["num_draft"]
-    planning.check_trial(ks, seconds)
-    planning.check_exact(options)
+    planning.check_trial(ks, seconds, options)
     examples = interleave_tasks(read_examples(prompts, field))[:_MAX_PROMPTS]
     pairs = {name: Pair.open(dataclasses.replace(models, draft=name)) for name in draft}
     first = pairs.pop(draft[0])
     asked = [first.wrap(example.prompt, raw) for example in examples]
-    requests = first.prepare(asked, options, [example.source for example in examples])
-    model, small = first.fetched(requests).load()
+    model, small = first.prepared(asked, options, examples).load()
     drafts = {draft[0]: small} | {name: pair.load_draft() for name, pair in pairs.items()}
 
     found = measure.plan(
@@ -70,7 +65,7 @@ def plan(
 
 def _print_candidate(name: str, part: measure.Candidate) -> None:
     print(f"\n{name}: alpha {format_ratio(part.alpha)}, cost {part.cost:.3f} of a plain step")
-    ks: list[Any] = sorted({*part.predicted, *part.measured}, key=lambda k: (k == "auto", k))
-    predicted = ["predicted", *(format_ratio(part.predicted.get(k)) for k in ks)]
-    measured = ["measured", *(format_ratio(part.measured.get(k)) for k in ks)]
-    print_table(["speed-up at k", *map(str, ks)], predicted, measured)
+    ks = sorted({*part.predicted, *part.measured}, key=lambda k: (isinstance(k, str), k))
+    lines: dict[str, dict] = {"predicted": part.predicted, "measured": part.measured}
+    cells = ([label, *(format_ratio(line.get(k)) for k in ks)] for label, line in lines.items())
+    print_table(["speed-up at k", *map(str, ks)], *cells)

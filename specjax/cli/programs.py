@@ -12,9 +12,9 @@ from specjax.files import cache_folder
 from specjax.machine import processor
 
 _MAX_BYTES, _MIN_COMPILE_SECONDS = 2**30, 0.1
-"""Round choices: the size of the cache, and the least compile time that is worth a file in it."""
+"""The cache is bounded so as not to fill a disk. A program that compiles faster is not kept."""
 _WRITE_SECONDS = 10
-"""A round margin. A program that is newer than this may still be being written by another run."""
+"""A program that is newer than this may still be being written by another run."""
 
 
 def keep_compiled() -> None:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Option
 
@@ -16,14 +16,12 @@ from specjax.generation.records import open_records
 from specjax.measure.sweeping.sweeper import CURVE_TOP_K, summarise
 from specjax.measure.sweeping.trial import Trial
 from specjax.measure.tasks import interleave_tasks, read_examples
+from specjax.text.chat import Messages
 from specjax.text.prompts import read_entries
 
 _RECORDS = "completions.jsonl"
 
-
-class Over(StrEnum):
-    VERIFIERS = "verifiers"
-    TEMPERATURE = "temperature"
+Over = StrEnum("Over", ["verifiers", "temperature"])
 
 
 @flags.grouped(temperature=1.0, seed=0)
@@ -53,7 +51,7 @@ def sweep(
     """Measure what lossy verifiers gain and cost, and acceptance by temperature."""
     if models.draft is None:
         raise OptionError("sweep needs a --draft.")
-    if {Over.VERIFIERS: curve_temperature, Over.TEMPERATURE: verifier, None: None}[over]:
+    if (over == Over.verifiers and curve_temperature) or (over == Over.temperature and verifier):
         raise OptionError(f"--over {over} leaves out the table that the other flags are for.")
     options = decoding.options() | {"num_draft": num_draft, "max_new_tokens": max_new_tokens}
     options = {n: v for n, v in options.items() if n != "verifier" and v is not None}
@@ -61,15 +59,13 @@ def sweep(
     out, pair = _folder(out), Pair.open(models)
     trial = Trial.of(
         [pair.wrap(example.prompt, raw) for example in examples],
-        [] if over == Over.TEMPERATURE else verifier or None,
-        [] if over == Over.VERIFIERS else curve_temperature or None,
+        [] if over == Over.temperature else verifier,
+        [] if over == Over.verifiers else curve_temperature,
         curve_top_k,
         quick,
         options,
     )
-    asked: Any = trial.prompts
-    sources = [example.source for example in examples]
-    pair = pair.fetched(pair.prepare(asked, trial.options, sources))
+    pair = pair.prepared(trial.prompts, trial.options, examples)
     records = _complete(pair, trial, out / _RECORDS)
     try:
         found = summarise(trial, records, [e.answer for e in examples], models.target, models.draft)
@@ -94,8 +90,11 @@ def _folder(out: Path | None) -> Path:
 
 
 def _complete(pair: Pair, trial: Trial, path: Path) -> list[dict[str, Any]]:
-    """Makes the completions that the file lacks, and returns them all."""
-    asked: list[Any] = [prompt for prompt, _ in trial.runs()]
+    """Makes the completions that the file lacks, and returns them all.
+
+    Each record holds its variant's name under the key "way".
+    """
+    asked = [cast(str | Messages, prompt) for prompt, _ in trial.runs()]
     runs = [variant.options | {"way": variant.name} for _, variant in trial.runs()]
     setup = {name: PerPrompt([run[name] for run in runs]) for name in runs[0]}
     with open_records(path, asked, setup | pair.describe()) as records:

@@ -1,23 +1,36 @@
 """`specjax.bench`: times plain against speculative decoding, in one run."""
 
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Unpack
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
 
 from specjax.errors import OptionError, PromptError
 from specjax.generation import Completion, generate
 from specjax.generation.api import checked_job
+from specjax.generation.capacity import MIN_CAPACITY
 from specjax.generation.request import Prompt
 from specjax.generation.settings import Settings, default_num_draft
 from specjax.machine import device_name
-from specjax.measure.comparison import Comparison, check_comparable, compare, should_match
-from specjax.measure.timing import time_passes
-from specjax.models import Model
+from specjax.measure.comparison import Comparison, check_comparable, compare
+from specjax.models import Model, Target, as_target
+from specjax.ops import Block
 
 FORMAT_VERSION = 1
 
 _WARM_UP_TOKENS = 8
-"""A round choice: enough to compile the programs and run a few rounds."""
+"""Enough to compile the programs and run a few rounds."""
+_WIDTHS = 1, 2, 4, 8
+"""The passes that are always timed. That of a fixed `num_draft` is added."""
+_REPEATS = 7
+"""Timings of each pass. Their median is taken, so three slow ones do no harm."""
+_CONTEXT = 128
+"""The tokens before a timed pass: about a short prompt and part of its answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +50,8 @@ class Report:
         >>> import specjax
         >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
         >>> tasks = {"greeting": ["Hello"], "story": ["Once upon a time"]}
-        >>> report = specjax.bench(target, tasks, draft="lookup", max_new_tokens=8)
+        >>> draft = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> report = specjax.bench(target, tasks, draft=draft, max_new_tokens=8)
         >>> list(report.tasks), list(report.pass_seconds)
         (['greeting', 'story'], [1, 2, 4, 8])
     """
@@ -94,22 +108,23 @@ def bench(
     Examples:
         >>> import specjax
         >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
-        >>> report = specjax.bench(target, ["Hello", "Goodbye"], draft="lookup", max_new_tokens=8)
+        >>> draft = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> report = specjax.bench(target, ["Hello", "Goodbye"], draft=draft, max_new_tokens=8)
         >>> report.overall.prompts, report.overall.identical, report.overall.speedup > 0
         (2, True, True)
     """
     tasks = dict(prompts) if isinstance(prompts, Mapping) else {"all": prompts}
     if options.get("draft") is None:
         raise OptionError("bench needs a draft to compare with plain decoding.")
-    check_comparable("bench", options)
     if not tasks or not all(isinstance(group, list | tuple) and group for group in tasks.values()):
         raise PromptError("bench takes a list of prompts, or a list for each task, and none empty.")
-    flat = [(task, prompt) for task, group in tasks.items() for prompt in group]
+    model, flat = as_target(target), [(task, p) for task, group in tasks.items() for p in group]
+    check_comparable("bench", flat, options)
     checked_job(target, [prompt for _, prompt in flat], 1, options)
 
-    variants: list[Any] = [{**options, "draft": None}, options]
+    variants: list[dict[str, Any]] = [{**options, "draft": None}, {**options}]
     budget = min(_WARM_UP_TOKENS, variants[0].get("max_new_tokens", _WARM_UP_TOKENS))
-    brief = {"max_new_tokens": budget, "min_new_tokens": 0}
+    brief: dict[str, Any] = {"max_new_tokens": budget, "min_new_tokens": 0}
     warm = [generate(target, flat[0][1], **variant | brief) for variant in variants]
     pairs: dict[str, list[tuple[Completion, Completion]]] = {task: [] for task in tasks}
     for index, (task, prompt) in enumerate(flat):
@@ -118,12 +133,35 @@ def bench(
         if progress:
             progress()
     every = [pair for group in pairs.values() for pair in group]
-    same, k = should_match(options), options.get("num_draft", default_num_draft(options))
+    k = options.get("num_draft", default_num_draft(options))
     return Report(
-        overall=compare(every, same),
-        tasks={task: compare(group, same) for task, group in pairs.items()},
-        pass_seconds=time_passes(target, (1, 2, 4, 8, k + 1 if isinstance(k, int) else 1)),
+        overall=compare(every, options),
+        tasks={task: compare(group, options) for task, group in pairs.items()},
+        pass_seconds=time_passes(model, (*_WIDTHS, k + 1) if isinstance(k, int) else _WIDTHS),
         compile_seconds=sum(out.stats.compile_seconds for pair in (warm, *every) for out in pair),
-        device=device_name(),
-        backend=getattr(target, "backend", "jax"),
+        device=device_name(model.placement.device),
+        backend=model.backend or "jax",
     )
+
+
+def time_passes(model: Target, widths: Iterable[int], context: int = _CONTEXT) -> dict[int, float]:
+    """The median seconds that one pass takes over each number of tokens, after a context.
+
+    The widths take turns, so that a slow spell of the machine falls on all alike.
+    """
+    capacity = min(MIN_CAPACITY, model.context_length)
+    cache = model.init_cache(1, capacity)
+    times: dict[int, list[float]] = {n: [] for n in sorted(set(widths)) if n <= capacity}
+    for _ in range(1 + _REPEATS):  # the first time compiles, and is left out
+        for n, samples in times.items():
+            positions = min(context, capacity - n) + np.arange(n, dtype=np.int32)[None]
+            tokens, start = positions % model.vocab_size, perf_counter()
+            _, cache = jax.block_until_ready(_one_pass(model, tokens, positions, cache))
+            samples.append(perf_counter() - start)
+    return {n: statistics.median(samples[1:]) for n, samples in times.items()}
+
+
+@jax.jit(donate_argnames="cache")
+def _one_pass(model: Target, tokens: Array, positions: Array, cache: PyTree) -> PyTree:
+    output = model.read_block(block := Block(tokens, positions), cache)
+    return output.logits, model.commit_block(output.cache, block)

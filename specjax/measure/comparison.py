@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.errors import OptionError
+from specjax.errors import OptionError, PromptError
 from specjax.generation import Completion, PerPrompt, Stats
 from specjax.generation.completion import total
 from specjax.verify import verifier
@@ -27,7 +27,8 @@ class Comparison:
     Examples:
         >>> import specjax
         >>> target = specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct")
-        >>> report = specjax.bench(target, ["Hello"], draft="lookup", max_new_tokens=8)
+        >>> draft = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> report = specjax.bench(target, ["Hello"], draft=draft, max_new_tokens=8)
         >>> both = report.overall
         >>> both.identical, both.plain.new_tokens == both.speculative.new_tokens
         (True, True)
@@ -62,25 +63,23 @@ class Comparison:
         }
 
 
-def check_comparable(name: str, options: Mapping[str, Any]) -> None:
-    """Refuses options under which two runs of a prompt could not be compared."""
+def check_comparable(name: str, prompts: object, options: Mapping[str, Any]) -> None:
+    """Refuses prompts that are no list, and options under which two runs could not be compared."""
     if any(isinstance(value, PerPrompt) for value in options.values()):
         raise OptionError(f"{name} gives every prompt the same options, so none can be PerPrompt.")
     if options.get("cache") is not None:
         raise OptionError(f"{name} reads every prompt afresh, so it takes no cache.")
+    if not isinstance(prompts, list | tuple) or not prompts:
+        raise PromptError(f"{name} takes a list of prompts, not {prompts!r:.80}.")
 
 
-def should_match(options: Mapping[str, Any]) -> bool:
-    """Whether plain and speculative decoding must give the very same tokens under these options."""
-    coupled = isinstance(verifier(options.get("verifier", "block")), Coupled)
-    return not options.get("temperature") or (coupled and options.get("seed") is not None)
-
-
-def compare(pairs: Sequence[tuple[Completion, Completion]], same: bool) -> Comparison:
-    """Sums pairs of a plain and a speculative completion. `same` is whether they should match."""
+def compare(runs: Sequence[tuple[Completion, Completion]], given: Mapping[str, Any]) -> Comparison:
+    """Sums pairs of a plain and a speculative completion, made under the `given` options."""
+    coupled = isinstance(verifier(given.get("verifier", "block")), Coupled)
+    same = not given.get("temperature") or (coupled and given.get("seed") is not None)
     return Comparison(
-        prompts=len(pairs),
-        plain=total(plain.stats for plain, _ in pairs),
-        speculative=total(fast.stats for _, fast in pairs),
-        identical=all(plain.tokens == fast.tokens for plain, fast in pairs) if same else None,
+        prompts=len(runs),
+        plain=total(plain.stats for plain, _ in runs),
+        speculative=total(fast.stats for _, fast in runs),
+        identical=all(plain.tokens == fast.tokens for plain, fast in runs) if same else None,
     )

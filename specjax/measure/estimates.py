@@ -7,9 +7,15 @@ import numpy as np
 
 
 class Estimate(NamedTuple):
+    """A measured figure. It formats as "value ± error".
+
+    Attributes:
+        value: The figure over all the prompts.
+        error: Its standard error, or None if there was only one prompt.
+    """
+
     value: float
     error: float | None
-    """The standard error, or None if there was only one prompt."""
 
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}}" + ("" if self.error is None else f" ± {self.error:{spec}}")

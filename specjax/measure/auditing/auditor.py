@@ -1,22 +1,20 @@
 """`specjax.audit`: from records of completions to a verdict."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
-from specjax.decode.parts import check_target
 from specjax.errors import OptionError
 from specjax.measure.auditing.binning import BinnedLogits, bin_logits
 from specjax.measure.auditing.claims import Claim, Sampler, read_claims
 from specjax.measure.auditing.findings import Tally, assess, score_completion
 from specjax.measure.auditing.records import Source, read_records
 from specjax.measure.auditing.report import Audit
-from specjax.measure.auditing.validity import validity
-from specjax.models import Model
+from specjax.measure.auditing.validity import Validity, validity
+from specjax.models import Model, Target, as_target
 
 LEVEL = 0.01
 """The default chance of a false alarm. It is a conventional significance level."""
 _UNREPEATABLE = 1e-6
-"""A completion less likely than this round number does not come twice by chance."""
+"""A completion less likely than this does not come twice by chance."""
 
 
 def audit(target: Model, records: Source, *, level: float = LEVEL) -> Audit:
@@ -55,12 +53,10 @@ def audit(target: Model, records: Source, *, level: float = LEVEL) -> Audit:
         >>> specjax.audit(target, [record | banned]).verdict
         'inconsistent'
     """
-    check_target(target)
     check_level(level)
-    entries = read_records(records)
+    model, entries = as_target(target), read_records(records)
     shares = validity(entries)
-    found = audit_claims(target, read_claims(target, entries), len(entries), level)
-    return replace(found, validity=shares)
+    return audit_claims(model, read_claims(model, entries), len(entries), level, shares)
 
 
 def check_level(level: float) -> None:
@@ -68,19 +64,21 @@ def check_level(level: float) -> None:
         raise OptionError(f"level is a chance, so it must be between 0 and 1, not {level!r}.")
 
 
-def audit_claims(target: Model, claims: Iterable[Claim], total: int, level: float) -> Audit:
+def audit_claims(
+    target: Target, claims: Iterable[Claim], total: int, level: float, shares: dict[str, Validity]
+) -> Audit:
     """Tests each claimed sampler alone and, if there are several, pooled. They share the level.
 
-    `total` is the number of records, with those that made no claim.
+    `total` is the number of records, with those that made no claim. `target` is used only if
+    there is a claim.
     """
-    tokenizer = getattr(target, "tokenizer", None)
     tallies: dict[Sampler, Tally] = {}
     pooled, seen, read, repeats = Tally(None), set(), [], 0
     for claim in claims:
         read.append(claim)
         if not len(claim.tokens):
             continue
-        totals, logits = score_completion(claim, bin_logits(target, claim), tokenizer)
+        totals, logits = score_completion(claim, bin_logits(target, claim), target.tokenizer)
         identity = claim.sampler, claim.request.tokens.tobytes(), claim.tokens.tobytes()
         if identity in seen and _is_copy(claim, logits):
             repeats += 1
@@ -94,7 +92,7 @@ def audit_claims(target: Model, claims: Iterable[Claim], total: int, level: floa
     several = sum(sampler.temperature > 0 for sampler in tallies) > 1
     every = [*tallies.values(), *[pooled] * several]
     parts = [assess(tally, level / len(every)) for tally in every]
-    return Audit(parts=parts, level=level, remarks=_remarks(read, repeats, total))
+    return Audit(parts=parts, level=level, remarks=_remarks(read, repeats, total), validity=shares)
 
 
 def _is_copy(claim: Claim, logits: BinnedLogits) -> bool:

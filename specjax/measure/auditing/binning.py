@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from specjax.measure.auditing.claims import Claim, Sampler
 from specjax.measure.teacher_forcing import teacher_forced
-from specjax.models import Model
+from specjax.models import Target
 
 LOGIT_NOISE = 0.4
 """How far honest arithmetic at 16 bits may move the gap between two logits, but for rare cases."""
@@ -92,7 +92,7 @@ class BinnedLogits(NamedTuple):
         return np.minimum(sure, 0), np.maximum(possible, never - LOGIT_NOISE)
 
 
-def bin_logits(target: Model, claim: Claim) -> BinnedLogits:
+def bin_logits(target: Target, claim: Claim) -> BinnedLogits:
     """Runs the reference over a claim's tokens, and bins its logits at each of them."""
     gaps, sizes, ids, chosen = teacher_forced(target, claim.request, claim.tokens, _bin_chunk)
     is_end = np.isin(ids, claim.request.options.stop_tokens) & (ids >= 0)

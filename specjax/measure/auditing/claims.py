@@ -7,8 +7,8 @@ import numpy as np
 
 from specjax.errors import OptionError, PromptError
 from specjax.generation.request import Request, encode, prepare
+from specjax.generation.settings import Described
 from specjax.measure.auditing.records import Entries, is_free_text
-from specjax.models.model import Description, Model
 from specjax.sampling.options import NUMBERS
 
 _OPTIONS = {*NUMBERS, "logit_bias", "stop", "stop_tokens", "template_args"} - {"max_new_tokens"}
@@ -45,7 +45,7 @@ class Claim(NamedTuple):
     """Whether the provider counted another number of tokens in the prompt."""
 
 
-def read_claims(target: Model | Description, records: Entries) -> list[Claim]:
+def read_claims(target: Described, records: Entries) -> list[Claim]:
     """The claim of each record that holds free text. An error names the record at fault."""
     claims = []
     for place, record in records:
@@ -56,7 +56,7 @@ def read_claims(target: Model | Description, records: Entries) -> list[Claim]:
     return claims
 
 
-def _claim(target: Model | Description, record: Mapping[str, Any]) -> Claim:
+def _claim(target: Described, record: Mapping[str, Any]) -> Claim:
     given = {name: value for name, value in record.items() if value is not None}
     if ("prompt" in given) == ("messages" in given):
         raise PromptError("a record needs either 'prompt' or 'messages'.")
@@ -74,20 +74,19 @@ def _claim(target: Model | Description, record: Mapping[str, Any]) -> Claim:
             f"{target.context_length}."
         )
     # Seven digits undo float32's rounding, so that 0.7 is reported as 0.7.
-    values: Any = (float(f"{getattr(request.options, name):.7g}") for name in Sampler._fields)
-    sampler = Sampler(*values)._replace(top_k=int(request.options.top_k))
+    values = (float(f"{getattr(request.options, name):.7g}") for name in Sampler._fields)
+    temperature, top_k, top_p, min_p = values
+    sampler = Sampler(temperature, int(top_k), top_p, min_p) if temperature else Sampler(0.0)
     counted = given.get("prompt_tokens", len(request.tokens))
-    sampler = sampler if sampler.temperature else Sampler(0.0)
     return Claim(request, sampler, tokens, from_text, counted != len(request.tokens))
 
 
-def _output_ids(target: Model | Description, given: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
+def _output_ids(target: Described, given: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
     """The completion's ids, and whether they had to be encoded from its text.
 
     The record's own ids are used if they spell its text. Text is read up to its first lost byte.
     """
-    text, ids = given.get("completion"), given.get("tokens")
-    tokenizer = getattr(target, "tokenizer", None)
+    text, ids, tokenizer = given.get("completion"), given.get("tokens"), target.tokenizer
     if not isinstance(text, str | None) or (text is None and ids is None):
         raise PromptError("a record needs 'completion' (text) or 'tokens' (a list of ids).")
     whole = (text or "").partition(_LOST_BYTE)[0]
@@ -101,7 +100,7 @@ def _output_ids(target: Model | Description, given: Mapping[str, Any]) -> tuple[
     return _ids(target, tokenizer.encode_continuation(whole)), True
 
 
-def _ids(target: Model | Description, ids: object) -> np.ndarray:
+def _ids(target: Described, ids: object) -> np.ndarray:
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(listed, list | tuple) or not all(type(i) is int for i in listed):
         raise PromptError(f"'tokens' must be a list of ids, not {ids!r:.60}.")

@@ -19,24 +19,33 @@ Verdict = Literal["consistent", "inconsistent", "inconclusive"]
 
 _TESTS = "impossible", "likelihood", "confidence", "ranks"
 _FIT_TOKENS = 5000
-"""The most tokens whose logits are kept to fit settings to: a round number that bounds memory."""
+"""The most tokens whose logits are kept to fit settings to. It bounds time and memory."""
 _MIN_TOKENS, _MAX_RESOLUTION, _POWER = 1000, 0.3, 0.9
 """To pass, a sample needs this many tokens, and must expose a temperature that is off by this share
-with this probability. They are round choices."""
+with this probability. Otherwise a pass would say little."""
 _MIN_FORCED_TOKENS, _FORCED_RATIO = 300, 3
 """A claim that leaves little choice, as a greedy one does, passes on this many tokens instead, if
 they are at least this many times those that had a choice. Any departure from it shows at once."""
 _STOP_TOKENS = 2
-"""A round guess at how many tokens a stop string takes out of a text."""
+"""About how many tokens a stop string takes out of a text."""
 _MAX_EXCLUDED = 0.005
-"""Fitted settings explain a text only if they exclude less than this round share of its tokens."""
+"""Fitted settings explain a text only if they exclude less than this share of its tokens."""
 _SLIGHT_RISE = 0.15
 """A lossy verifier or other weights can pass for a temperature that is higher by about so much."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of one test. `observed` and `expected` are means over the tokens."""
+    """The result of one test.
+
+    Attributes:
+        name: "impossible", "likelihood", "confidence" or "ranks". docs/audit.md describes each.
+        observed: The mean of the test's statistic over the written tokens.
+        expected: Its mean over the reference's own samples.
+        p_value: The chance that honest output would be at least this far off.
+        flagged: Whether the p-value is below this test's share of the false-alarm level.
+        text: The result in words.
+    """
 
     name: str
     observed: float
@@ -48,23 +57,32 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """The verdict on the completions that claim one temperature and one set of filters."""
+    """The verdict on the completions that claim one temperature and one set of filters.
+
+    Attributes:
+        claimed: The claimed settings, or None for the part that pools all sampled completions.
+        completions: The number of completions that were tested.
+        tokens: The number of their tokens.
+        verdict: "consistent", "inconsistent" or "inconclusive".
+        cause: The likely cause in words. Empty if the verdict is "consistent".
+        findings: The result of each test.
+        resolution: A temperature that is off by this share would be flagged 9 times in 10. None
+            if no token was a matter of chance.
+        fitted: The settings under which the tokens are likeliest, if any were fitted.
+        bands: The observed and expected number of tokens in each band of cumulative probability.
+        margins: Under a greedy claim, how many logits below the argmax each other token was.
+    """
 
     claimed: dict[str, float] | None
-    """The claimed settings, or None for the part that pools all the sampled completions."""
     completions: int
     tokens: int
     verdict: Verdict
     cause: str
     findings: list[Finding]
     resolution: float | None
-    """A temperature that is off by this share would be flagged 9 times in 10."""
     fitted: dict[str, Any] | None
-    """The settings under which the tokens are likeliest."""
     bands: list[dict[str, Any]]
-    """The observed and expected number of tokens in each band of cumulative probability."""
     margins: list[float]
-    """Under a greedy claim, how far each token that is not the argmax was below it, in logits."""
 
 
 class Totals(NamedTuple):
@@ -155,10 +173,10 @@ def assess(tally: Tally, level: float) -> Part:
 
 
 def _findings(totals: Totals, margins: list[float], failed: list[str]) -> list[Finding]:
-    def finding(name: str, seen: float, due: float, text: str) -> Finding:
-        return Finding(name, float(seen), float(due), totals.p_values[name], name in failed, text)
+    def finding(name: str, seen: float, mean: float, text: str) -> Finding:
+        return Finding(name, float(seen), float(mean), totals.p_values[name], name in failed, text)
 
-    moments, (tested, (excluded, *_), _) = totals
+    moments, tested, excluded = totals.moments, totals.violations.tested, totals.violations.found[0]
     text = f"{excluded} of {tested} tokens are out of the claimed settings' reach."
     if margins:
         text += (
@@ -168,19 +186,19 @@ def _findings(totals: Totals, margins: list[float], failed: list[str]) -> list[F
     impossible = finding("impossible", excluded / max(tested, 1), 0, text)
     if not moments.tokens:
         return [impossible]
-    seen, due, std = np.array([moments.observed, moments.expected, moments.std]) / moments.tokens
+    seen, mean, std = np.array([moments.observed, moments.expected, moments.std]) / moments.tokens
     worst = 2 + moments.p_values[2:].argmin()  # the first two have tests of their own
     likelihood = (
-        f"The text is {'likelier' if seen[0] < due[0] else 'less likely'} than the reference's "
-        f"own by {abs(seen[0] - due[0]):.3f} ± {std[0]:.3f} nats a token."
+        f"The text is {'likelier' if seen[0] < mean[0] else 'less likely'} than the reference's "
+        f"own by {abs(seen[0] - mean[0]):.3f} ± {std[0]:.3f} nats a token."
     )
-    mean = f"A token's probability averages {seen[1]:.3f} ± {std[1]:.3f}, against {due[1]:.3f}."
+    prob = f"A token's probability averages {seen[1]:.3f} ± {std[1]:.3f}, against {mean[1]:.3f}."
     counts = f"{moments.observed[worst]:.0f}, against {moments.expected[worst]:.0f}."
     return [
         impossible,
-        finding("likelihood", seen[0], due[0], likelihood),
-        finding("confidence", seen[1], due[1], mean),
-        finding("ranks", seen[worst], due[worst], f"{_subject(STATISTICS[worst])} {counts}"),
+        finding("likelihood", seen[0], mean[0], likelihood),
+        finding("confidence", seen[1], mean[1], prob),
+        finding("ranks", seen[worst], mean[worst], f"{_subject(STATISTICS[worst])} {counts}"),
     ]
 
 
@@ -195,8 +213,8 @@ def _subject(statistic: str) -> str:
 def _bands(moments: Moments) -> list[dict[str, Any]]:
     columns = zip(STATISTICS, moments.observed, moments.expected, moments.std, strict=True)
     return [
-        {"band": name, "observed": float(seen), "expected": float(due), "spread": float(std)}
-        for name, seen, due, std in columns
+        {"band": name, "observed": float(seen), "expected": float(mean), "spread": float(std)}
+        for name, seen, mean, std in columns
         if name in BANDS and moments.tokens
     ]
 

@@ -47,7 +47,7 @@ def best_fit(logits: BinnedLogits) -> Fit:
     @functools.cache
     def last_kept(name: str, value: float, top_k: int, filtered_at: float) -> np.ndarray:
         """The last bin that one filter keeps. Top-p is a share of what top-k leaves."""
-        changes: Any = {"top_k": top_k, name: value}
+        changes: dict[str, Any] = {"top_k": top_k, name: value}
         kept = logits.gaps >= logits.cutoff(Sampler(**changes), filtered_at)[:, None]
         return kept.shape[1] - 1 - kept[:, ::-1].argmax(-1)
 

@@ -22,7 +22,7 @@ BANDS = tuple(f"{low:g} to {high:g}" for low, high in itertools.pairwise(_EDGES)
 STATISTICS = "surprise", "confidence", "top 3", "top 10", "beyond 40", *BANDS
 
 _MAX_SURPRISE = 15
-"""Surprise is capped at this many nats, a round number, so that no one token dominates the sum."""
+"""Surprise is capped at this many nats, so that no one token dominates the sum."""
 _RUNNERS_UP = {3: 0.02, 10: 0.002}
 """For each k, the probability below which a runner-up in the top k starts to count as unlikely."""
 _ROUNDING = 0.01

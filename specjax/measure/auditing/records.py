@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from specjax.constraints import Constraint
 from specjax.errors import PromptError
 from specjax.files import check_version
 from specjax.generation.records import FORMAT_VERSION
@@ -48,8 +49,9 @@ def is_free_text(record: Mapping[str, Any]) -> bool:
     Providers' grammars differ, and where tools were offered, the replies that call none are not a
     fair sample.
     """
-    constraints = "regex", "grammar", "tools", "tool_calls"
-    return schema_of(record) is None and not any(map(record.get, constraints))
+    limited = any(map(record.get, ("regex", "grammar", "tools", "tool_calls")))
+    limited |= isinstance(record.get("constraint"), Constraint)
+    return schema_of(record) is None and not limited
 
 
 def tool_schemas(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _LIMITS = (
     "other requests."
 )
 _MAX_PANELS, _MAX_MARGIN, _LINE_WIDTH = 6, 10, 100
-"""Round choices of layout: the parts plotted, the widest margin plotted, and the text's width."""
+"""To stay legible: the most parts plotted, the widest margin plotted, and the text's width."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,8 +131,8 @@ def _title(part: Part) -> str:
 
 
 def _draw_bands(axes: Axes, part: Part) -> None:
-    names, seen, due, spread = zip(*(band.values() for band in part.bands), strict=True)
-    heights, errors = np.array([seen, spread]) / np.maximum(due, 1e-9)
+    names, seen, mean, spread = zip(*(band.values() for band in part.bands), strict=True)
+    heights, errors = np.array([seen, spread]) / np.maximum(mean, 1e-9)
     axes.bar(names, heights, yerr=2 * errors, capsize=3)
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.tick_params(axis="x", labelsize=8)

@@ -16,15 +16,21 @@ _FAULTS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Validity:
-    """How many of the responses, or of the tool calls, are valid against their schemas."""
+    """How many of the responses, or of the tool calls, are valid against their schemas.
+
+    Attributes:
+        total: The number that were checked.
+        valid: The number that are valid.
+        share: `valid` over `total`.
+        cut_off: How many of the others ran into the limit on new tokens.
+        faults: Descriptions of the first few faults.
+    """
 
     total: int
     valid: int
     share: float
     cut_off: int
-    """Of those that are not valid, how many ran into the budget."""
     faults: list[str]
-    """Descriptions of the first few faults."""
 
 
 def validity(records: Entries) -> dict[str, Validity]:

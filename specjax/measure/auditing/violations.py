@@ -17,7 +17,7 @@ Text is allowed more than ids, since it may not encode to the tokens that were s
 _UPSET_RATE = 0.15
 """How often rounding may pick a greedy runner-up that is behind by over half of `LOGIT_NOISE`."""
 _LOOKAHEAD = 16
-"""The tokens decoded to see how a text goes on: a round number, meant to outspan any one token."""
+"""The tokens decoded to see how a text goes on. They should outspan any one other token."""
 
 
 class Violations(NamedTuple):

@@ -20,14 +20,14 @@ from specjax.measure.endpoint.replies import BadReplyError, error_text, parse
 KEY_ENV = "OPENAI_API_KEY"
 
 _RETRY_STATUSES = {408, 409, 425, 429}
-"""Timeout, conflict, too early and too many requests. These may pass, as may any status of 5xx."""
+"""Timeout, conflict, too early and too many requests. These are retried, as is any 5xx."""
 _PROMPT_STATUSES = {400, 413, 422}
 """Bad, too large and unprocessable requests. These may be the fault of one prompt alone."""
 _MAX_BYTES = 2**24
-"""A round limit on a reply, far above the size of any completion."""
+"""The limit on a reply, far above the size of any completion."""
 _FIRST_BACKOFF, _MAX_BACKOFF, _MAX_WAIT = 0.5, 30, 300
-"""Round choices, in seconds. A retry waits for a backoff that doubles up to its limit, unless the
-provider names a wait. If that is above the last, the run ends, to be resumed later."""
+"""In seconds. A retry waits for a backoff that doubles up to its limit, unless the provider names
+a wait. One above `_MAX_WAIT` would look like a hang, so the run ends, to be resumed later."""
 
 
 class CapReachedError(EndpointError):
@@ -49,6 +49,8 @@ class Client(contextlib.AbstractContextManager["Client"]):
         self._base, self._key = _base(url), _key(key_env)
         self._key_env, self._timeout, self._retries, self._left = key_env, timeout, retries, cap
         self._next_attempt = 0.0
+        self.name = str(self._base.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
+        """The URL without the parts that may hold a secret."""
         local = _is_loopback(self._base.host)
         if self._key and self._base.scheme == "http" and not local:
             warnings.warn(f"The key in {key_env} goes to {self.name} unencrypted.", stacklevel=2)
@@ -65,13 +67,8 @@ class Client(contextlib.AbstractContextManager["Client"]):
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    @property
-    def name(self) -> str:
-        """The URL without the parts that may hold a secret."""
-        return str(self._base.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
-
     def complete(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        """Asks for one completion and returns its fields. A failure that may pass is retried."""
+        """Asks for one completion and returns its fields. A transient failure is retried."""
         for attempt in range(self._retries + 1):
             if not self._left:
                 raise CapReachedError("The cap on requests is reached.")

@@ -17,10 +17,10 @@ from specjax.sampling import Options
 from specjax.sampling.values import count, real
 from specjax.text.chat import Messages, check_messages
 
-Progress = Callable[[Iterable[Any], int, int], Iterable[Any]]
+Progress = Callable[[Iterable[object], int, int], Iterable[object]]
 
 _PATIENCE = 3
-"""A run ends when this many prompts in a row fail at every temperature. It is a round choice."""
+"""A run ends when this many prompts in a row fail at every temperature. One may be bad luck."""
 
 
 class IncompleteError(EndpointError):
@@ -38,8 +38,8 @@ def collect(
     top_p: float | None = None,
     min_p: float | None = None,
     max_new_tokens: int = 256,
-    json_schema: Any = None,
-    tools: Any = None,
+    json_schema: Mapping[str, Any] | type | PerPrompt | None = None,
+    tools: Sequence[Mapping[str, Any]] | PerPrompt | None = None,
     key_env: str = client.KEY_ENV,
     timeout: float = 120.0,
     retries: int = 4,
@@ -65,7 +65,7 @@ def collect(
         tools: A list of tools in OpenAI's format, for chat prompts. May be `PerPrompt`.
         key_env: The environment variable that holds the API key. The key is never stored.
         timeout: The seconds that one request may take.
-        retries: How many more times a request is made after a failure that may pass.
+        retries: How many more times a request is made after a transient failure.
         max_requests: The most requests that this call makes, retries included.
         progress: Called as `progress(steps, done, total)`. It must yield each item of `steps`,
             of which there is one for each completion asked for.
@@ -120,7 +120,7 @@ def collect(
     return len(asked) - len(records)
 
 
-def _schemas_and_tools(prompts: Sequence[object], schema: Any, tools: Any) -> Iterator[dict]:
+def _schemas_and_tools(prompts: Sequence[object], schema: object, tools: object) -> Iterator[dict]:
     """Checks and yields each prompt's `json_schema` and `tools`."""
     given = {"json_schema": schema, "tools": tools}
     for name, value in given.items():
@@ -186,6 +186,6 @@ def _check(prompts: object, temperatures: object, options: Mapping[str, Any]) ->
             check_messages(prompt if isinstance(prompt, list | tuple) else [prompt])
     if not isinstance(temperatures, list | tuple) or not temperatures:
         raise OptionError(f"temperatures must be a list of numbers, not {temperatures!r}.")
-    off: Any = {"top_k": 0} if options["top_k"] == -1 else {}  # vLLM's way to say off
+    off: dict[str, Any] = {"top_k": 0} if options["top_k"] == -1 else {}  # vLLM's way to say off
     for temperature in temperatures:
         Options(temperature=temperature, **{**options, **off}).checked()

@@ -17,7 +17,7 @@ Metrics = dict[str, Any]
 _SPANS = 4
 """The log-loss is also given for each quarter of the budget, to show whether errors build up."""
 _NGRAM = 4
-"""The length of the runs of tokens that count as repeated. It was not tuned."""
+"""The length of the runs of tokens that count as repeated. Shorter ones recur in any text."""
 _NUMBER = r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?"
 
 

@@ -10,14 +10,14 @@ from jaxtyping import Array
 
 from specjax import verify
 from specjax.draft.choice import Choice
-from specjax.errors import OptionError, PromptError
-from specjax.generation import PromptCache, generate
+from specjax.errors import OptionError
+from specjax.generation import PromptCache, constraints, generate
 from specjax.generation.records import as_record
 from specjax.generation.request import Prompt, prepare
 from specjax.machine import device_name
 from specjax.measure.comparison import check_comparable
 from specjax.measure.teacher_forcing import teacher_forced
-from specjax.models import Model
+from specjax.models import Model, as_target
 from specjax.sampling import Options, distribution
 from specjax.sampling.values import is_whole
 from specjax.verify.lossy import TopK
@@ -87,12 +87,14 @@ class Trial:
         self, target: Model, draft: Choice, skip: Container[int] = ()
     ) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yields the index and the record of each run that is not in `skip`."""
+        model = as_target(target)
+        device = device_name(model.placement.device)
         # A prompt is read once with the draft, and once without it.
         plain, drafted = {"cache": PromptCache()}, {"cache": PromptCache(), "draft": draft}
         for index, (prompt, variant) in enumerate(self.runs()):
             if index in skip:
                 continue
-            options: Any = variant.options | (drafted if variant.drafts else plain)
+            options: dict[str, Any] = variant.options | (drafted if variant.drafts else plain)
             out = generate(target, prompt, **options)
             distance = out.stats.distance
             if not variant.drafts and options["top_k"] != self.options.get("top_k"):
@@ -100,8 +102,8 @@ class Trial:
                 (request,) = prepare(target, [prompt], self.options)
                 cut = replace(request.options, top_k=options["top_k"]).checked()
                 tokens, pair = np.array(out.tokens), (request.options, cut)
-                distance = float(teacher_forced(target, request, tokens, _distances, pair).sum())
-            yield index, as_record(out) | {"distance": distance, "device": device_name()}
+                distance = float(teacher_forced(model, request, tokens, _distances, pair).sum())
+            yield index, as_record(out) | {"distance": distance, "device": device}
 
 
 def _distances(logits: Array, tokens: Array, pair: tuple[Options, Options]) -> Array:
@@ -132,11 +134,9 @@ def _over_temperatures(temperatures: Sequence[float], top_k: int) -> Iterator[Va
 def _check(
     prompts: object, names: object, temps: object, top_k: int, options: dict[str, Any]
 ) -> None:
-    check_comparable("sweep", options)
-    if not isinstance(prompts, list | tuple) or not prompts:
-        raise PromptError(f"sweep takes a list of prompts, not {prompts!r:.80}.")
-    if options.get("json_schema") is not None or options.get("regex") is not None:
-        raise OptionError("sweep measures free text, so it takes no json_schema or regex.")
+    check_comparable("sweep", prompts, options)
+    if any(options.get(name) is not None for name in constraints.OPTIONS):
+        raise OptionError("sweep measures free text, with no json_schema, regex or constraint.")
     if "verifier" in options:
         raise OptionError("sweep tries several verifiers. Give verifiers.")
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
@@ -148,4 +148,6 @@ def _check(
     wholes = {"num_draft": (options["num_draft"], 1), "seed": (options["seed"], 0)}
     for name, (value, least) in (wholes | {"curve_top_k": (top_k, 1)}).items():
         if not is_whole(value) or value < least:
-            raise OptionError(f"A sweep's {name} is a whole number from {least}, not {value!r}.")
+            raise OptionError(
+                f"A sweep's {name} is a whole number from {least}, not {value!r:.80}."
+            )
