@@ -11,8 +11,8 @@ import specjax
 from tests.support.provider import reply
 
 PACKAGE = Path(specjax.__file__).parent
-SLOW = "distill.trainer", "measure.", "testing."
-"""Their examples train, time or draw many samples."""
+SLOW = "distill.trainer", "testing."
+"""Their examples train or draw many samples."""
 
 
 def modules_with_examples():

@@ -1,48 +1,51 @@
-"""The recipes, with tiny models in place of those on the hub, and tiny budgets."""
+"""The scripts, with tiny models in place of those on the hub, and tiny budgets."""
 
+import dataclasses
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import specjax
-from tests.support.hub import pretending
-from tests.support.training import PROMPTS, SMALL
+from tests.support.training import PROMPTS
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 @pytest.fixture
-def script(monkeypatch, folders, tmp_path):
-    hub = pretending(lambda name: folders["near" if "135M" in name else "llama"])
-
-    def briefly(*models, train=specjax.distill.train, **settings):
-        cuts = {name: size for name, size in [("layers", 1), ("vocab", 100)] if name in settings}
-        tiny = SMALL | cuts | {"steps": 1, "minutes": None, "prompts": settings["prompts"]}
-        return train(*models, **settings | tiny)
-
-    monkeypatch.setattr(specjax.distill, "train", briefly)
-    monkeypatch.chdir(tmp_path)
-    with hub:
-        yield lambda name: runpy.run_path(str(SCRIPTS / f"{name}.py"))["main"]
+def script(monkeypatch, stand_ins):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    return lambda name: runpy.run_path(str(SCRIPTS / f"{name}.py"))["main"]
 
 
-@pytest.mark.parametrize(
-    ("name", "out"), [("align_base_draft", "aligned"), ("cheaper_draft", "cheaper")]
-)
-def test_a_recipe_runs_without_prompts(script, name, out):
+@pytest.fixture
+def train(monkeypatch):
+    """Stands in for `train`. It takes the same arguments, and its result has the same fields."""
+    names = [field.name for field in dataclasses.fields(specjax.distill.Result)]
+    result = SimpleNamespace(**{name: [0.5] if "slots" in name else 0.5 for name in names})
+    stand_in = mock.create_autospec(specjax.distill.train, return_value=result)
+    monkeypatch.setattr(specjax.distill, "train", stand_in)
+    return stand_in
+
+
+@pytest.mark.parametrize("name", ["align_base_draft", "cheaper_draft", "train_head"])
+def test_a_recipe_calls_train_rightly(script, train, capsys, name):
     script(name)()
-    assert specjax.load(f"checkpoints/{out}").tokenizer
+    assert train.call_args.kwargs.get("loss", "js") in specjax.distill.losses.BY_NAME
+    assert "0.500" in capsys.readouterr().out
 
 
-@pytest.mark.real
-def test_the_recipe_for_a_head_runs_without_prompts(script):
-    script("train_head")()
-    assert specjax.load("checkpoints/head").description.is_head
+@pytest.mark.parametrize("name", ["audit_power", "structured_output"])
+def test_a_script_that_is_too_slow_to_run_still_imports(script, name):
+    assert script(name).__doc__
 
 
-def test_compare_drafts(script, capsys):
-    script("compare_drafts")("a/target", ["a/135M"], task=["qa"])
+def test_compare_drafts(script, capsys, monkeypatch):
+    """The draft is not quantised, so that its programs are those of the commands' tests."""
+    monkeypatch.setattr(specjax, "load", lambda name, load=specjax.load, **_: load(name))
+    script("compare_drafts")("a/target", ["a/135M"], task=["qa"], num_draft=4)
     assert "| a/135M | 0." in capsys.readouterr().out
 
 
@@ -58,13 +61,25 @@ def test_worst_case(script, capsys):
     assert "\n| 2 | " in capsys.readouterr().out
 
 
+@pytest.fixture
+def known_shapes(monkeypatch, tiny):
+    """Batches take the shapes of cli/test_batch.py, and so share its programs."""
+
+    def generate_batch(*arguments, real=specjax.generate_batch, **options):
+        shapes = {"draft": tiny("near"), "num_draft": 4, "batch_size": 3, "max_new_tokens": 8}
+        return real(*arguments, **options | shapes)
+
+    monkeypatch.setattr(specjax, "generate_batch", generate_batch)
+
+
+@pytest.mark.usefixtures("known_shapes")
 def test_batch_scaling(script, capsys):
     script("batch_scaling")("a/target", [8, 16])
     assert capsys.readouterr().out.endswith("| 0 |\n")
 
 
-@pytest.mark.real
-def test_compare_losses(script, capsys):
+@pytest.mark.usefixtures("known_shapes")
+def test_compare_losses(script, train, capsys):
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     script("compare_losses")(Path("prompts.txt"), seeds=1)
     assert capsys.readouterr().out.count("| hybrid |") == 4

@@ -4,12 +4,17 @@ from pathlib import Path
 import pytest
 
 from specjax.cli import main
+from specjax.measure.auditing import findings
+from specjax.measure.auditing.claims import Sampler
+from specjax.measure.auditing.fitting import Fit
 from tests.support.provider import reply, serving
 
 
 @pytest.fixture
 def audit(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    # The fit is slow, and is tested in tests/measure.
+    monkeypatch.setattr(findings, "best_fit", lambda _: Fit(Sampler(), False))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     Path("asked.txt").write_text("\n".join(f"Question {i}" for i in range(12)))
 

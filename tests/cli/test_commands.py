@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import io
 import json
@@ -9,9 +8,10 @@ import pytest
 import typer
 
 import specjax
-from specjax.cli import pair
-from specjax.cli.flags import Decoding, Models
-from specjax.cli.printing import print_stream
+from specjax.cli import main, pair
+from specjax.cli.flags import Models
+from specjax.cli.output import print_stream
+from specjax.generation.policies import POLICIES
 from specjax.generation.settings import Settings
 from tests.support import checkpoints
 
@@ -39,19 +39,49 @@ def test_the_draft_is_int8_if_asked_or_if_there_are_kernels(folders, backend, ch
     assert ("int8" in capsys.readouterr().err) == (choice == "int8" or backend != "jax")
 
 
-def test_every_option_is_a_flag(run, tiny):
-    options = {"temperature": 1.5, "seed": 3, "min_p": 0.02, "min_new_tokens": 5}
+@pytest.fixture
+def passed(run, monkeypatch):
+    """Gives the options that some flags pass to `generate`, and compiles nothing for them."""
+
+    def passed(*flags):
+        seen = {}
+
+        def spy(target, prompt, generate=specjax.generate, **options):
+            seen.update(options)
+            return generate(target, prompt, max_new_tokens=1)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(specjax, "generate", spy)
+            run("generate", "--json", *flags, "Hi")
+        return seen
+
+    return passed
+
+
+def test_every_option_is_a_flag(passed):
+    options = {"temperature": 1.5, "seed": 3, "top_k": 9, "top_p": 0.8, "min_p": 0.02}
     options |= {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": -1.0}
-    options |= {"verifier": "coupled", "top_logprobs": 2, "stop": "zz"}
+    options |= {"verifier": "coupled", "top_logprobs": 2, "min_new_tokens": 5, "num_draft": 3}
     flags = [x for name, value in options.items() for x in ("--" + name.replace("_", "-"), value)]
-    flags += ["--logit-bias", "65=3", "--logit-bias", "66=-inf", "--draft", "lookup"]
-    document = json.loads(run("generate", "--raw", "--json", "--compare", *flags, "Hi").out)
-    bias = {65: 3, 66: -float("inf")}
-    out = specjax.generate(tiny("llama"), "Hi", max_new_tokens=20, logit_bias=bias, **options)
-    assert (document["tokens"], document["identical"]) == (out.tokens, True)
-    assert len(document["top_logprobs"][0]) == 2
-    every = {field.name for field in dataclasses.fields(Decoding)}
-    assert every == Settings.__annotations__.keys() - {"draft", "cache"}
+    flags += ["--logit-bias", "65=3", "--logit-bias", "66=-inf", "--stop", "z", "--draft", "lookup"]
+    options |= {"logit_bias": {65: 3, 66: -float("inf")}, "stop": ["z"], "draft": "lookup"}
+    seen = passed(*flags)
+    assert {name: seen[name] for name in options} == options
+    assert seen["stop_tokens"] is None
+    assert seen.keys() == Settings.__annotations__.keys() - {"cache", "constraint"}
+
+
+def test_num_draft_takes_any_registered_policy(passed, run, monkeypatch):
+    assert passed()["num_draft"] == "auto"
+    assert "num_draft" in run("generate", "--num-draft", "mine", "Hi", status=1).err
+    monkeypatch.setitem(POLICIES, "mine", lambda *_: specjax.policies.DraftPolicy())
+    assert passed("--num-draft", "mine")["num_draft"] == "mine"
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"specjax {specjax.__version__}\n"
 
 
 def test_a_chat_goes_on_from_its_cache(run, tiny, monkeypatch):

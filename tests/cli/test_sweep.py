@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-BRIEF = "--verifier", "gap:2", "--curve-temperature", 1, "--limit", 2
+BRIEF = "--verifier", "gap:2", "--over", "verifiers", "--limit", 2
 
 
 def test_it_writes_everything_and_resumes(run, tmp_path):
@@ -10,7 +10,7 @@ def test_it_writes_everything_and_resumes(run, tmp_path):
     prompts.write_text('{"prompt": "1+1", "answer": 2}\n{"prompt": "Hi"}')
     flags = *BRIEF, "--prompts", prompts, "--out", out
     first = json.loads(run("sweep", *flags, "--json").out)
-    names = "completions.jsonl sweep.json tables.md verifiers.png temperatures.png"
+    names = "completions.jsonl sweep.json tables.md verifiers.png"
     assert all((out / name).stat().st_size for name in names.split())
     accuracy = first["verifiers"][-1]["accuracy"]
     assert accuracy["value"] in (0, 1) and accuracy["error"] is None  # one prompt has an answer
@@ -23,12 +23,13 @@ def test_it_writes_everything_and_resumes(run, tmp_path):
     again = json.loads((out / "sweep.json").read_text())
     assert again["verifiers"][-1]["log_loss"] == pytest.approx(first["verifiers"][-1]["log_loss"])
     assert "another job" in run("sweep", *flags, "--num-draft", 2, status=1).err
+    assert "leaves out the table" in run("sweep", *flags, "--curve-temperature", 1, status=1).err
     assert "not a sweep's" in run("sweep", *flags, "--out", tmp_path, status=1).err
 
 
 def test_the_tables_name_the_machines_that_were_timed(run, tmp_path):
     records = tmp_path / "out/completions.jsonl"
-    flags = "--over", "temperature", "--curve-temperature", 1, "--limit", 1, "--out", records.parent
+    flags = *BRIEF, "--limit", 1, "--out", records.parent
     here = json.loads(run("sweep", *flags, "--json").out)["device"]
     moved = records.read_text().replace(json.dumps(here), '"an abacus"').splitlines(keepends=True)
     records.write_text("".join(moved))

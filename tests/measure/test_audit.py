@@ -1,21 +1,31 @@
 import dataclasses
 import re
+from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy
 
 import specjax
+from specjax.constraints import Constraint
+from specjax.generation.request import prepare
 from specjax.measure.auditing import findings
 from specjax.measure.auditing.binning import bin_logits
 from specjax.measure.auditing.claims import Sampler, read_claims
 from specjax.measure.auditing.findings import add_up, score_completion
 from specjax.measure.auditing.fitting import Fit
+from specjax.measure.auditing.moments import STATISTICS, Moments
 from specjax.measure.auditing.records import read_records
-from tests.support.language import LOGITS, MODEL, Bigrams, law, noise, records
+from specjax.measure.auditing.violations import Violations
+from specjax.measure.teacher_forcing import teacher_forced
+from specjax.models import as_target
+from tests.support.language import LOGITS, MODEL, VOCAB, Bigrams, law, noise, records
 from tests.support.rollout import repeated, rollout
 
+TARGET = as_target(MODEL)
 DRAFT = Bigrams(jnp.asarray(LOGITS + 1.5 * noise(2)))
 FILTERS = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.02}
 
@@ -27,13 +37,25 @@ def decoded(verifier, draft=DRAFT, seed=0, rows=8):
     return [{"prompt": [0], "tokens": row[1:]} for row in state.tokens.tolist()]
 
 
+def under_lossy_rule(chance_to_keep):
+    """Each token's law, if a rule with this chance as a function of p and q judges every draft."""
+    p, q = law(), law(np.asarray(DRAFT.logits))
+    kept = q * chance_to_keep(p, q)
+    rest = np.maximum(p - kept, 0)
+    return kept + (1 - kept.sum(-1, keepdims=True)) * rest / rest.sum(-1, keepdims=True)
+
+
+TOP_3 = under_lossy_rule(lambda p, q: p >= np.sort(p)[:, -3, None])
+LENIENT = under_lossy_rule(lambda p, q: np.minimum(1, p / (0.3 * q)))
+
+
 def temperature_last(temperature, **filters):
     return law(np.where(law(**filters) > 0, LOGITS, -np.inf), temperature=temperature)
 
 
 ROUNDED = LOGITS + 0.07 * noise(3)
 HONEST = {
-    "speculative": lambda: decoded("block"),
+    "exact": lambda: records(law()),
     "rounding": lambda: records(law(ROUNDED), 20_000),
     "filters": lambda: records(law(ROUNDED, **FILTERS), **FILTERS),
     "temperature last": lambda: records(temperature_last(**FILTERS), **FILTERS),
@@ -56,8 +78,8 @@ def test_honest_output_passes(name):
 
 
 DISHONEST = {
-    "top-k": (lambda: decoded("top-k:3"), "lossy verifier"),
-    "lenience": (lambda: decoded("lenience:0.3"), "lossy verifier"),
+    "top-k": (lambda: records(TOP_3, 2000), "lossy verifier"),
+    "lenience": (lambda: records(LENIENT, 2000), "lossy verifier"),
     "hot": (lambda: records(law(temperature=1.2), 1500), "fits temperature 1.[12]"),
     "cold": (lambda: records(law(temperature=0.8), 1500), "fits temperature 0.[78]"),
     "sibling": (lambda: records(law(LOGITS + noise(3)), 2000), "other weights"),
@@ -85,12 +107,20 @@ def test_a_few_tokens_are_inconclusive_unless_one_is_impossible():
     assert specjax.audit(MODEL, few).verdict == "inconsistent"
 
 
+def test_a_constrained_completion_is_left_out():
+    record = {"prompt": [1], "tokens": [2], "constraint": mock.Mock(spec=Constraint)}
+    found = specjax.audit(MODEL, [record])
+    assert (found.parts, found.remarks[0][-7:]) == ([], "1 of 1.")
+
+
+@pytest.mark.usefixtures("no_fit")
 def test_greedy_runners_up_that_win_too_often_are_not_rounding():
     logits = np.where(np.arange(160) < 2, [[9, 8.7] * 80], LOGITS)
     texts = records(law(logits, top_k=2), 500, temperature=0)
     assert specjax.audit(Bigrams(jnp.asarray(logits)), texts).verdict == "inconsistent"
 
 
+@pytest.mark.usefixtures("no_fit")
 def test_a_pass_at_one_temperature_does_not_vouch_for_another():
     texts = records(law(temperature=0), temperature=0) + records(law(), 20, length=10)
     assert specjax.audit(MODEL, texts).verdict == "inconclusive"
@@ -106,7 +136,7 @@ def test_copies_of_one_completion_are_not_evidence():
 @pytest.mark.usefixtures("no_fit")
 def test_a_hidden_end_token_biases_nothing():
     logits = np.where(np.arange(160) == 7, LOGITS.max(-1, keepdims=True) - 1, LOGITS)
-    model, texts = Bigrams(jnp.asarray(logits), (7,)), records(law(logits), 4000, length=20, end=7)
+    model, texts = Bigrams(jnp.asarray(logits), (7,)), records(law(logits), 6000, length=20, end=7)
     assert specjax.audit(model, texts).verdict == "consistent"
     assert (
         specjax.audit(dataclasses.replace(model, stop_tokens=()), texts).verdict == "inconsistent"
@@ -134,12 +164,67 @@ def test_errors_at_two_temperatures_do_not_cancel():
 
 @pytest.mark.parametrize("filters", [{"top_k": 7}, {"top_p": 0.6}, FILTERS])
 def test_the_bins_are_cut_where_the_sampler_does(filters):
-    (claim,) = read_claims(MODEL, read_records([{"prompt": [0], "tokens": [*range(1, 160), 0]}]))
-    logits, sampler = bin_logits(MODEL, claim), Sampler(**filters)
+    (claim,) = read_claims(TARGET, read_records([{"prompt": [0], "tokens": [*range(1, 160), 0]}]))
+    logits, sampler = bin_logits(TARGET, claim), Sampler(**filters)
     kept = logits.gaps >= logits.cutoff(sampler, sampler.temperature)[:, None]
     assert ((kept * logits.sizes).sum(-1) == (law(**filters) > 0).sum(-1)).all()
     exact = np.exp((LOGITS - LOGITS.max(-1, keepdims=True)) / 2).sum(-1)
     np.testing.assert_allclose(logits.weights(2).sum(-1), exact, rtol=1e-3)
+
+
+def counts(seen, tokens, chance):
+    """The moments of a count of tokens that each come with this chance, for every statistic."""
+    variance = tokens * chance * (1 - chance)
+    values = seen, tokens * chance, variance, variance * (1 - 2 * chance)
+    return Moments(tokens, 0, *(np.full(len(STATISTICS), value) for value in values))
+
+
+@pytest.mark.parametrize(("seen", "chance"), [(550, 0.5), (450, 0.5), (12, 0.004)])
+def test_a_p_value_is_twice_the_true_tail_even_of_a_rare_count(seen, chance):
+    exact = scipy.stats.binom(1000, chance)
+    tail = min(exact.cdf(seen), exact.sf(seen - 1))
+    assert counts(seen, 1000, chance).p_values[0] == pytest.approx(2 * tail, rel=0.3)
+
+
+def test_violations_have_poisson_tails():
+    found = Violations(1000, np.array([4, 0, 0]), np.array([1.0, 1e-4, 0]))
+    assert found.p_value == pytest.approx(3 * scipy.stats.poisson(1).sf(3))
+
+
+@pytest.mark.usefixtures("no_fit")
+@pytest.mark.parametrize(("p_value", "verdict"), [(9e-4, "inconclusive"), (8e-4, "inconsistent")])
+def test_the_level_is_shared_by_every_test_of_every_part(monkeypatch, p_value, verdict):
+    """Two samplers and their pool have four tests each, so each test gets 0.01 / 12."""
+    monkeypatch.setattr(Violations, "p_value", p_value)
+    texts = records(law(), 20, length=20) + records(law(top_k=9), 20, length=20, top_k=9)
+    assert specjax.audit(MODEL, texts).verdict == verdict
+
+
+class RunningSum(NamedTuple):
+    """A recurrent model. Its logits depend on the sum of all the tokens so far."""
+
+    logits: jax.Array
+    vocab_size, context_length = VOCAB, 512
+
+    def init_cache(self, batch, capacity):
+        return jnp.zeros((batch, 1), jnp.int32)
+
+    def __call__(self, tokens, positions, cache):
+        return self.logits[(cache + tokens.cumsum(-1)) % VOCAB], cache
+
+    def commit_block(self, cache, kept):
+        return cache + kept.tokens.sum(-1, where=kept.positions < specjax.PADDING, keepdims=True)
+
+
+def test_a_recurrent_model_is_scored_from_its_committed_state():
+    """The prompt and the output each take several passes."""
+    model, ids = (
+        as_target(RunningSum(MODEL.logits)),
+        np.random.default_rng(0).integers(160, size=300),
+    )
+    (request,) = prepare(model, [ids[:150]], {})
+    best = teacher_forced(model, request, ids[150:], lambda logits, *_: logits.argmax(-1))
+    assert best.tolist() == LOGITS[ids.cumsum()[149:-1] % VOCAB].argmax(-1).tolist()
 
 
 @pytest.mark.real
@@ -150,8 +235,8 @@ def test_false_alarms_stay_under_the_level(draft):
     """250 audits of 5,000 tokens. Without the allowance for rounding, the level is nearly met."""
     alarms = []
     for seed in range(250):
-        claims = read_claims(MODEL, read_records(decoded("block", draft, seed, rows=20)))
-        totals = add_up([score_completion(c, bin_logits(MODEL, c), None)[0] for c in claims])
+        claims = read_claims(TARGET, read_records(decoded("block", draft, seed, rows=20)))
+        totals = add_up([score_completion(c, bin_logits(TARGET, c), None)[0] for c in claims])
         strict = totals._replace(moments=totals.moments._replace(allowance=0))
         alarms.append([bool(totals.failed(0.01)), bool(strict.failed(0.2))])
     print(np.sum(alarms, 0))

@@ -1,49 +1,81 @@
+import dataclasses
+from typing import NamedTuple
+
 import pytest
 
 import specjax
-from specjax import verify
 from specjax.measure import benchmark
+from specjax.measure.comparison import compare
+from specjax.models import as_target
 from tests.support.table import counter
 
-TARGET = counter()
+TARGET = counter(vocab=12, context_length=512)
 OPTIONS = {"draft": TARGET, "num_draft": 4, "max_new_tokens": 10}
-"""Shared, so that the tests share their programs."""
+"""These have the shapes of test_sweep.py, so that the tests share their programs."""
 
 
 def test_tasks_add_up_to_the_whole():
     report = specjax.bench(TARGET, {"a": [[0], [1]], "b": [[2]]}, **OPTIONS)
-    parts = report.tasks.values()
+    parts, document = report.tasks.values(), report.as_dict()
     assert [part.prompts for part in parts] == [2, 1]
     plain, fast = (
-        sum(getattr(p, way).decode_seconds for p in parts) for way in ("plain", "speculative")
+        sum(getattr(p, side).decode_seconds for p in parts) for side in ("plain", "speculative")
     )
     assert report.overall.speedup == pytest.approx(plain / fast)
-    assert report.overall.speculative.tokens_per_round == 5
-    assert report.overall.identical is True
-    assert list(report.pass_seconds) == [1, 2, 4, 5, 8]
+    assert (document["tokens_per_round"], document["identical"]) == (5, True)
+    waited = sum(part.speculative.time_to_first_token for part in parts)
+    assert document["time_to_first_token"] == pytest.approx(waited / 3)
+    one_by_one = {line["tokens"]: line["generate_seconds"] for line in document["passes"]}
+    assert one_by_one == {n: n * report.pass_seconds[1] for n in (1, 2, 4, 5, 8)}
 
 
-def test_both_ways_warm_up_and_then_take_turns(monkeypatch):
-    calls = []
+def test_both_sides_warm_up_and_then_take_turns_under_any_policy(monkeypatch):
+    calls, policy = [], specjax.policies.DraftPolicy()
 
     def spy(target, prompt, **options):
         calls.append("plain" if options["draft"] is None else "draft")
-        return specjax.generate(target, prompt, **options)
+        assert options["num_draft"] is policy
+        return specjax.generate(target, prompt, **options | {"num_draft": 4})
 
     monkeypatch.setattr(benchmark, "generate", spy)
-    specjax.bench(TARGET, [[0], [1]], **OPTIONS)
+    report = specjax.bench(TARGET, [[0], [1]], **OPTIONS | {"num_draft": policy})
     assert calls == ["plain", "draft", "plain", "draft", "draft", "plain"]
+    assert (report.overall.plain.drafted, report.overall.speculative.drafted) == (0, 16)
 
 
-def test_a_verifier_that_changes_the_text_is_caught():
-    credulous = verify.Rule(lambda key, tokens, q, p: (len(tokens), p[-1].argmax()))
-    options = OPTIONS | {"draft": counter(stride=2), "verifier": credulous}
-    report = specjax.bench(TARGET, [[0]], **options)
-    assert report.overall.identical is False
+@pytest.mark.parametrize(
+    ("options", "identical"),
+    [
+        ({}, False),
+        ({"temperature": 1.0, "seed": 0}, None),
+        ({"temperature": 1.0, "verifier": "coupled"}, None),
+        ({"temperature": 1.0, "verifier": "coupled", "seed": 0}, False),
+    ],
+)
+def test_a_changed_text_is_caught_where_the_texts_should_match(options, identical):
+    out = specjax.generate(TARGET, [0], max_new_tokens=2)
+    changed = dataclasses.replace(out, tokens=[1, 3])
+    assert compare([(out, out), (out, changed)], options).identical is identical
 
 
-def test_sampled_texts_are_not_compared():
-    assert specjax.bench(TARGET, [[0]], temperature=1.0, **OPTIONS).overall.identical is None
+def test_a_timed_pass_is_committed():
+    committed = []
+
+    class Recurrent(NamedTuple):
+        vocab_size, context_length = 4, 16
+
+        def init_cache(self, batch, capacity):
+            return ()
+
+        def __call__(self, tokens, positions, cache):
+            return tokens[..., None] * 1.0, cache
+
+        def commit_block(self, cache, kept):
+            committed.append(kept.tokens.shape)
+            return cache
+
+    assert list(benchmark.time_passes(as_target(Recurrent()), [3, 17])) == [3]
+    assert committed == [(1, 3)]
 
 
 @pytest.mark.parametrize(

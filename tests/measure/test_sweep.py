@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from specjax.testing.table import Table, random_table
 
 TARGET = Table(2 * random_table(0, vocab=12).logits, 512)
 DRAFT = Table(TARGET.logits + 2 * random_table(1, vocab=12).logits, 512)
-PROMPTS = [[i, 1] for i in range(8)]
+PROMPTS = [[i, 1] for i in range(6)]
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +38,15 @@ def test_plain_top_k_is_as_far_from_p_as_the_mass_that_it_drops():
     assert only.verifiers[-1]["distance_per_token"] == (pytest.approx(dropped, abs=1e-5), None)
 
 
-def test_acceptance_is_the_overlap(found):
+def test_acceptance_is_the_overlap(found, tmp_path):
     rows = {(row["temperature"], row["top_k"]): row for row in found.temperatures}
     assert list(rows) == [(0, None), (0.5, None), (0.5, 2), (2, None), (2, 2)]
     for row in rows.values():
         assert row["acceptance"].value == pytest.approx(row["overlap"].value, abs=0.04)
     assert rows[2, None]["overlap"].value > rows[2, 2]["overlap"].value + 0.1
+    dataclasses.replace(found, verifiers=[]).save(tmp_path)
+    assert [plot.name for plot in tmp_path.glob("*.png")] == ["temperatures.png"]
+    assert "| Acceptance" in (tmp_path / "tables.md").read_text()
 
 
 def test_errors_are_of_prompts_and_not_of_tokens():
@@ -54,10 +59,13 @@ def test_errors_are_of_prompts_and_not_of_tokens():
     [
         ({"draft": None}, "needs a draft"),
         ({"num_draft": "auto"}, "num_draft"),
+        ({"num_draft": specjax.policies.DraftPolicy()}, "num_draft"),
+        ({"regex": "a+"}, "free text"),
+        ({"constraint": object()}, "free text.*constraint"),
         ({"verifiers": "top-k:3"}, "list of names"),
         ({"verifiers": ["top-q:3"]}, "top-q"),
         ({"temperatures": [-1]}, "temperature"),
-        ({"answers": ["1"]}, "each of the 8"),
+        ({"answers": ["1"]}, "each of the 6"),
         ({"top_q": 1}, "no option"),
     ],
 )

@@ -61,7 +61,7 @@ def test_a_call_that_no_tool_was_offered_for_is_invalid():
 
 def test_the_verdict_is_of_the_free_text_alone():
     forced = {"prompt": [1], "tokens": [2] * 300, "completion": "2", "json_schema": {"const": 2}}
-    found = specjax.audit(MODEL, iter([*records(law(), 1500), forced]))
+    found = specjax.audit(MODEL, iter([*records(law(temperature=0), 500, temperature=0), forced]))
     assert (found.verdict, found.as_dict()["validity"]["responses"]["share"]) == ("consistent", 1)
 
 

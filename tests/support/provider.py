@@ -1,10 +1,16 @@
 """An OpenAI-compatible server on loopback, which does as it is told."""
 
 import contextlib
+import functools
 import json
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+_one_context = functools.cache(ssl.create_default_context)
+"""Each HTTP client would read all the certificates again, which takes longer than its test."""
 
 
 def reply(text="Hello", **message):
@@ -35,7 +41,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with (
+        mock.patch("ssl.create_default_context", _one_context),
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+    ):
         server.asked, server.script = [], []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
