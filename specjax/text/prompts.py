@@ -1,4 +1,4 @@
-"""Files of prompts, as people have them. One reader serves every command."""
+"""Reads files of prompts: JSON, CSV or plain text. Every command uses this one reader."""
 
 import codecs
 import csv
@@ -6,46 +6,43 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from specjax.errors import PromptError
 from specjax.text.chat import check_messages
 
-_FIELDS = ("prompt", "messages", "conversations", "turns", "text")
-_RESPONSES = ("completion", "response", "answer", "output")
-_MT_BENCH = (
-    "writing",
-    "roleplay",
-    "reasoning",
-    "math",
-    "coding",
-    "extraction",
-    "stem",
-    "humanities",
-)
+_PROMPT_FIELDS = "prompt", "messages", "conversations", "turns", "text"
+_RESPONSE_FIELDS = "completion", "response", "answer", "output"
+_MT_BENCH = "writing roleplay reasoning math coding extraction stem humanities".split()  # noqa: SIM905
+"""MT-Bench's categories, which Spec-Bench reports as the one task "conversation"."""
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_CELL = 2**30
+"""A CSV cell may hold a long document, where `csv` allows only 131,072 characters by default."""
+_NOT_SPACE = re.compile(r"\S")
 
 
 class Example(NamedTuple):
-    """One entry of a file."""
+    """One entry of a file of prompts."""
 
     prompt: str | list[dict[str, Any]]
     task: str | None
     source: str
-    """The file and line, for messages about it."""
+    """The file and the place in it, for error messages."""
     response: str | None = None
-    """The answer that came with the prompt."""
+    """The assistant's reply that came with the prompt."""
     tools: Any = None
     answer: str | None = None
-    """A short right answer, to mark completions by."""
+    """A short correct answer, against which completions are graded."""
     json_schema: Any = None
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
-    """Streams the prompts of a file. docs/prompts.md lists the formats."""
+    """Yields the prompts of a file. docs/prompts.md lists the formats."""
     for source, record in read_entries(Path(path)):
         try:
             yield _example(record, field, source)
@@ -54,104 +51,90 @@ def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example
 
 
 def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each entry's file and line, and the entry as it is."""
-    count = 0
+    """Yields where each entry is, such as "a.jsonl, line 3", and the entry as it was parsed."""
+    place = None
     try:
-        with _open(path) as file:
-            for line, record in _records(path, _lines(path, file)):
-                yield f"{path}, line {line}", record
-                count += 1
+        for place, record in _records(path):
+            yield f"{path}, {place}", record
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise PromptError(
-            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
-        ) from error
-    if not count:
+        reason = getattr(error, "strerror", None) or error
+        raise PromptError(f"Cannot read {path}: {reason}.") from error
+    if place is None:
         raise PromptError(f"{path} holds no prompts.")
 
 
-def _open(path: Path) -> IO[str]:
-    file: Any = path.open("rb")
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = _ClosingGzip(fileobj=file)
-    wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with path.open("rb") as stored:
+        data = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(_GZIP_MAGIC) else stored
+        wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # Bytes that do not decode become surrogates, so that the error can name their line.
+        with io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", "surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if re.search(r"[\0\ud800-\udfff]", line):
+                    raise PromptError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+                yield number, line
 
 
-class _ClosingGzip(gzip.GzipFile):
-    def close(self) -> None:
-        file: Any = self.fileobj
-        super().close()
-        if file:
-            file.close()
-
-
-def _lines(path: Path, file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(file, 1):
-        try:
-            if b"\0" in line.encode():
-                raise UnicodeError
-        except UnicodeError:
-            raise PromptError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.") from None
-        yield line
-
-
-def _records(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each record, with the line that it starts on."""
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields each record after its place in the file, in the format that the file seems to have."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    numbered = itertools.dropwhile(lambda item: not item[1].strip(), enumerate(lines, 1))
+    numbered = itertools.dropwhile(lambda item: not item[1].strip(), _numbered_lines(path))
     start, first = next(numbered, (1, ""))
     lines = itertools.chain([first], (line for _, line in numbered))
     if suffix in (".csv", ".tsv"):
         return _csv_records(path, lines, start)
     if suffix in (".json", ".jsonl", ".ndjson") or first.lstrip().startswith(('{"', '[{"')):
         return _json_records(path, lines, start)
-    return ((number, line.strip()) for number, line in enumerate(lines, start) if line.strip())
+    return ((f"line {n}", line.strip()) for n, line in enumerate(lines, start) if line.strip())
 
 
-def _json_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[int, Any]]:
-    """JSON values one after another, or the elements of an array, however they lie on lines."""
-    decoder, text, at, line = json.JSONDecoder(), "", 0, start
-    opened = in_array = False
-    while True:
-        if at == len(text):
-            text, at = next(lines, ""), 0
-            if not text:
-                break
-        if text[at].isspace() or (in_array and text[at] == ","):
-            line, at = line + (text[at] == "\n"), at + 1
-        elif (text[at] == "[" and not opened) or (text[at] == "]" and in_array):
-            opened, in_array, at = True, text[at] == "[", at + 1
+def _json_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[str, Any]]:
+    """Each JSON value is a record, except that an array at the start is a list of records."""
+    for index, (line, value) in enumerate(_json_lines(path, lines, start)):
+        if index == 0 and isinstance(value, list):
+            yield from ((f"entry {number}", record) for number, record in enumerate(value, 1))
         else:
-            try:
-                record, end = decoder.raw_decode(text, at)
-            except json.JSONDecodeError as error:
-                # No JSON token spans lines, so only an error at the very end asks for more.
-                wanted = text.count("\n", at) + 1 if error.pos >= len(text) else 0
-                if more := "".join(itertools.islice(lines, wanted)):
-                    text, at = text[at:] + more, 0
-                    continue
-                fault = line + text.count("\n", at, error.pos)
-                raise PromptError(
-                    f"{path}, line {line}: the record that starts here is not valid JSON "
-                    f"({error.msg.removesuffix(' at')}, line {fault})."
-                ) from None
-            except (ValueError, RecursionError):
-                raise PromptError(
-                    f"{path}, line {line}: the record is nested too deep, or a number is too long."
-                ) from None
-            yield line, record
-            opened, line, at = True, line + text.count("\n", at, end), end
-    if in_array:
-        raise PromptError(f"{path}, line {line}: the array is never closed. Is the file cut off?")
+            yield f"line {line}", value
 
 
-def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[int, Any]]:
+def _json_lines(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[int, Any]]:
+    """Streams JSON Lines. At a line that is not one whole value, it reads all the rest at once."""
+    for number, line in enumerate(lines, start):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except (ValueError, RecursionError):
+            yield from _json_values(path, line + "".join(lines), number)
+
+
+def _json_values(path: Path, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+    """Yields JSON values that follow one another, each after the line that it starts on."""
+    text = re.sub(r",(?=\s*\]\s*\Z)", "", text)  # Editing an array often leaves a last comma.
+    decoder, line, start, end = json.JSONDecoder(), first_line, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            hint = "" if text[error.pos :].strip() else " It is never closed. Is the file cut off?"
+            raise PromptError(
+                f"{path}, line {line}: the value that starts here is not valid JSON "
+                f"({error.msg.removesuffix(' at')}, line {first_line + error.lineno - 1}).{hint}"
+            ) from None
+        except (ValueError, RecursionError):
+            raise PromptError(
+                f"{path}, line {line}: the value is nested too deep, or a number is too long."
+            ) from None
+        yield line, value
+
+
+def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[str, Any]]:
     header = next(lines)
-    if header.lower().startswith("sep="):
+    if header.lower().startswith("sep="):  # Excel's note of the delimiter
         header, start = next(lines, ""), start + 1
     delimiter = max(",;\t|", key=header.count)
     reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
-    csv.field_size_limit(max(csv.field_size_limit(), 2**30))
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     line = start
     try:
         names = [name.strip() for name in next(reader, [])]
@@ -160,7 +143,7 @@ def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple
             if any(cell.strip() for cell in row[len(names) :]):
                 raise csv.Error(f"{len(row)} cells under {len(names)} headings")
             if any(cell.strip() for cell in row):
-                yield line, dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))
+                yield f"line {line}", dict(zip(names, row + [""] * len(names), strict=False))
             line = start + reader.line_num
     except csv.Error as error:
         raise PromptError(
@@ -171,17 +154,18 @@ def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple
 def _example(record: Any, field: str | None, source: str) -> Example:
     prompt = _prompt(record, field)
     fields = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
-    answers = [fields.get(name) for name in _RESPONSES]
+    responses = [fields.get(name) for name in _RESPONSE_FIELDS]
     while isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        answers.insert(0, prompt.pop().get("content"))
+        responses.insert(0, prompt.pop().get("content"))
         check_messages(prompt)
-    texts = (text for text in answers if isinstance(text, str) and text.strip() and text != prompt)
-    extras = next(texts, None), fields.get("tools"), _answer(fields), fields.get("json_schema")
-    return Example(prompt, _task(fields), source, *extras)
+    texts = (text for text in responses if isinstance(text, str) and text.strip())
+    response = next((text for text in texts if text != prompt), None)
+    tools, schema = fields.get("tools"), fields.get("json_schema")
+    return Example(prompt, _task(fields), source, response, tools, _answer(fields), schema)
 
 
 def _answer(fields: dict[str, Any]) -> str | None:
-    """GSM8K gives its working and then "#### 42", which Spec-Bench keeps as a `reference`."""
+    """The short answer. GSM8K's follows "####", and Spec-Bench has that text as a `reference`."""
     answer, reference = fields.get("answer"), fields.get("reference")
     reference = reference[0] if isinstance(reference, list) and reference else reference
     if answer is None and isinstance(reference, str) and "####" in reference:
@@ -195,7 +179,7 @@ def _prompt(record: Any, field: str | None) -> str | list[dict[str, Any]]:
     if field and not isinstance(record, dict):
         raise PromptError(f"the entry has no fields, so no {field!r}.")
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        messages = [_message(turn) for turn in value]
+        messages = [_from_sharegpt(turn) for turn in value]
         check_messages(messages)
         return messages
     if name.lower() == "turns" and isinstance(value, list) and value:
@@ -208,8 +192,9 @@ def _prompt(record: Any, field: str | None) -> str | list[dict[str, Any]]:
 
 
 def _select(record: dict[str, Any], field: str | None) -> tuple[str, Any]:
+    """The name and value of the prompt's field. A name that differs in case or spacing will do."""
     names = {name.strip().lower(): name for name, value in record.items() if value is not None}
-    wanted = [field] if field else _FIELDS
+    wanted = [field] if field else _PROMPT_FIELDS
     for name in wanted:
         if found := name if record.get(name) is not None else names.get(name.lower()):
             return found, record[found]
@@ -219,7 +204,7 @@ def _select(record: dict[str, Any], field: str | None) -> tuple[str, Any]:
     )
 
 
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
+def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     if "role" in turn or not isinstance(turn.get("from"), str):
         return turn
     return {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
@@ -228,5 +213,5 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
 def _task(fields: dict[str, Any]) -> str | None:
     task = fields.get("category") or fields.get("task")
     if "turns" in fields and task in _MT_BENCH:
-        return "conversation"  # as Spec-Bench reports them
+        return "conversation"
     return str(task).strip() if task else None

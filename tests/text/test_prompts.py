@@ -17,6 +17,11 @@ def read(tmp_path, name, data, field=None):
         ("a.jsonl", '{"turns": ["one", "later"]}\n\n{"turns": ["twö"]}'),
         ("a.jsonl", '\ufeff{"prompt": "one"}\r\n{"text": "twö"}\r\n'),
         ("a.json", '[\n  {\n    "prompt": "one"\n  },\n  "twö"\n]'),
+        ("a.json", '{\n "prompt": "one"\n}\n\n{\n "prompt": "twö"\n}\n'),
+        ("a.jsonl", '"one"\n{\n "prompt": "twö"\n}'),
+        ("a.jsonl", '{"prompt": "one"} {"prompt": "twö"}'),
+        ("a.txt", '[{"prompt": "one"}, {"prompt": "twö"}]'),
+        ("a.json", '[\n  "one",\n  "twö",\n]\n'),
         ("a.jsonl.gz", gzip.compress('"one"\n"twö"'.encode(), mtime=0)),
         ("a.txt", "one\n\ntwö\n".encode("utf-16")),
         ("a.csv", 'id;Prompt\n1;one\n2;"twö"\n'),
@@ -25,6 +30,14 @@ def read(tmp_path, name, data, field=None):
 )
 def test_formats(tmp_path, name, data):
     assert [example.prompt for example in read(tmp_path, name, data)] == ["one", "twö"]
+
+
+def test_json_lines_are_read_one_at_a_time(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(b'"one"\n\n"two"\n\xff')
+    examples = read_prompts(tmp_path / "a.jsonl")
+    assert [next(examples).prompt, next(examples).prompt] == ["one", "two"]
+    with pytest.raises(PromptError, match="line 4: not UTF-8"):
+        next(examples)
 
 
 def test_messages_tasks_and_a_named_field(tmp_path):
@@ -40,6 +53,12 @@ def test_messages_tasks_and_a_named_field(tmp_path):
         ("a.jsonl", "\n", "no prompts"),
         ("a.jsonl", '"one"\n{"prompt": "tw', "line 2.*not valid JSON"),
         ("a.json", '["one",', "never closed"),
+        ("a.json", "[]", "no prompts"),
+        ("a.json", '\n[\n"one",\n"two"\n"three"]', "line 2.*not valid JSON.*line 5"),
+        ("a.json", '[\n"one",\n" "]', "entry 2: .*empty"),
+        ("a.json", '"one"\n{\n"prompt": "two"\n}\n\n{\n"prompt": 3}', "line 6: .*should be text"),
+        ("a.jsonl", '"one"\n["two"]', "line 2: .*should be text"),
+        pytest.param("a.jsonl", '"one"\n' + "[" * 100_000, "line 2: .*too deep", id="deep"),
         ("a.jsonl", '{"question": "one"}', "line 1.*--field"),
         ("a.jsonl", '{"prompt": " "}', "empty"),
         ("a.jsonl", '{"prompt": 3}', "should be text"),
