@@ -1,4 +1,4 @@
-"""From a JSON Schema or a regex to an automaton over a model's tokens."""
+"""Compiles a JSON Schema or a regex to an automaton over a model's tokens."""
 
 from specjax.grammar.automaton import Automaton, compile_pattern
 from specjax.grammar.patterns import regex_pattern

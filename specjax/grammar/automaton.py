@@ -1,4 +1,4 @@
-"""A pattern's automaton over tokens. Tokens that act alike in every state share a column."""
+"""Compiles a pattern to a finite automaton over a model's tokens."""
 
 import functools
 import os
@@ -14,38 +14,48 @@ from specjax.grammar import worker
 from specjax.text.tokenizer import Tokenizer
 
 SECONDS = 10.0
+"""The time limit on compiling a grammar, which can be exponential. A round choice, not tuned."""
 MAX_ENTRIES = 2**24
+"""The most entries in an automaton's table: 64 MiB as int32. A round choice, not tuned."""
+_MAX_WORKING_ENTRIES = 4 * MAX_ENTRIES
+"""Building the table also stores columns for the tokens' prefixes. A round choice, not tuned."""
 
 _REMEDY = "Lower its lengths and counts, or nest less."
+_TOO_LARGE = f"The grammar is too large: over {MAX_ENTRIES:,} transitions. {_REMEDY}"
 
 
 @dataclass(frozen=True, eq=False)
 class Automaton:
-    """State 0 is dead and 1 is the start. Each allowed token is an end token, or leads to one."""
+    """A deterministic automaton over tokens.
+
+    State 0 is dead and state 1 is the start. A token is allowed if it leads to a state other than
+    0. Every allowed token is an end token, or leads to a state from which one can be reached.
+    Tokens that have the same next state in every state share one column of the table.
+    """
 
     pattern: str
     table: np.ndarray
-    """[states, columns]: the next state. The last column has the one token allowed, or -1."""
+    """The next state, as [states, columns]. An extra last column holds each state's forced token:
+    its only allowed token, or -1 if it does not have exactly one."""
     columns: np.ndarray
-    """Each token's."""
+    """The table's column for each token id."""
 
 
 @functools.lru_cache(maxsize=64)
 def compile_pattern(
     pattern: str, tokenizer: Tokenizer, vocab_size: int, stop_tokens: tuple[int, ...]
 ) -> Automaton:
-    """The end tokens are allowed where the pattern has matched, and nowhere else."""
-    spellings = tokenizer.spellings
-    words = [b"\0" if i in stop_tokens else _usable(spellings.get(i)) for i in range(vocab_size)]
+    """Builds a model's automaton. It allows `stop_tokens` only where the pattern has matched."""
+    usable = {i: word for i, word in tokenizer.spellings.items() if word and b"\0" not in word}
+    words = [b"\0" if i in stop_tokens else usable.get(i) for i in range(vocab_size)]
     return over_words(pattern, words)
 
 
-def _usable(word: bytes | None) -> bytes | None:
-    return word if word and 0 not in word else None
-
-
 def over_words(pattern: str, words: list[bytes | None]) -> Automaton:
-    """From each token's bytes: a zero for an end token, and None for one that is never allowed."""
+    """Builds the automaton of a vocabulary, given as the bytes of each token.
+
+    An end token is given as one NUL byte, and a token that is never allowed as None.
+    """
     deadline = monotonic() + SECONDS
     by_byte = _over_bytes(pattern)
     table, columns = _over_tokens(by_byte, words, deadline)
@@ -53,13 +63,14 @@ def over_words(pattern: str, words: list[bytes | None]) -> Automaton:
     if not table[1].any():
         raise OptionError("This model's tokens cannot spell anything that the grammar allows.")
     allowed, examples = table > 0, np.unique(columns, return_index=True)[1]
-    alone = allowed.sum(1) == 1
+    single = allowed.sum(1) == 1
     only = allowed.argmax(1)
-    forced = np.where(alone & (np.bincount(columns)[only] == 1), examples[only], -1)
+    forced = np.where(single & (np.bincount(columns)[only] == 1), examples[only], -1)
     return Automaton(pattern, np.column_stack([table, forced.astype(np.int32)]), columns)
 
 
 def _over_bytes(pattern: str) -> np.ndarray:
+    """Returns the next state for each state and byte, as computed by the child process."""
     command = sys.executable, "-P", worker.__file__
     paths = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
@@ -79,7 +90,12 @@ def _over_bytes(pattern: str) -> np.ndarray:
 def _over_tokens(
     by_byte: np.ndarray, words: list[bytes | None], deadline: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A word's effect is where it takes each state. Few differ, so each is worked out once."""
+    """Returns the table over tokens, and the column of each token in it.
+
+    The *effect* of some bytes is the state to which they take each state. Most tokens share their
+    effect with others, so each distinct effect is computed once and becomes one column. Effect 0
+    is that of no bytes, and effect 1 takes every state to the dead one.
+    """
     by_byte, dead = np.ascontiguousarray(by_byte.T), 1
     effects = [np.arange(by_byte.shape[1], dtype=np.uint16).tobytes(), bytes(by_byte[0].nbytes)]
     known = {effect: number for number, effect in enumerate(effects)}
@@ -89,37 +105,35 @@ def _over_tokens(
         new = by_byte[byte].take(np.frombuffer(effects[effect], np.uint16)).tobytes()
         if known.setdefault(new, len(effects)) == len(effects):
             effects.append(new)
-        if len(effects) * by_byte.shape[1] > 4 * MAX_ENTRIES:
-            raise _too_large()
+        if len(effects) * by_byte.shape[1] > _MAX_WORKING_ENTRIES:
+            raise OptionError(_TOO_LARGE)
         if monotonic() > deadline:
             raise _too_slow()
         return known[new]
 
     firsts: dict[bytes, int] = {}
-    alike = bytes(firsts.setdefault(row.tobytes(), byte) for byte, row in enumerate(by_byte))
-    found = [functools.reduce(after, w.translate(alike), 0) if w else dead for w in words]
+    canonical = bytes(firsts.setdefault(row.tobytes(), byte) for byte, row in enumerate(by_byte))
+    found = [functools.reduce(after, w.translate(canonical), 0) if w else dead for w in words]
     used, columns = np.unique(found, return_inverse=True)
     if (len(used) + 1) * by_byte.shape[1] > MAX_ENTRIES:
-        raise _too_large()
+        raise OptionError(_TOO_LARGE)
     table = np.column_stack([np.frombuffer(effects[effect], np.uint16) for effect in used])
     return table, columns.astype(np.int32)
 
 
 def _without_dead_ends(table: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """A vocabulary may lack a byte, or its only token for one may be an end token."""
+    """Removes the transitions into states from which no tokens lead to an end.
+
+    Such states arise when a vocabulary lacks a byte, or has it only in an end token.
+    """
     from scipy.sparse import coo_array, csgraph  # slow to import
 
     states, columns = np.array(np.nonzero(table), np.int32)  # older SciPy takes no wider index
-    back = coo_array(
-        (np.ones(len(states), bool), (table[states, columns], states)), (len(table),) * 2
-    )
+    reversed_edges = table[states, columns], states
+    back = coo_array((np.ones(len(states), bool), reversed_edges), (len(table),) * 2)
     steps = csgraph.dijkstra(back.tocsr(), indices=np.unique(ends), unweighted=True, min_only=True)
     return np.where(np.isfinite(steps)[table], table, 0)
 
 
 def _too_slow() -> OptionError:
     return OptionError(f"The grammar took over {SECONDS:g} seconds to compile. {_REMEDY}")
-
-
-def _too_large() -> OptionError:
-    return OptionError(f"The grammar is too large: over {MAX_ENTRIES:,} transitions. {_REMEDY}")

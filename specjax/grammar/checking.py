@@ -1,16 +1,19 @@
-"""A schema as the user gave it: its text, and its own validity."""
+"""Checks that what the user gave is a valid JSON Schema of a reasonable size."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from referencing import Registry
+
 from specjax.errors import OptionError
 
 MAX_CHARACTERS = 100_000
+"""The longest schema, as JSON text. A round choice, not tuned."""
 
 
-def as_text(schema: Any) -> str:
-    """A dict, or a class with `model_json_schema`, as JSON within the limits."""
+def as_text(schema: object) -> str:
+    """Returns the JSON text of a schema, given as a dict or as a Pydantic model."""
     schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     if not isinstance(schema, Mapping):
         raise OptionError(f"json_schema must be a dict or a Pydantic model, not {schema!r:.80}.")
@@ -24,17 +27,18 @@ def as_text(schema: Any) -> str:
 
 
 def validator(schema: Any) -> Any:
-    """Of a schema that is valid itself, by the draft that it names. It fetches nothing."""
+    """Checks a schema against the draft that it names, and returns a `jsonschema` validator for it.
+
+    The validator never fetches a remote `$ref`.
+    """
     import jsonschema  # slow to import
-    import referencing
 
     try:
         kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise OptionError(
-            f"The schema is not valid at {error.json_path}: {error.message:.200}."
-        ) from None
+        place, reason = error.json_path, error.message
+        raise OptionError(f"The schema is not valid at {place}: {reason:.200}.") from None
     except (RecursionError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise OptionError(f"The schema is not valid, or is nested too deep: {error}.") from None
-    return kind(schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
+    return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)

@@ -1,10 +1,12 @@
-"""A schema's keywords: which are known, and how `$ref` and `allOf` fold into one set of them."""
+"""Which keywords of JSON Schema are enforced, and how `$ref` and `allOf` are merged into them."""
 
 import functools
 import json
-from collections.abc import Callable
+import re
 from typing import Any
-from urllib.parse import unquote
+
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
 
 from specjax.errors import OptionError
 from specjax.grammar.checking import validator
@@ -13,7 +15,9 @@ from specjax.grammar.numerals import BOUNDS
 Schema = dict[str, Any]
 
 MAX_DEPTH = 24
-NOTHING: Schema = {"enum": []}
+"""How deep a schema may nest, which also ends a recursive `$ref`. A round choice, not tuned."""
+MAX_PARTS = 20_000
+"""Bounds the work on a short schema whose `$ref`s expand exponentially. A round choice."""
 
 BY_TYPE = {
     "object": ("properties", "required", "additionalProperties"),
@@ -21,32 +25,57 @@ BY_TYPE = {
     "string": ("minLength", "maxLength", "pattern", "format"),
     "number": (*BOUNDS, "multipleOf"),
 }
+"""The enforced keywords that concern only one type of value."""
 _ENFORCED = {"type", "enum", "anyOf", "oneOf", "discriminator"}.union(*BY_TYPE.values())
-_NOTES = """$schema $comment $defs definitions title description default examples deprecated
+_ANNOTATIONS = """$schema $comment $defs definitions title description default examples deprecated
     readOnly writeOnly""".split()  # noqa: SIM905
 
 
-def flatten(schema: Any, root: Schema, depth: int, spend: Callable[[], None]) -> Schema:
-    """Only keywords that are enforced. `spend` is called for each part that is read."""
-    spend()
-    if depth > MAX_DEPTH:
-        raise OptionError(f"It is nested more than {MAX_DEPTH} deep, or a $ref is recursive.")
-    if isinstance(schema, bool):
-        return {} if schema else NOTHING
-    _check_draft(schema, str(root.get("$schema", "")))
-    own, parts = {}, [*schema.get("allOf", ())]
-    for name, value in schema.items():
-        if name in _ENFORCED:
-            own[name] = [value] if name == "type" and isinstance(value, str) else value
-        elif name in ("$ref", "const"):
-            parts.append(_follow(value, root) if name == "$ref" else {"enum": [value]})
-        elif not _is_idle(name, value, schema is root):
-            raise OptionError(f"The keyword {name} cannot be enforced. Leave it out.")
-    return functools.reduce(merge, (flatten(x, root, depth + 1, spend) for x in parts), own)
+class Flattener:
+    """Expands `$ref`, `allOf` and `const` in the parts of one schema, and limits the total work."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root, self._num_parts = root, 0
+        # The registry holds only this schema and is given no way to retrieve another.
+        self._resolver = Registry().resolver_with_root(Resource.opaque(root))
+
+    def count_part(self) -> None:
+        self._num_parts += 1
+        if self._num_parts > MAX_PARTS:
+            raise OptionError(f"It is too large: with each $ref put in, over {MAX_PARTS:,} parts.")
+
+    def flatten(self, schema: Schema | bool, depth: int) -> Schema:
+        """Returns an equivalent schema with only enforced keywords at its top level."""
+        self.count_part()
+        if depth > MAX_DEPTH:
+            raise OptionError(f"It is nested more than {MAX_DEPTH} deep, or a $ref is recursive.")
+        if isinstance(schema, bool):
+            return {} if schema else {"enum": []}
+        _check_draft(schema, str(self._root.get("$schema", "")))
+        own, parts = {}, [*schema.get("allOf", ())]
+        for name, value in schema.items():
+            if name in _ENFORCED:
+                own[name] = [value] if name == "type" and isinstance(value, str) else value
+            elif name in ("$ref", "const"):
+                parts.append(self._resolve(value) if name == "$ref" else {"enum": [value]})
+            elif not _can_ignore(name, value, at_root=schema is self._root):
+                raise OptionError(f"The keyword {name} cannot be enforced. Leave it out.")
+        return functools.reduce(merge, (self.flatten(part, depth + 1) for part in parts), own)
+
+    def _resolve(self, reference: str) -> Schema | bool:
+        try:
+            found = self._resolver.lookup(reference).contents
+        except (Unresolvable, TypeError, ValueError):  # also a step into a number, or a bad index
+            found = None
+        if not isinstance(found, dict | bool):
+            raise OptionError(f"The $ref {reference!r:.80} is not a path to a part of this schema.")
+        if not re.fullmatch(r"#/(\$defs|definitions)/[^/%]*", reference):
+            validator(found)  # Checking the root covers its definitions, but not every other place.
+        return found
 
 
 def _check_draft(schema: Schema, draft: str) -> None:
-    """Refuses what an older draft reads otherwise than 2020-12 does."""
+    """Refuses keywords that 2020-12 enforces but the schema's older draft would ignore."""
     faults = {
         "prefixItems": "prefixItems" in schema and ("draft-0" in draft or "2019" in draft),
         "const": "const" in schema and ("draft-03" in draft or "draft-04" in draft),
@@ -58,30 +87,16 @@ def _check_draft(schema: Schema, draft: str) -> None:
         raise OptionError(f"Its $schema is a draft that ignores {fault}. Use 2020-12.")
 
 
-def _is_idle(name: str, value: Any, at_root: bool) -> bool:
-    idle = name in (*_NOTES, "allOf") or name.startswith("x-") or (name == "$id" and at_root)
-    return idle or (name == "uniqueItems" and value is False)
-
-
-def _follow(reference: str, root: Schema) -> Any:
-    start, *steps = unquote(reference).split("/")
-    found: Any = root if start == "#" else None
-    for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
-        if isinstance(found, list):
-            found = {str(place): item for place, item in enumerate(found)}
-        found = found.get(step) if isinstance(found, dict) else None
-    if not isinstance(found, dict | bool):
-        raise OptionError(f"The $ref {reference!r:.80} is not a path to a part of this schema.")
-    if len(steps) != 2 or steps[0] not in ("$defs", "definitions"):
-        validator(found)  # it may lie where no check has looked
-    return found
+def _can_ignore(name: str, value: Any, at_root: bool) -> bool:
+    known = name in (*_ANNOTATIONS, "allOf") or name.startswith("x-") or (name == "$id" and at_root)
+    return known or (name == "uniqueItems" and value is False)
 
 
 def merge(one: Schema, other: Schema) -> Schema:
-    """What both ask."""
+    """Returns the schema of the values that satisfy both of two flattened schemas."""
     merged = one | other
     for name in one.keys() & other.keys() - {"properties"}:
-        merged[name] = _both(name, one[name], other[name])
+        merged[name] = _merge_keyword(name, one[name], other[name])
     if "properties" in merged:
         names = one.get("properties", {}) | other.get("properties", {})
         merged["properties"] = {n: {"allOf": [member(one, n), member(other, n)]} for n in names}
@@ -91,12 +106,12 @@ def merge(one: Schema, other: Schema) -> Schema:
     return merged
 
 
-def member(schema: Schema, name: str) -> Any:
-    """The schema of one of an object's properties."""
+def member(schema: Schema, name: str) -> Schema | bool:
+    """Returns the schema that an object's member of this name must satisfy."""
     return schema.get("properties", {}).get(name, schema.get("additionalProperties", True))
 
 
-def _both(name: str, one: Any, other: Any) -> Any:
+def _merge_keyword(name: str, one: Any, other: Any) -> Any:
     if name == "type":
         wide = [{*x, "integer"} if "number" in x else {*x} for x in (one, other)]
         return sorted(wide[0] & wide[1])

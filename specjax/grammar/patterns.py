@@ -1,9 +1,11 @@
-"""Python's regexes as patterns for outlines-core, each set of characters spelt out.
+"""Translates Python's regexes into patterns for outlines-core, whose dialect is Rust's.
 
-Where dialects differ, as on `\\w`, a pattern keeps only what all of them match.
+Every character class is written out as ranges of code points. Where regex dialects disagree, as on
+`\\w`, a pattern keeps only the characters that all of them match.
 """
 
 import re
+import sys
 import warnings
 from dataclasses import dataclass, replace
 from re import _parser as parser  # type: ignore[attr-defined]
@@ -14,22 +16,25 @@ from specjax.errors import OptionError
 Ranges = list[tuple[int, int]]
 
 _MAX_DEPTH = 100
-_LAST = 0x10FFFF
-_NEVER = [(0, 0), (0xD800, 0xDFFF)]  # the automaton's own mark, and what UTF-8 cannot hold
-_WIDE = [(0x80, _LAST)]
+"""Keeps the translation within Python's recursion limit. A round choice, not tuned."""
+_UNWRITABLE = [(0, 0), (0xD800, 0xDFFF)]
+"""NUL stands for the end token in an automaton, and UTF-8 cannot hold surrogates."""
+_NON_ASCII = [(0x80, sys.maxunicode)]
 _SPACES = [0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000]
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
-_CATEGORIES: dict[str, tuple[Ranges, Ranges]] = {  # what each surely has, and may also have
-    "DIGIT": ([(48, 57)], _WIDE),
-    "WORD": ([(48, 57), (65, 90), (95, 95), (97, 122)], _WIDE),
+_CATEGORIES: dict[str, tuple[Ranges, Ranges]] = {
+    "DIGIT": ([(48, 57)], _NON_ASCII),
+    "WORD": ([(48, 57), (65, 90), (95, 95), (97, 122)], _NON_ASCII),
     "SPACE": ([(9, 13), (32, 32)], [(28, 31), *((c, c) for c in [*_SPACES, 0xFEFF])]),
 }
+"""For `\\d`, `\\w` and `\\s`: the characters that every dialect matches, and those that some do."""
 _ESCAPES = dict(zip(b'"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
+"""The characters that JSON escapes with a backslash and one letter, and that letter."""
 _STARTS = [(parser.AT, parser.AT_BEGINNING), (parser.AT, parser.AT_BEGINNING_STRING)]
 _ENDS = [(parser.AT, parser.AT_END), (parser.AT, parser.AT_END_STRING)]
 _REPEATS = parser.MAX_REPEAT, parser.MIN_REPEAT
 _SETS = parser.LITERAL, parser.NOT_LITERAL, parser.ANY, parser.IN
-_NAMES = {
+_UNSUPPORTED = {
     "AT": "\\b, or an anchor that is not at an end",
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a lookahead or lookbehind",
@@ -42,25 +47,34 @@ def literal(text: str) -> str:
 
 
 def either(*choices: str | None) -> str | None:
-    """None stands for a pattern that nothing matches."""
+    """Joins patterns as alternatives. None, given or returned, is a pattern that never matches."""
     live = list(dict.fromkeys(choice for choice in choices if choice is not None))
     return f"(?:{'|'.join(live)})" if live else None
 
 
-def repeated(pattern: str, least: int, most: int | None) -> str:
+def repeated(pattern: str | None, least: int, most: int | None) -> str | None:
+    """Repeats a pattern from `least` to `most` times. None is a pattern that never matches."""
+    if most is not None and most < least:
+        return None
+    if pattern is None:
+        return None if least else ""
     return f"(?:{pattern}){{{least},{'' if most is None else most}}}"
 
 
 def regex_pattern(regex: object) -> str:
-    """Of texts that the regex matches whole."""
+    """Returns the pattern of the texts that a Python regex matches in full."""
     parsed = _parse(regex)
-    return _Speller(parsed.state.flags, in_json=False).sequence(parsed, True, True)
+    return _Translator(parsed.state.flags, in_json=False).sequence(parsed, True, True)
 
 
 def string_pattern(regex: str, least: int, most: int | None) -> str | None:
-    """Of the inside of JSON strings, of such a length, in which the regex finds a match."""
+    """Returns the pattern of what may stand between the quotes of a JSON string.
+
+    The string has `least` to `most` characters, and the regex matches somewhere in it, as JSON
+    Schema's `pattern` asks. The result is None if there is no such string.
+    """
     parsed = _parse(regex)
-    whole, loose = (_Speller(parsed.state.flags, True, around) for around in ("", _ANYTHING))
+    whole, loose = (_Translator(parsed.state.flags, True, around) for around in ("", _ANYTHING))
     pattern = loose.sequence(parsed, True, True)
     anchored, (low, high) = pattern == whole.sequence(parsed, True, True), parsed.getwidth()
     if low >= least and (most is None or (anchored and high <= most)):
@@ -73,14 +87,11 @@ def string_pattern(regex: str, least: int, most: int | None) -> str | None:
         )
     low, high = max(low, least), high if most is None else min(high, most)
     inner = whole.sequence(body, False, False)
-    return repeated(inner, low, high if high < parser.MAXREPEAT else None) if low <= high else None
+    return repeated(inner, low, high if high < parser.MAXREPEAT else None)
 
 
 def _parse(regex: object) -> Any:
-    if isinstance(regex, re.Pattern):
-        regex, flags = regex.pattern, regex.flags
-    else:
-        flags = 0
+    regex, flags = (regex.pattern, regex.flags) if isinstance(regex, re.Pattern) else (regex, 0)
     if not isinstance(regex, str):
         raise OptionError(f"A regex must be a string, not {regex!r:.80}.")
     try:
@@ -91,11 +102,12 @@ def _parse(regex: object) -> Any:
 
 
 @dataclass(frozen=True)
-class _Speller:
+class _Translator:
     flags: int
     in_json: bool
+    """Whether the text is the inside of a JSON string, where some characters must be escaped."""
     around: str = ""
-    """What may come beyond an end that has no anchor."""
+    """The pattern of what may come before or after the match, at an end that has no anchor."""
     depth: int = 0
 
     def __post_init__(self) -> None:
@@ -105,7 +117,7 @@ class _Speller:
             raise OptionError(f"The regex's flag {unknown.name} cannot be enforced. Leave it out.")
 
     def sequence(self, parsed: Any, first: bool, last: bool) -> str:
-        """`first` and `last` say whether it may lie at an end of the text."""
+        """Translates a run of items. `first` and `last` say whether it starts or ends the regex."""
         items = list(parsed)
         if first and items and items[0] in _STARTS:
             items, first = items[1:], False
@@ -125,52 +137,52 @@ class _Speller:
         if kind in _REPEATS:
             least, most, body = details
             body = self.sequence(body, False, False)
-            pattern = repeated(body, least, None if most is parser.MAXREPEAT else most)
+            pattern = str(repeated(body, least, None if most is parser.MAXREPEAT else most))
         elif kind in _SETS:
-            pattern = _one_of(self._characters(kind, details), self.in_json)
+            pattern = _character_class(self._characters(kind, details), self.in_json)
         else:
-            name = _NAMES.get(str(kind), str(kind).lower().replace("_", " "))
+            name = _UNSUPPORTED.get(str(kind), str(kind).lower().replace("_", " "))
             raise OptionError(f"The regex has {name}, which cannot be enforced. Leave it out.")
         return self.around * first + pattern + self.around * last
 
     def _characters(self, kind: Any, details: Any) -> Ranges:
         if kind is parser.ANY:
-            return _without([] if self.flags & re.DOTALL else _LINE_ENDS)
+            return _complement([] if self.flags & re.DOTALL else _LINE_ENDS)
         members = details if kind is parser.IN else [(parser.LITERAL, details)]
         negated = kind is parser.NOT_LITERAL or members[0][0] is parser.NEGATE
-        ranges = [part for sort, value in members for part in _member(sort, value, negated)]
-        return _without(ranges) if negated else ranges
+        ranges = [part for sort, value in members for part in _member_ranges(sort, value, negated)]
+        return _complement(ranges) if negated else ranges
 
 
-def _member(kind: Any, value: Any, generous: bool) -> Ranges:
+def _member_ranges(kind: Any, value: Any, widest: bool) -> Ranges:
+    """The characters of a class's member in any dialect if `widest`, or else in all of them."""
     if kind is not parser.CATEGORY:
         return {parser.LITERAL: [(value, value)], parser.RANGE: [value]}.get(kind, [])
-    sure, doubtful = _CATEGORIES[str(value).rpartition("_")[2]]
+    always, sometimes = _CATEGORIES[str(value).rpartition("_")[2]]
     if "_NOT_" in str(value):
-        return _without(sure if generous else sure + doubtful)
-    return sure + doubtful if generous else sure
+        return _complement(always if widest else always + sometimes)
+    return always + sometimes if widest else always
 
 
-def _without(ranges: Ranges) -> Ranges:
-    """All other characters."""
+def _complement(ranges: Ranges) -> Ranges:
     others, start = [], 0
-    for low, high in [*sorted(ranges), (_LAST + 1, _LAST + 1)]:
+    for low, high in [*sorted(ranges), (sys.maxunicode + 1, sys.maxunicode + 1)]:
         others += [(start, low - 1)] * (start < low)
         start = max(start, high + 1)
     return others
 
 
-def _one_of(ranges: Ranges, in_json: bool) -> str:
+def _character_class(ranges: Ranges, in_json: bool) -> str:
     escaped = [(1, 31), *((c, c) for c in _ESCAPES)] * in_json
-    plain = _without(_without(ranges) + _NEVER + escaped)
-    spelt = "".join("-".join(literal(chr(c)) for c in dict.fromkeys(span)) for span in plain)
+    plain = _complement(_complement(ranges) + _UNWRITABLE + escaped)
+    spans = "".join("-".join(literal(chr(c)) for c in dict.fromkeys(span)) for span in plain)
     letters = [x for c, x in _ESCAPES.items() if any(low <= c <= high for low, high in ranges)]
     escapes = f"\\\\[{literal(''.join(letters))}]" if in_json and letters else None
-    if not (pattern := either(f"[{spelt}]" if plain else None, escapes)):
+    if not (pattern := either(f"[{spans}]" if plain else None, escapes)):
         raise OptionError("The regex asks for a character that cannot be written, such as NUL.")
     return pattern
 
 
-CHARACTER = _one_of([(0, _LAST)], in_json=True)
-"""One of a JSON string's."""
+CHARACTER = _character_class([(0, sys.maxunicode)], in_json=True)
+"""The pattern of any one character inside a JSON string."""
 _ANYTHING = f"{CHARACTER}*"

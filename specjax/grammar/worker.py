@@ -1,7 +1,8 @@
-"""A program: a pattern on standard input, its automaton over bytes on standard output.
+"""A script that reads a pattern on standard input, and writes its automaton over bytes.
 
-outlines-core cannot be interrupted, so it runs apart, where it can be killed. The table has 256
-entries for each state. State 0 is dead, 1 is the start, and byte 0 ends the text.
+outlines-core cannot be interrupted, so it runs in this child process, which can be killed. The
+output is a table of uint16 with 256 next states for each state. State 0 is dead, state 1 is the
+start, and byte 0 ends the text.
 """
 
 import contextlib
@@ -9,13 +10,15 @@ import sys
 from array import array
 
 MAX_STATES = 2**15
+"""State numbers are stored in 16 bits."""
 _MAX_BYTES = 2**31
+"""The limit on this process's memory. A round choice, not tuned."""
 
 
 def transitions(pattern: str) -> array:
     from outlines_core import Index, Vocabulary
 
-    # The first mark keeps outlines-core from also building a search for the pattern, which takes
+    # The first NUL keeps outlines-core from also building a search for the pattern, which takes
     # exponential time. The last keeps a short match from hiding a longer one, as in a|ab.
     index = Index(rf"\x00(?:{pattern})\x00", Vocabulary(256, {bytes([b]): [b] for b in range(256)}))
     moves = index.get_transitions()

@@ -108,6 +108,40 @@ def test_a_regex_is_matched_whole(regex):
     assert all(re.fullmatch(regex, text) for text in texts)
 
 
+@pytest.mark.parametrize(
+    "reference", ["#/$defs/a~1b%20c", "#/definitions/b/anyOf/1", "#/definitions/alias"]
+)
+def test_a_reference_stands_for_what_it_points_to(reference):
+    definitions = {"b": {"anyOf": [TEXT, WHOLE]}, "alias": {"$ref": "#/$defs/a~1b%20c"}}
+    parts = {"$id": "urn:example:root", "$defs": {"a/b c": WHOLE}, "definitions": definitions}
+    assert schema_pattern(parts | {"$ref": reference}) == schema_pattern(WHOLE)
+
+
+def test_a_reference_to_another_file_is_not_read(tmp_path):
+    (tmp_path / "other.json").write_text(json.dumps(WHOLE))
+    reference = {"$ref": (tmp_path / "other.json").as_uri()}
+    with pytest.raises(OptionError, match="not a path"):
+        schema_pattern(reference)
+    with pytest.raises(OptionError, match="cannot be checked"):
+        schema_pattern({"enum": [[1]], "items": reference})
+
+
+BAD_REFERENCES = [
+    "other.json#/a",
+    "#anchor",
+    "#/$defs/b",
+    "#/$defs/a/enum/0",
+    "#/$defs/a/enum/x",
+    "#/$defs/a/minimum/x",
+]
+
+
+def exploding():
+    """A short schema whose references expand to 10^5 parts."""
+    parts = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 10} for i in range(5)}
+    return {"$defs": parts | {"5": WHOLE}, "$ref": "#/$defs/0"}
+
+
 def nested(depth):
     return functools.reduce(lambda inner, _: {"items": inner}, range(depth), WHOLE)
 
@@ -134,7 +168,13 @@ def nested(depth):
         ({"allOf": [{"discriminator": {"propertyName": x}} for x in "ab"]}, "discriminator"),
         ({"format": "duration"}, "duration"),
         ({"properties": {"next": {"$ref": "#"}}}, "recursive"),
-        ({"$ref": "other.json#/a"}, r"\$ref"),
+        ({"$defs": {"a": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}, "recursive"),
+        *(
+            ({"$defs": {"a": {"enum": [1], "minimum": 0}}, "$ref": reference}, "not a path")
+            for reference in BAD_REFERENCES
+        ),
+        ({"x-part": {"type": "text"}, "$ref": "#/x-part"}, "not valid at"),
+        (exploding(), "20,000 parts"),
         ({"minimum": 2, "maximum": 1}, "No value"),
         ({"type": "text"}, "not valid at"),
         ({"const": float("nan")}, "not JSON"),
