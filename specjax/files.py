@@ -1,4 +1,4 @@
-"""Reading small files and writing any file whole, with errors that name the file."""
+"""Reads small files and writes files atomically, with errors that name the file."""
 
 import contextlib
 import json
@@ -13,11 +13,12 @@ import filelock
 
 from specjax.errors import ModelError, StorageError
 
-_LOWEST = -3.4028234e38
+_FLOAT32_MIN = -3.4028234e38
+"""The lowest finite float32, which stands for minus infinity in JSON."""
 
 
 def cache_folder() -> Path:
-    """For what can be made again."""
+    """Returns specjax's cache folder, for files that can be made again if they are deleted."""
     try:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specjax")
     except RuntimeError:
@@ -25,7 +26,7 @@ def cache_folder() -> Path:
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file, with or without a byte-order mark."""
+    """Reads a UTF-8 file, with or without a byte-order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -35,7 +36,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """A JSON object. An optional file that is absent reads as an empty one."""
+    """Reads a JSON object. An optional file that is absent reads as an empty object."""
     if optional and not path.exists():
         return {}
     text = read_text(path)
@@ -59,12 +60,12 @@ def check_version(path: Path, found: object, supported: int) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
-    """Explains a failure to write. `also` are the errors by which a library reports one."""
+    """Turns an `OSError` into a `StorageError`, and likewise a library's errors in `also`."""
     failures: tuple[type[Exception], ...] = OSError, *also
     try:
         yield
     except failures as error:
-        reason = getattr(error, "strerror", None) or str(error)[:300]
+        reason = getattr(error, "strerror", None) or f"{error!s:.300}"
         raise StorageError(
             f"Cannot write {path}: {reason}. What was saved before is whole. "
             "Free some space or mend the path, and run the command again."
@@ -73,7 +74,7 @@ def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path, *also: type[Exception]) -> Iterator[Path]:
-    """Gives a temporary path, and moves it over `path` once it is all on the disk."""
+    """Yields a temporary path to write, and moves that file over `path` once it is on the disk."""
     with writing(path, *also):
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
@@ -88,28 +89,25 @@ def replacing(path: Path, *also: type[Exception]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(path: Path, complaint: str) -> Iterator[None]:
-    """Holds a lock file, unless another process does."""
-    lock = filelock.FileLock(path)
+    """Holds a lock file. If another process holds it, raises a `StorageError` with `complaint`."""
     with writing(path):
         try:
-            lock.acquire(blocking=False)
+            held = filelock.FileLock(path).acquire(blocking=False)
         except filelock.Timeout:
             raise StorageError(f"{complaint} Wait, or stop it.") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def to_json(document: Any, indent: int | None = None) -> str:
-    """JSON has no minus infinity, so a banned token's bias or logprob is the lowest float32."""
+    """Returns JSON text, with the lowest float32 for a banned token's bias or logprob of -inf."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: finite(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return list(map(finite, value))
-        return _LOWEST if value == -math.inf else value
+        return _FLOAT32_MIN if value == -math.inf else value
 
     return json.dumps(finite(document), indent=indent)
 

@@ -1,6 +1,7 @@
-"""Whole completions with a drafter and a verifier, against a target that uses no cache."""
+"""Checks whole completions against plain decoding, and against one uncached pass of the target."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -8,30 +9,27 @@ import numpy as np
 from specjax.draft import Drafter
 from specjax.generation import Completion, PerPrompt, generate_batch
 from specjax.models import Model
+from specjax.sampling import Options
 from specjax.testing.basics import expect
 from specjax.testing.models import single_pass
 from specjax.testing.reference import next_probs
 from specjax.verify import Verifier
 
 NUM_DRAFT = 4
+TOLERANCE = 1e-3
+"""How far float32 rounding may move a probability or a logprob. A round choice, not tuned."""
 
-_BUDGET, _SLOTS, _WIDTH = 24, 3, 64
-_DEFAULTS = {
-    "max_new_tokens": _BUDGET,
-    "min_new_tokens": 0,
-    "temperature": 0.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "logit_bias": None,
-    "stop_tokens": (),
-    "stop": None,
-    "seed": 0,
-}
+_MAX_NEW_TOKENS = 24
+"""Several rounds, even if every draft is accepted."""
+_BATCH_SIZE = 3
+"""Far fewer rows than cases, so that each row is reused."""
+_PADDED_LENGTH = 64
+"""Longer than any prompt with its completion, so that the reference pass compiles once."""
+_DEFAULTS = {x.name: x.default for x in fields(Options) if not x.metadata.get("static")}
+"""Every option that may differ between prompts, so that the model's own defaults do not apply."""
+_DEFAULTS |= {"max_new_tokens": _MAX_NEW_TOKENS, "stop": None, "seed": 0}
 Case = tuple[list[int], dict[str, Any]]
+"""A prompt, and the options that differ from `_DEFAULTS`."""
 
 
 def check_decoding(target: Model, drafter: Drafter, verifier: Verifier) -> None:
@@ -40,7 +38,7 @@ def check_decoding(target: Model, drafter: Drafter, verifier: Verifier) -> None:
     def complete(cases: list[Case], draft: Drafter | None) -> list[Completion]:
         each: Any = {n: PerPrompt([c.get(n, v) for _, c in cases]) for n, v in _DEFAULTS.items()}
         each |= {"draft": draft, "verifier": verifier, "num_draft": NUM_DRAFT}
-        return generate_batch(target, [prompt for prompt, _ in cases], batch_size=_SLOTS, **each)
+        return generate_batch(target, [case[0] for case in cases], batch_size=_BATCH_SIZE, **each)
 
     random = np.random.default_rng(1)
     prompts = [repetitive_prompt(target, size, random) for size in (30, 7, 1)]
@@ -59,11 +57,12 @@ def check_decoding(target: Model, drafter: Drafter, verifier: Verifier) -> None:
 
 
 def repetitive_prompt(target: Model, size: int, random: np.random.Generator) -> list[int]:
-    """Few different tokens, so that drafters which copy have something to find."""
+    """Returns a prompt of few different tokens, so that a drafter which copies finds matches."""
     return random.choice(random.integers(target.vocab_size, size=3), size).tolist()
 
 
 def _cases(prompt: list[int], greedy: Completion) -> Iterator[Case]:
+    """Yields cases that end the greedy completion in every slot, and some that change it."""
     tokens, text = greedy.tokens, greedy.text
     options: list[dict[str, Any]] = [{"max_new_tokens": n} for n in range(1, 2 * NUM_DRAFT + 3)]
     for at in range(NUM_DRAFT + 2):
@@ -86,18 +85,18 @@ def _cases(prompt: list[int], greedy: Completion) -> Iterator[Case]:
 
 
 def _check_tokens(target: Model, case: Case, out: Completion, exact: bool, where: str) -> None:
-    """Each token and its two logprobs, by a single pass over the whole text."""
+    """Checks each token, its two logprobs and the ending against one pass over the whole text."""
     prompt, given = case
     options = {n: v for n, v in given.items() if n not in ("max_new_tokens", "stop")}
     text = prompt + out.tokens
-    logits = single_pass(target, text + [0] * (_WIDTH - len(text)))[len(prompt) - 1 :]
+    logits = single_pass(target, text + [0] * (_PADDED_LENGTH - len(text)))[len(prompt) - 1 :]
     for at, token in enumerate(out.tokens):
         raw = logits[at, token] - np.logaddexp.reduce(logits[at])
-        expect(abs(out.logprobs[at] - raw) < 1e-3, f"{where}, token {at} has a wrong logprob.")
+        expect(abs(out.logprobs[at] - raw) < TOLERANCE, f"{where}, token {at} has a wrong logprob.")
         p = next_probs(logits[at], prompt, out.tokens[:at], **options)[token]
-        right = p > 0 and abs(np.exp(out.sampling_logprobs[at]) - p) < 1e-3
+        right = p > 0 and abs(np.exp(out.sampling_logprobs[at]) - p) < TOLERANCE
         expect(right or not exact, f"{where}, token {at} does not follow the options.")
     ends = [at + 1 for at, token in enumerate(out.tokens) if token in given.get("stop_tokens", ())]
-    ending = (ends[0], "stop") if ends else (given.get("max_new_tokens", _BUDGET), "length")
+    ending = (ends[0], "stop") if ends else (given.get("max_new_tokens", _MAX_NEW_TOKENS), "length")
     found = len(out.tokens), out.finish_reason
     expect(found == ending or given.get("stop"), f"{where}, it ends as {found}, not {ending}.")

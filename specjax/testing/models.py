@@ -1,9 +1,10 @@
-"""The contract of a `Model`."""
+"""Checks that a `Model` keeps its contract."""
 
-from typing import Any
+import operator
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from specjax.decode.parts import check_pytrees
 from specjax.models import Model
@@ -11,17 +12,30 @@ from specjax.ops import PADDING
 from specjax.testing.basics import expect, expect_batched
 
 _BATCH, _WIDTH = 3, 5
-
-
-@jax.jit
-def _call(model: Model, tokens: Any, positions: Any, cache: Any) -> tuple[Any, Any]:
-    return model(tokens, positions, cache)
+"""A few rows that advance at different rates, in blocks as wide as a round of four drafts."""
+_call = jax.jit(operator.call)
+"""Calls a model that is passed as an argument, so that its weights do not become constants."""
 
 
 def check_model(model: Model, *, length: int = 24, tolerance: float = 1e-3) -> None:
-    """Uses the cache as speculation does, and compares the logits with those of a single pass.
+    """Checks that a model's cache can be used as speculation uses it.
 
-    `length` should reach past any sliding window. A 16-bit model needs a larger `tolerance`.
+    Each row of a batch reads blocks of correct tokens, then wrong ones that are later overwritten,
+    then padding. The logits after the correct tokens must equal those of a single pass.
+
+    Args:
+        model: The model to check.
+        length: The length of the random texts. It should reach past any sliding window.
+        tolerance: The largest difference allowed in a logit. A 16-bit model needs a larger one.
+
+    Raises:
+        AssertionError: If the model fails a check. The message says which.
+        OptionError: If the model is not a pytree of arrays.
+
+    Examples:
+        >>> import specjax
+        >>> model = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+        >>> specjax.testing.check_model(model, length=8)
     """
     expect(isinstance(model, Model), "A model needs vocab_size, context_length and init_cache.")
     check_pytrees(model=model)
@@ -51,8 +65,8 @@ def check_model(model: Model, *, length: int = 24, tolerance: float = 1e-3) -> N
         starts = starts + right
 
 
-def single_pass(model: Model, tokens: Any) -> np.ndarray:
-    """The logits after each token, from an empty cache."""
+def single_pass(model: Model, tokens: ArrayLike) -> np.ndarray:
+    """Returns the logits after each token, from one pass with an empty cache."""
     tokens = np.asarray(tokens, np.int32)[None]
     positions = np.arange(tokens.shape[1], dtype=np.int32)[None]
     return np.asarray(_call(model, tokens, positions, model.init_cache(*tokens.shape))[0])[0]

@@ -1,14 +1,15 @@
-"""The options as the docs define them: one token at a time, by sorting, in float64."""
+"""A slow and plain reference for the sampling options: one token at a time, in float64."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 def next_probs(
-    logits: Any,
+    logits: ArrayLike,
     prompt: Sequence[int] = (),
     output: Sequence[int] = (),
     *,
@@ -21,7 +22,7 @@ def next_probs(
     temperature: float = 0.0,
     **filters: Any,
 ) -> np.ndarray:
-    """The distribution of the token after a prompt and some output."""
+    """Returns the distribution of the token after a prompt and some output, under the options."""
     logits = np.array(logits, np.float64)
     for token, amount in (logit_bias or {}).items():
         logits[token] += amount
@@ -35,8 +36,13 @@ def next_probs(
 
 
 def filtered(
-    logits: Any, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+    logits: ArrayLike,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
 ) -> np.ndarray:
+    """Returns the softmax at a temperature, after top-k, top-p and min-p in that order."""
     logits = np.asarray(logits, np.float64)
     if temperature == 0:
         return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)

@@ -1,4 +1,4 @@
-"""A model small enough to enumerate, and its exact law, worked out without the decoder."""
+"""A model so small that the probability of every text can be computed without the decoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,10 @@ from specjax.testing.reference import next_probs
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Table:
-    """Logits by the last two tokens. The earlier comes from the cache, so a wrong cache shows."""
+    """A model that looks its logits up by the last two tokens.
+
+    It reads the earlier token from its cache, so a fault in the cache changes the output.
+    """
 
     logits: Float[Array, "vocab vocab vocab"]
     context_length: int = field(default=64, metadata={"static": True})
@@ -40,16 +43,10 @@ def random_table(seed: int, vocab: int = 4, context_length: int = 64) -> Table:
 
 
 def joint_law(table: Table, prompt: Sequence[int], length: int, **options: Any) -> Law:
-    """The probability of each continuation."""
+    """Returns the exact probability of each continuation of `length` tokens, under the options."""
     logits = np.asarray(table.logits)
     law: Law = {(): 1.0}
     for _ in range(length):
-        law = {
-            (*start, token): chance * p
-            for start, chance in law.items()
-            for token, p in enumerate(
-                next_probs(logits[(*prompt, *start)[-2:]], prompt, start, **options)
-            )
-            if p > 0
-        }
+        probs = {x: next_probs(logits[(*prompt, *x)[-2:]], prompt, x, **options) for x in law}
+        law = {(*x, token): law[x] * p for x in law for token, p in enumerate(probs[x]) if p > 0}
     return law

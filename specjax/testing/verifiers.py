@@ -1,4 +1,4 @@
-"""The contract of a `Verifier`."""
+"""Checks that a `Verifier` keeps its contract."""
 
 from typing import Any
 
@@ -15,7 +15,9 @@ from specjax.testing.basics import LEVEL, expect, p_value
 from specjax.testing.table import Table, joint_law, random_table
 
 PROMPT, LENGTH = (0, 1, 2, 2, 1, 0, 1), 6
+"""A prompt in which lookup finds matches, and enough new tokens to need more than one round."""
 _ROWS = 40_000
+"""On average 55 samples for each of the 3^6 possible texts."""
 _CASES: tuple[dict[str, Any], ...] = (
     {"temperature": 0.0, "frequency_penalty": 0.6},
     {"temperature": 1.0},
@@ -27,10 +29,23 @@ _CASES: tuple[dict[str, Any], ...] = (
 
 
 def check_verifier(verifier: verify.Verifier | str) -> None:
-    """Decodes a model of three tokens many times, over several rounds, with three kinds of draft.
+    """Checks a verifier by decoding a model with a vocabulary of three tokens many times.
 
-    No verifier may give a token that the options forbid. One that says it is exact must also give
-    each text as often as enumeration says.
+    It samples over several rounds, under several sets of options, with a draft model that is near
+    the target, a perfect one and lookup. No verifier may give a token that `logit_bias` bans. One
+    that says that it is exact must also give each text with the target's probability, as judged by
+    a chi-squared test.
+
+    Args:
+        verifier: The verifier, or its name.
+
+    Raises:
+        AssertionError: If the verifier fails a check. The message says which.
+        OptionError: If the name is unknown, or the verifier is not a pytree of arrays.
+
+    Examples:
+        >>> import specjax
+        >>> specjax.testing.check_verifier("block")
     """
     verifier = verify.verifier(verifier)
     check_pytrees(verifier=verifier)
@@ -52,7 +67,7 @@ def check_verifier(verifier: verify.Verifier | str) -> None:
 
 
 def sample(target: Table, draft: Any, verifier: verify.Verifier, **settings: Any) -> State:
-    """Many completions of `PROMPT`."""
+    """Returns the final state of many independent completions of `PROMPT`."""
     return _rollout(target, draft, verifier, Options(max_new_tokens=LENGTH, **settings).checked())
 
 

@@ -15,18 +15,23 @@ from specjax.errors import ModelError, OptionError, PromptError
 
 Messages = Sequence[Mapping[str, Any]]
 
-_TOOL_ROLES = "tool", "ipython"  # whose content may be any JSON
+_TOOL_ROLES = "tool", "ipython"
+"""The roles of a tool's result, whose content may be any JSON and not only text."""
 
 
 def as_chat(prompt: str | Messages) -> Messages:
-    """Text as a user's message."""
+    """Wraps text as one message from the user, and leaves messages as they are."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def render(
-    templates: Mapping[str, str], messages: Messages, special: Mapping[str, str], arguments: Any
+    templates: Mapping[str, str], messages: Messages, special: Mapping[str, str], arguments: object
 ) -> str:
-    """The conversation as text, ending where the assistant's reply begins."""
+    """Renders a conversation as text that ends where the assistant's reply begins.
+
+    `special` has the special tokens by name, such as `eos_token`, and `arguments` is the user's
+    `template_args`.
+    """
     check_messages(messages)
     if not isinstance(arguments := {} if arguments is None else arguments, Mapping):
         raise OptionError(f"template_args must be a dict, not {arguments!r:.80}.")
@@ -35,13 +40,13 @@ def render(
     _check_arguments(arguments, variables - {"messages"})
     defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special}
     try:
-        return compiled.render({**defaults, **arguments, "messages": list(map(_flat, messages))})
+        return compiled.render({**defaults, **arguments}, messages=list(map(_join_parts, messages)))
     except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError) as error:
         raise PromptError(f"The model's chat template refused the messages: {error}") from error
 
 
 def check_messages(messages: Messages) -> None:
-    """Refuses what a template would silently leave out."""
+    """Refuses messages with no role or no content, which a template would silently leave out."""
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f"Message {number} needs a 'role' and a 'content': {message!r:.80}")
@@ -65,8 +70,8 @@ def _check_arguments(arguments: Mapping[str, Any], variables: set[str]) -> None:
             raise OptionError(f"{name} must be a list of dicts, not {items!r:.80}.")
 
 
-def _flat(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Joins content that comes as a list of parts."""
+def _join_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Turns content that is a list of text parts, as in OpenAI's API, into one string."""
     if not isinstance(parts := message.get("content"), list):
         return message
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
@@ -88,16 +93,15 @@ class _Generation(jinja2.ext.Extension):
 
 @functools.lru_cache(maxsize=16)
 def _compile(template: str) -> tuple[jinja2.Template, set[str]]:
-    """The template, and the variables that it reads."""
+    """Returns the compiled template, and the names of the variables that it reads."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = _refuse
+    environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
-        tree = environment.parse(template)
-        variables = jinja2.meta.find_undeclared_variables(tree)
+        variables = jinja2.meta.find_undeclared_variables(environment.parse(template))
         return environment.from_string(template), variables
     except jinja2.TemplateSyntaxError as error:
         raise ModelError(
@@ -106,5 +110,5 @@ def _compile(template: str) -> tuple[jinja2.Template, set[str]]:
         ) from error
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -1,4 +1,4 @@
-"""A tokenizer from a checkpoint's files."""
+"""Reads and copies the files of a checkpoint's tokenizer."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ FILES = _DEFINITION, *_SETTINGS, *_TEMPLATES.values()
 
 
 def read_tokenizer(*folders: Path) -> Tokenizer | None:
-    """The tokenizer in a checkpoint's folders, if it has one. Later folders override earlier."""
+    """Reads the tokenizer in some folders, if any. A later folder's files override the earlier."""
     files = _files(folders)
     if (path := files.get(_DEFINITION)) is None:
         return None
     settings = _settings(files)
-    arguments = read_text(path), _latest_templates(folders), _special_tokens(settings)
+    text, templates, special = read_text(path), _last_templates(folders), _special_tokens(settings)
     try:
-        return Tokenizer(*arguments, settings.get("added_tokens_decoder"))
+        return Tokenizer(text, templates, special, settings.get("added_tokens_decoder"))
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ModelError(f"{path} is damaged ({error}). Download or copy it again.") from error
 
@@ -36,11 +36,11 @@ def has_template(folder: Path) -> bool:
 
 
 def copy_tokenizer(folders: Sequence[Path], destination: Path) -> None:
-    """Puts in one folder what `read_tokenizer` finds in several."""
+    """Copies into one folder the files that `read_tokenizer` would use from several."""
     for name, path in _files(folders).items():
         with replacing(destination / name) as temporary:
             shutil.copyfile(path, temporary)
-    for key, template in _latest_templates(folders).items():
+    for key, template in _last_templates(folders).items():
         write_text(destination / _TEMPLATES[key], template)
 
 
@@ -49,7 +49,8 @@ def _files(folders: Sequence[Path]) -> dict[str, Path]:
     return {path.name: path for path in paths if path.exists()}
 
 
-def _latest_templates(folders: Sequence[Path]) -> dict[str, str]:
+def _last_templates(folders: Sequence[Path]) -> dict[str, str]:
+    """The chat templates of the last folder that has any."""
     return next(filter(None, map(_templates, reversed(folders))), {})
 
 
@@ -59,6 +60,7 @@ def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
 
 
 def _templates(folder: Path) -> dict[str, str]:
+    """A folder's chat templates by name, from their own files or else from its settings."""
     paths = {key: folder / name for key, name in _TEMPLATES.items()}
     if found := {key: read_text(path) for key, path in paths.items() if path.exists()}:
         return found

@@ -1,4 +1,7 @@
-"""The bytes of each token, which `tokenizers` gives only as text, losing any half character."""
+"""Works out the bytes of each token.
+
+`tokenizers` decodes only to text, which loses a token that holds part of a UTF-8 character.
+"""
 
 import re
 from collections.abc import Mapping
@@ -9,27 +12,29 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
-"""GPT-2's letter for each byte."""
+"""The byte that each character stands for in a byte-level vocabulary, as GPT-2 defined it."""
 
 
 def spellings(
     vocabulary: Mapping[int, str], added: Mapping[int, bool], decoder: str
 ) -> dict[int, bytes]:
-    """`added` says of each added token whether it is ordinary text. `decoder` is its JSON."""
+    """Returns the bytes that each token adds to a text, by id. Special tokens are left out.
+
+    Args:
+        vocabulary: Each token's string in the tokenizer's vocabulary, by id.
+        added: For the id of each added token, whether it is ordinary text and not special.
+        decoder: The `decoder` section of tokenizer.json, as JSON.
+    """
     steps = set(re.findall(r'"type": "(\w+)"', decoder)) - {"Sequence", "Fuse", "Strip"}
-    pieces = steps and steps <= {"Replace", "Metaspace", "ByteFallback"}
-    if steps != {"ByteLevel"} and not pieces:
+    sentencepiece = steps and steps <= {"Replace", "Metaspace", "ByteFallback"}
+    if steps != {"ByteLevel"} and not sentencepiece:
         raise ModelError("A grammar needs a byte-level or a SentencePiece tokenizer.")
 
-    def spell(token: str) -> bytes:
-        if "ByteLevel" in steps:
-            return (
-                bytes(map(_BYTES.__getitem__, token))
-                if {*token} <= _BYTES.keys()
-                else token.encode()
-            )
+    def to_bytes(token: str) -> bytes:
+        if not sentencepiece and {*token} <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in token)
         if "ByteFallback" in steps and (byte := re.fullmatch("<0x([0-9A-F]{2})>", token)):
             return bytes.fromhex(byte[1])
-        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return (token.replace("▁", " ") if sentencepiece else token).encode()
 
-    return {i: spell(token) for i, token in vocabulary.items() if added.get(i, True)}
+    return {i: to_bytes(token) for i, token in vocabulary.items() if added.get(i, True)}

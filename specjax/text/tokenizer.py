@@ -14,7 +14,7 @@ from specjax.text.spelling import spellings
 
 
 class Tokenizer:
-    """Text to ids and back. Two that were read from the same contents are equal."""
+    """Turns text into token ids and back. Two tokenizers with the same contents are equal."""
 
     def __init__(
         self,
@@ -23,16 +23,24 @@ class Tokenizer:
         special: Mapping[str, str],
         added: Mapping[str, Any] | None = None,
     ) -> None:
-        """`added` are tokens by id, which the definition may lack."""
+        """Builds a tokenizer from the contents of its files.
+
+        Args:
+            definition: The text of tokenizer.json.
+            templates: The chat templates by name: "default", and perhaps "tool_use".
+            special: The special tokens by name, such as "eos_token".
+            added: The config's `added_tokens_decoder`, which may list tokens that the definition
+                lacks.
+        """
         whole = json.loads(definition) | {"truncation": None, "padding": None}
-        extra = _missing(whole.setdefault("added_tokens", []), added or {})
+        extra = _missing_tokens(whole.setdefault("added_tokens", []), added or {})
         whole["added_tokens"] += extra
         self._tokenizer = _build(whole)
         for token in extra:
             if self._vocabulary.get(token["id"]) != token["content"]:
                 raise ValueError(f"it has no id {token['id']} for {token['content']!r}")
         self._decoder = json.dumps(whole.get("decoder"))
-        self._literal = {t["id"]: not t.get("special") for t in whole["added_tokens"]}
+        self._added_is_text = {t["id"]: not t.get("special") for t in whole["added_tokens"]}
         self._templates, self._special = dict(templates), dict(special)
         self.digest = hashlib.sha256(f"{definition}{templates}{special}{extra}".encode()).digest()
         self.chat_template = templates.get("default")
@@ -46,7 +54,7 @@ class Tokenizer:
     def encode(
         self, prompt: str | chat.Messages, template_args: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The ids of raw text, or of messages under the chat template."""
+        """Encodes a string as it is, or chat messages through the chat template."""
         if isinstance(prompt, str):
             return self._encode(prompt, add_special_tokens=True)
         if self.chat_template is None:
@@ -55,52 +63,55 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=False)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The usual ids of text that follows a prompt. A model may have sampled others."""
+        """Encodes text that follows a prompt. A model may have written it with other tokens."""
         ids = self._encode(text, add_special_tokens=False)
         if text.startswith(" ") and self.decode_continuation(ids) == f" {text}":
             return self._encode(text[1:], add_special_tokens=False)  # SentencePiece adds a space
         return ids
 
     def decode_continuation(self, tokens: Sequence[int]) -> str:
-        """As it reads after some text, since SentencePiece's decoder drops a text's first space."""
-        return self.decode([*self._anchor, *tokens]).removeprefix(self.decode(self._anchor))
+        """Decodes tokens that follow other text, so that a leading space is kept."""
+        return self.decode([*self._dummy_prefix, *tokens]).removeprefix(
+            self.decode(self._dummy_prefix)
+        )
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """The text of ids, special tokens included."""
+        """Decodes token ids to text, special tokens included."""
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        """The id of its own `eos_token`, if it names one."""
+        """The id of the tokenizer's `eos_token`, or nothing if it names none."""
         return tuple(i for i, t in self._vocabulary.items() if t == self._special.get("eos_token"))
 
     @functools.cached_property
     def spellings(self) -> dict[int, bytes]:
         """The bytes that each id adds to a text. Special tokens are left out."""
-        return spellings(self._vocabulary, self._literal, self._decoder)
+        return spellings(self._vocabulary, self._added_is_text, self._decoder)
 
     def conflict_with(self, other: "Tokenizer") -> tuple[int, str, str] | None:
-        """The first id that is another token there. Added tokens may have been renamed."""
+        """Finds the first id that means different tokens in two tokenizers.
+
+        Returns:
+            The id, this tokenizer's token and the other's, or None if they agree. An id that is an
+            added token in both does not count, since fine-tunes often rename those.
+        """
         if self == other:
             return None
         mine, theirs = self._vocabulary, other._vocabulary
-        renamed = self._added & other._added
+        added = self._added_is_text.keys() & other._added_is_text.keys()
         differing = [i for i, token in mine.items() if theirs.get(i, token) != token]
-        first = min((i for i in differing if i not in renamed), default=None)
+        first = min((i for i in differing if i not in added), default=None)
         return None if first is None else (first, mine[first], theirs[first])
 
     @functools.cached_property
-    def _anchor(self) -> list[int]:
+    def _dummy_prefix(self) -> list[int]:
+        """Tokens to decode first, since SentencePiece drops the space at the start of a text."""
         return self._encode("a", add_special_tokens=False)
 
     @functools.cached_property
     def _vocabulary(self) -> dict[int, str]:
         return {i: token for token, i in self._tokenizer.get_vocab().items()}
-
-    @property
-    def _added(self) -> set[int]:
-        added = getattr(self._tokenizer, "added_tokens", None)
-        return set(self._tokenizer.get_added_tokens_decoder() if added is None else added)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -116,54 +127,53 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._held: list[int] = []
-        self._given = 0  # characters of the held tokens that have gone out
+        self._num_sent = 0  # how many characters of the held tokens were already returned
         self._restart()
 
     def _restart(self) -> None:
-        self._step = _stepper(self._tokenizer._tokenizer)
-        for token in self._tokenizer._anchor:
+        self._step = _stream_decoder(self._tokenizer._tokenizer)
+        for token in self._tokenizer._dummy_prefix:
             self._step(token)
 
     def push(self, token: int) -> str:
-        """The text that this token completes."""
+        """Takes the next token, and returns the text that it completes."""
         self._held.append(token)
         try:
             text = self._step(token)
         except Exception:  # `tokenizers` raises nothing narrower.
-            # With byte fallback, a stray byte spoils the valid bytes before it, which have gone.
+            # With byte fallback, an invalid byte changes text that was already returned.
             return self.flush()
-        if text is None:  # a token may hold whole characters before its broken one
-            text = self._held_text().rstrip("\N{REPLACEMENT CHARACTER}")[self._given :]
-            self._given += len(text)
+        if text is None:  # a token may hold whole characters before an incomplete one
+            held = self._tokenizer.decode_continuation(self._held)
+            text = held.rstrip("\N{REPLACEMENT CHARACTER}")[self._num_sent :]
+            self._num_sent += len(text)
             return text
         return self._release(text)
 
     def flush(self) -> str:
-        """What was held back, now that nothing will complete it."""
+        """Returns the text that was held back, once no more tokens will come."""
         self._restart()
-        return self._release(self._held_text())
-
-    def _held_text(self) -> str:
-        return self._tokenizer.decode_continuation(self._held)
+        return self._release(self._tokenizer.decode_continuation(self._held))
 
     def _release(self, text: str) -> str:
-        given, self._given, self._held = self._given, 0, []
-        return text[given:]
+        num_sent, self._num_sent, self._held = self._num_sent, 0, []
+        return text[num_sent:]
 
 
-def _missing(defined: list[Any], added: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _missing_tokens(defined: list[Any], added: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The config's added tokens that tokenizer.json lacks, in the form that it would list them."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
     ids = sorted(set(map(int, added)) - {token["id"] for token in defined})
     return [flags | added[str(i)] | {"id": i} for i in ids]
 
 
 def _build(definition: dict[str, Any]) -> Any:
-    """`tokenizers` 1.0 compiles before it encodes, but transformers needs an older one."""
+    """Builds the tokenizer of `tokenizers` 1.0, or of the older API that transformers pins."""
     built: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
     return built.compile() if hasattr(built, "compile") else built
 
 
-def _stepper(tokenizer: Any) -> Callable[[int], str | None]:
+def _stream_decoder(tokenizer: Any) -> Callable[[int], str | None]:
     if hasattr(tokenizer, "decode_stream"):
         return tokenizer.decode_stream(skip_special_tokens=False).step
     decoders: Any = tokenizers.decoders

@@ -1,4 +1,4 @@
-"""Verifiers: which drafted tokens to keep, and the token that follows them."""
+"""Verifiers, which decide how many drafts to accept and which token follows them."""
 
 from specjax.verify.exact import block, rejection
 from specjax.verify.protocol import Evidence, Verdict, Verifier

@@ -1,4 +1,4 @@
-"""A verifier under which the text of a seed does not depend on the drafter."""
+"""An exact verifier under which a seed gives the same text with any drafter, or with none."""
 
 from dataclasses import dataclass
 
@@ -13,24 +13,29 @@ from specjax.verify.protocol import Evidence, Verdict
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Coupled:
-    """Draft and target pick by the same Gumbel noise, and a draft is kept if they pick alike.
+    """The drafter and the target sample with the same Gumbel noise.
 
-    From Daliri et al. (2024). The noise belongs to a position and a token, so what the target
-    picks is what it would pick alone.
+    With g(x) the noise for a position and a token x, the drafter picks argmax(log q + g) and the
+    target picks argmax(log p + g). Drafts are accepted while the two picks are equal, and the
+    target's pick comes next. The noise does not depend on the round, so the output is what the
+    target would sample alone.
+
+    From Daliri et al. (2024, arXiv 2408.07978).
     """
 
     exact = True
 
     def draw(self, keys: Keys, slot: Int[Array, ""], probs: Float[Array, " vocab"]) -> Array:
+        """Samples a token with the noise of the slot's position in the text."""
         key = Keys(keys.row, keys.length + slot).key(Purpose.POSITION)
-        # All 32 bits: the 23 of `random.uniform` would starve a large vocabulary's rare tokens.
+        # With the 23 bits of `random.uniform`, a large vocabulary's rare tokens come too seldom.
         uniform = (jax.random.bits(key, probs.shape, jnp.uint32).astype(jnp.float32) + 0.5) * 2**-32
-        # The largest p / Exp(1) is the largest log p + Gumbel.
+        # With e ~ Exp(1), -log(e) is Gumbel noise, so argmax(p / e) is argmax(log p + g).
         return jnp.where(probs > 0, probs / -jnp.log1p(-uniform), -1).argmax().astype(jnp.int32)
 
     def __call__(self, keys: Keys, evidence: Evidence) -> Verdict:
         slots = jnp.arange(len(evidence.target_probs), dtype=jnp.int32)
         picks = jax.vmap(self.draw, (None, 0, 0))(keys, slots, evidence.target_probs)
-        alike = (picks[:-1] == evidence.draft_tokens) & (slots[:-1] < evidence.num_drafted)
-        n = jnp.cumprod(alike).sum(dtype=jnp.int32)
+        agree = (picks[:-1] == evidence.draft_tokens) & (slots[:-1] < evidence.num_drafted)
+        n = jnp.cumprod(agree).sum(dtype=jnp.int32)
         return Verdict(n, picks[n])
