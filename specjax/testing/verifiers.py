@@ -44,8 +44,15 @@ def check_verifier(verifier: verify.Verifier | str) -> None:
         OptionError: If the name is unknown, or the verifier is not a pytree of arrays.
 
     Examples:
-        >>> import specjax
-        >>> specjax.testing.check_verifier("block")
+        A correct verifier passes silently. This one takes the target's likeliest token at any
+        temperature, so it is not exact.
+
+        >>> import jax.numpy as jnp, specjax
+        >>> def always_greedy(key, draft_tokens, draft_probs, target_probs):
+        ...     return jnp.int32(0), target_probs[0].argmax()
+        >>> specjax.testing.check_verifier(specjax.verify.Rule(always_greedy, exact=True))
+        Traceback (most recent call last):
+        AssertionError: ... the texts do not have the target's distribution ...
     """
     verifier = verify.verifier(verifier)
     check_pytrees(verifier=verifier)

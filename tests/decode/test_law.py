@@ -4,86 +4,101 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from specjax import draft, testing, verify
+from specjax.pytrees import register_distinct
 from specjax.sampling import Keys, Purpose, draw
 from specjax.testing.table import Table, random_table
 from specjax.testing.verifiers import LENGTH, PROMPT, sample
+from specjax.verify import coupled
 from tests.support import laws
-
-pytestmark = pytest.mark.usefixtures("optimized")
+from tests.support.verifiers import sharing_a_program
 
 TARGET = random_table(0, vocab=3)
 DRAFT = Table(TARGET.logits + 0.8 * random_table(1, vocab=3).logits)
 
 
-def fit(name, drafter):
-    tokens = sample(TARGET, drafter, verify.verifier(name), temperature=1.0).tokens
+@register_distinct
+@dataclass(frozen=True)
+class Rejection:
+    """`rejection`, with faults that can be switched on. They are traced, so all share a program."""
+
+    forgets_the_residual: bool = False
+    slightly_lenient: bool = False
+    shares_its_noise: bool = False
+    exact = True
+
+    def draw(self, keys, slot, probs):
+        test_key, _ = jax.random.split(keys.key(Purpose.VERIFY))
+        shared = (jnp.cumsum(probs)[:-1] < jax.random.uniform(test_key, (4,))[slot]).sum()
+        own = verify.verifier("rejection").draw(keys, slot, probs)
+        return jnp.where(self.shares_its_noise, shared, own)
+
+    def __call__(self, keys, evidence):
+        q = evidence.draft_probs * jnp.where(self.slightly_lenient, 0.9, 1)
+        kept, token = verify.verifier("rejection")(keys, evidence._replace(draft_probs=q))
+        from_p = draw(jax.random.fold_in(keys.key(Purpose.VERIFY), 7), evidence.target_probs[kept])
+        return verify.Verdict(kept, jnp.where(self.forgets_the_residual, from_p, token))
+
+
+@register_distinct
+@dataclass(frozen=True)
+class Coupled(coupled.Coupled):
+    one_noise_for_all: bool = False
+
+    def draw(self, keys, slot, probs):
+        length, slot = (jnp.where(self.one_noise_for_all, 0, x) for x in (keys.length, slot))
+        return super().draw(Keys(keys.row, length), slot, probs)
+
+
+RIGHT = {"block": verify.verifier("block"), "rejection": Rejection(), "coupled": Coupled()}
+OTHERS = sharing_a_program(["rejection", "coupled"], exact=True)
+
+
+def fit(verifier, drafter):
+    tokens = sample(TARGET, drafter, verifier, temperature=1.0).tokens
     law = laws.joint_law(TARGET, PROMPT, LENGTH, temperature=1.0)
-    return laws.p_value(tokens[:, len(PROMPT) :], law)
+    return laws.p_value(np.asarray(tokens)[:, len(PROMPT) :], law)
 
 
-SLOW = [pytest.param(name, marks=pytest.mark.real) for name in ("rejection", "coupled")]
-
-
-@pytest.mark.parametrize("name", ["block", *SLOW])
+@pytest.mark.usefixtures("optimized")
+@pytest.mark.parametrize(
+    "name", ["block", *(pytest.param(n, marks=pytest.mark.real) for n in OTHERS)]
+)
 def test_the_joint_law_is_the_targets(name):
-    testing.check_verifier(name)
+    testing.check_verifier(OTHERS.get(name, name))
 
 
 def test_plain_decoding_has_it_too():
-    assert fit("block", None) > laws.LEVEL
+    assert fit(RIGHT["block"], None) > laws.LEVEL
 
 
 def test_so_has_a_draft_that_is_sometimes_looked_up():
-    assert fit("block", draft.drafter([DRAFT, draft.Lookup(2)], TARGET)) > laws.LEVEL
+    assert fit(RIGHT["block"], draft.drafter([DRAFT, draft.Lookup(2)], TARGET)) > laws.LEVEL
 
 
-@pytest.mark.parametrize("name", ["rejection", "block", "coupled"])
+@pytest.mark.parametrize("name", RIGHT)
 def test_a_draft_that_sometimes_gives_nan_leaves_it_unchanged(name):
-    assert fit(name, Table(DRAFT.logits.at[:, 0, 1].set(jnp.nan))) > laws.LEVEL
+    assert fit(RIGHT[name], Table(DRAFT.logits.at[:, 0, 1].set(jnp.nan))) > laws.LEVEL
 
 
 def test_block_needs_the_fewest_rounds():
     block, rejection, coupled = (
-        sample(TARGET, DRAFT, verify.verifier(name), temperature=1.0).counts.rounds.mean()
-        for name in ("block", "rejection", "coupled")
+        np.mean(sample(TARGET, DRAFT, verifier, temperature=1.0).counts.rounds)
+        for verifier in RIGHT.values()
     )
     assert block < rejection < coupled
-
-
-def forgets_the_residual(key, tokens, q, p):
-    kept, _ = verify.rejection(key, tokens, q, p)
-    return kept, draw(jax.random.fold_in(key, 1), p[kept])
-
-
-def slightly_lenient(key, tokens, q, p):
-    return verify.rejection(key, tokens, 0.9 * q, p)
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class SharesItsNoise(verify.Rule):
-    def draw(self, keys, slot, probs):
-        test_key, _ = jax.random.split(keys.key(Purpose.VERIFY))
-        return (jnp.cumsum(probs)[:-1] < jax.random.uniform(test_key, (4,))[slot]).sum()
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class OneNoiseForAll(type(verify.verifier("coupled"))):
-    def draw(self, keys, slot, probs):
-        return super().draw(Keys(keys.row, 0), 0, probs)
 
 
 @pytest.mark.parametrize(
     "wrong",
     [
-        verify.Rule(forgets_the_residual, exact=True),
-        verify.Rule(slightly_lenient, exact=True),
-        SharesItsNoise(verify.rejection, exact=True),
-        OneNoiseForAll(),
+        Rejection(forgets_the_residual=True),
+        Rejection(slightly_lenient=True),
+        Rejection(shares_its_noise=True),
+        Coupled(one_noise_for_all=True),
     ],
 )
 def test_a_wrong_sampler_fails(wrong):

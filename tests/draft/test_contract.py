@@ -14,13 +14,17 @@ from specjax.testing.table import Table, random_table
 from tests.support.drafters import PeeksAtItsDraw
 
 TARGET, DRAFT = (random_table(seed, vocab=6, context_length=128) for seed in (0, 1))
-DRAFTERS = {"model": DRAFT, "lookup": "lookup", "both": [DRAFT, "lookup"]}
+DRAFTERS = {"model": DRAFT, "model and lookup": [DRAFT, "lookup"]}
 
 
-@pytest.mark.parametrize("verifier", ["block", pytest.param("coupled", marks=pytest.mark.real)])
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_every_drafter_passes(name, verifier):
-    testing.check_drafter(DRAFTERS[name], TARGET, verifier=verifier)
+def test_every_drafter_passes(name):
+    testing.check_drafter(DRAFTERS[name], TARGET)
+
+
+@pytest.mark.real
+def test_with_the_coupled_verifier():
+    testing.check_drafter(DRAFTERS["model and lookup"], TARGET, verifier="coupled")
 
 
 @pytest.mark.real
@@ -33,12 +37,16 @@ def test_loaded_models_pass(tiny, backend, name):
     testing.check_model(tiny(name, backend), tolerance=1e-3 if backend == "jax" else 1e-6)
 
 
-@pytest.mark.parametrize("name", ["lookup", "both"])
+@pytest.mark.parametrize("name", DRAFTERS)
 def test_at_the_end_of_the_context(name):
-    options = {"verifier": "coupled", "temperature": 1.0, "seed": 0, "max_new_tokens": 500}
-    out = specjax.generate(TARGET, [1, 2] * 55, draft=DRAFTERS[name], **options)
-    assert out.tokens == specjax.generate(TARGET, [1, 2] * 55, **options).tokens
-    assert (len(out.tokens), out.finish_reason) == (18, "length")
+    """The shapes are those of `check_drafter`, whose programs it shares."""
+    prompts = [[1, 2] * 55, [3, 1, 2] * 41, [5] * 127]
+    options = {"num_draft": 4, "batch_size": 3, "max_new_tokens": 500}
+    outs = specjax.generate_batch(TARGET, prompts, draft=DRAFTERS[name], **options)
+    plain = specjax.generate_batch(TARGET, prompts, **options)
+    assert [out.tokens for out in outs] == [out.tokens for out in plain]
+    assert [len(out.tokens) for out in outs] == [18, 5, 1]
+    assert {out.finish_reason for out in outs} == {"length"}
 
 
 @register_distinct

@@ -6,22 +6,37 @@ import pytest
 from specjax import OptionError, verify
 from tests.support import laws
 
-ROWS = 40_000
+ROWS, SLOTS, VOCAB = 40_000, 4, 8
 both = pytest.mark.parametrize("rule", [verify.rejection, verify.block])
 
 
-def judge(rule, q, p, drawn_from=None, rows=ROWS):
-    """Verdicts on drafts whose slots are independent, and the first token of each output."""
-    q, p = jnp.asarray(q, jnp.float32), jnp.asarray(p, jnp.float32)
-    source = q if drawn_from is None else jnp.asarray(drawn_from)
-    drafts = jax.random.categorical(jax.random.key(1), jnp.log(source), shape=(rows, len(q)))
-    keys = jax.random.split(jax.random.key(2), rows)
-    kept, token = jax.jit(jax.vmap(rule, (0, 0, None, None)))(keys, drafts, q, p)
-    return kept, token, jnp.where(kept > 0, drafts[:, 0], token)
+@jax.jit(static_argnums=0)
+def judge_rows(rule, drafts, q, p):
+    keys = jax.random.split(jax.random.key(2), len(drafts))
+    return jax.vmap(rule, (0, 0, None, None))(keys, drafts, q, p)
 
 
-def fix_noise(monkeypatch, value):
+def padded(probs, slots):
+    probs = np.asarray(probs, np.float32)
+    return np.pad(probs, ((0, slots - len(probs)), (0, VOCAB - probs.shape[1])))
+
+
+def judge(rule, q, p, drawn_from=None):
+    """Verdicts on drafts whose slots are independent, and the first token of each output.
+
+    Slots with no draft and impossible tokens pad every case to one shape, which compiles once.
+    """
+    random, drafts = np.random.default_rng(1), np.zeros((ROWS, SLOTS), np.int32)
+    for slot, probs in enumerate(q if drawn_from is None else drawn_from):
+        drafts[:, slot] = random.choice(len(probs), ROWS, p=probs)
+    kept, token = jax.device_get(judge_rows(rule, drafts, padded(q, SLOTS), padded(p, SLOTS + 1)))
+    return kept, token, np.where(kept > 0, drafts[:, 0], token)
+
+
+def with_noise(rule, value, monkeypatch):
+    """The rule with every uniform draw fixed. It is a new function, so it is traced afresh."""
     monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.full(shape, value))
+    return jax.jit(lambda *arrays: rule(jax.random.key(0), *arrays))
 
 
 @both
@@ -50,7 +65,7 @@ def test_block_keeps_more_on_the_example_of_sun_et_al():
 @pytest.mark.parametrize("seed", range(3))
 def test_block_keeps_at_least_as_much_as_rejection(seed):
     rng = np.random.default_rng(seed)
-    q, p = rng.dirichlet(np.full(6, 3), 5), rng.dirichlet(np.full(6, 3), 6)
+    q, p = rng.dirichlet(np.full(6, 3), 4), rng.dirichlet(np.full(6, 3), 5)
     assert judge(verify.block, q, p)[0].mean() >= judge(verify.rejection, q, p)[0].mean()
 
 
@@ -61,33 +76,32 @@ def test_equal_distributions_keep_everything(rule):
 
 
 @both
-@pytest.mark.parametrize("ulps", [0, 1])
-def test_a_rejection_with_no_residual_still_gives_a_possible_token(rule, ulps, monkeypatch):
-    fix_noise(monkeypatch, 1.0)
+def test_a_rejection_with_no_residual_still_gives_a_possible_token(rule, monkeypatch):
+    rejecting = with_noise(rule, 1.0, monkeypatch)
     p = np.array([0, 0.25, 0.75, 0], np.float32)
-    q = p + ulps * np.spacing(p) * (p > 0)
-    kept, token = rule(jax.random.key(0), jnp.array([1]), q[None], np.stack([p, p]))
-    assert kept == 0
-    assert p[token] > 0
+    for q in p, p + np.spacing(p) * (p > 0):
+        kept, token = jax.device_get(rejecting(np.array([1]), q[None], np.stack([p, p])))
+        assert kept == 0
+        assert p[token] > 0
 
 
 @both
 def test_noise_of_zero_does_not_accept_an_impossible_token(rule, monkeypatch):
-    fix_noise(monkeypatch, 0.0)
-    q, p = jnp.array([[0.5, 0.5]]), jnp.array([[0.0, 1.0]] * 2)
-    assert rule(jax.random.key(0), jnp.array([0]), q, p) == (0, 1)
+    q, p = np.array([[0.5, 0.5]]), np.array([[0.0, 1.0]] * 2)
+    assert jax.device_get(with_noise(rule, 0.0, monkeypatch)(np.array([0]), q, p)) == (0, 1)
 
 
 @both
 def test_a_match_after_a_mismatch_does_not_count(rule):
-    drafts, choices = jnp.array([1, 2, 3, 4]), jnp.array([1, 0, 3, 4, 2])
-    assert rule(jax.random.key(0), drafts, jnp.eye(5)[drafts], jnp.eye(5)[choices]) == (1, 0)
+    kept, token, _ = judge(rule, np.eye(5)[[1, 2, 3, 4]], np.eye(5)[[1, 0, 3, 4, 2]])
+    assert (kept == 1).all()
+    assert (token == 0).all()
 
 
 @both
 def test_an_empty_draft_is_a_draw_from_the_target(rule):
-    p = jnp.array([[0.0, 0.0, 1.0]])
-    assert rule(jax.random.key(0), jnp.zeros(0, int), jnp.zeros((0, 3)), p) == (0, 2)
+    arrays = np.zeros(0, int), np.zeros((0, 3)), np.array([[0.0, 0.0, 1.0]])
+    assert jax.device_get(jax.jit(rule)(jax.random.key(0), *arrays)) == (0, 2)
 
 
 @both
