@@ -17,13 +17,17 @@ from specjax.text.chat import check_messages
 
 _PROMPT_FIELDS = "prompt", "messages", "conversations", "turns", "text"
 _RESPONSE_FIELDS = "completion", "response", "answer", "output"
-_MT_BENCH = "writing roleplay reasoning math coding extraction stem humanities".split()  # noqa: SIM905
+_MT_BENCH = "writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"
 """MT-Bench's categories, which Spec-Bench reports as the one task "conversation"."""
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_CELL = 2**30
 """A CSV cell may hold a long document, where `csv` allows only 131,072 characters by default."""
-_NOT_SPACE = re.compile(r"\S")
+_VALUE_START = re.compile(r"[^\s,]")
+_ARRAY = re.compile(r"\A\s*\[(.*)\]\s*\Z", re.DOTALL)
+
+Records = Iterator[tuple[int, Any]]
+"""Each entry of a file as it was parsed, after the number of the line that it starts on."""
 
 
 class Example(NamedTuple):
@@ -31,14 +35,17 @@ class Example(NamedTuple):
 
     prompt: str | list[dict[str, Any]]
     task: str | None
+    """The name by which results are grouped."""
     source: str
-    """The file and the place in it, for error messages."""
+    """The file and the line, for error messages."""
     response: str | None = None
     """The assistant's reply that came with the prompt."""
     tools: Any = None
+    """The entry's `tools`, for the chat template. They are checked where they are used."""
     answer: str | None = None
     """A short correct answer, against which completions are graded."""
     json_schema: Any = None
+    """The entry's own schema, which is likewise unchecked."""
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
@@ -52,14 +59,14 @@ def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example
 
 def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
     """Yields where each entry is, such as "a.jsonl, line 3", and the entry as it was parsed."""
-    place = None
+    line = None
     try:
-        for place, record in _records(path):
-            yield f"{path}, {place}", record
+        for line, record in _records(path):
+            yield f"{path}, line {line}", record
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise PromptError(f"Cannot read {path}: {reason}.") from error
-    if place is None:
+    if line is None:
         raise PromptError(f"{path} holds no prompts.")
 
 
@@ -75,29 +82,24 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yields each record after its place in the file, in the format that the file seems to have."""
+def _records(path: Path) -> Records:
+    """Reads a file in the format that its name or its first line suggests."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     numbered = itertools.dropwhile(lambda item: not item[1].strip(), _numbered_lines(path))
     start, first = next(numbered, (1, ""))
     lines = itertools.chain([first], (line for _, line in numbered))
     if suffix in (".csv", ".tsv"):
         return _csv_records(path, lines, start)
-    if suffix in (".json", ".jsonl", ".ndjson") or first.lstrip().startswith(('{"', '[{"')):
-        return _json_records(path, lines, start)
-    return ((f"line {n}", line.strip()) for n, line in enumerate(lines, start) if line.strip())
+    if suffix not in (".json", ".jsonl", ".ndjson") and not first.lstrip().startswith(
+        ('{"', '[{"')
+    ):
+        return ((number, line.strip()) for number, line in enumerate(lines, start) if line.strip())
+    if first.lstrip().startswith("["):  # Its items are decoded singly, so that each has a line.
+        return _json_values(path, _ARRAY.sub(r"\1", "".join(lines)), start)
+    return _json_lines(path, lines, start)
 
 
-def _json_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[str, Any]]:
-    """Each JSON value is a record, except that an array at the start is a list of records."""
-    for index, (line, value) in enumerate(_json_lines(path, lines, start)):
-        if index == 0 and isinstance(value, list):
-            yield from ((f"entry {number}", record) for number, record in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-
-
-def _json_lines(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[int, Any]]:
+def _json_lines(path: Path, lines: Iterator[str], start: int) -> Records:
     """Streams JSON Lines. At a line that is not one whole value, it reads all the rest at once."""
     for number, line in enumerate(lines, start):
         try:
@@ -107,11 +109,10 @@ def _json_lines(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[
             yield from _json_values(path, line + "".join(lines), number)
 
 
-def _json_values(path: Path, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
-    """Yields JSON values that follow one another, each after the line that it starts on."""
-    text = re.sub(r",(?=\s*\]\s*\Z)", "", text)  # Editing an array often leaves a last comma.
+def _json_values(path: Path, text: str, first_line: int) -> Records:
+    """Decodes JSON values that have only white space or commas between them."""
     decoder, line, start, end = json.JSONDecoder(), first_line, 0, 0
-    while found := _NOT_SPACE.search(text, end):
+    while found := _VALUE_START.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
             value, end = decoder.raw_decode(text, start)
@@ -128,7 +129,7 @@ def _json_values(path: Path, text: str, first_line: int) -> Iterator[tuple[int, 
         yield line, value
 
 
-def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple[str, Any]]:
+def _csv_records(path: Path, lines: Iterator[str], start: int) -> Records:
     header = next(lines)
     if header.lower().startswith("sep="):  # Excel's note of the delimiter
         header, start = next(lines, ""), start + 1
@@ -143,7 +144,7 @@ def _csv_records(path: Path, lines: Iterator[str], start: int) -> Iterator[tuple
             if any(cell.strip() for cell in row[len(names) :]):
                 raise csv.Error(f"{len(row)} cells under {len(names)} headings")
             if any(cell.strip() for cell in row):
-                yield f"line {line}", dict(zip(names, row + [""] * len(names), strict=False))
+                yield line, dict(zip(names, row + [""] * len(names), strict=False))
             line = start + reader.line_num
     except csv.Error as error:
         raise PromptError(
