@@ -1,16 +1,15 @@
 """Checks that a `Drafter` keeps its contract."""
 
-from dataclasses import dataclass, replace
-from typing import Any
-
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from specjax import draft, verify
-from specjax.decode import State, init, step
-from specjax.decode.parts import check_pytrees
-from specjax.draft import Context, Drafter, Proposal, Span
+from specjax.decode import State, drafting, init
+from specjax.decode.drafting import Drafts
+from specjax.decode.inputs import RoundInputs, check_pytrees
+from specjax.decode.round import verify_and_commit
+from specjax.draft import Drafter
 from specjax.draft.choice import Choice
 from specjax.models import Model
 from specjax.sampling import Options
@@ -19,8 +18,9 @@ from specjax.testing.decoding import NUM_DRAFT, TOLERANCE, check_decoding, repet
 from specjax.verify import Verifier
 
 _ROWS, _ROUNDS, _PROMPT_LENGTH, _BINS = 16, 16, 30, 5
-"""Up to 1,024 drafts, for a test of their ranks in a few bins. Round choices, not tuned."""
+"""Up to 1,024 drafts, for a test of their ranks in five bins of about 200 each."""
 _CAPACITY = _PROMPT_LENGTH + (_ROUNDS + 1) * (NUM_DRAFT + 1)
+"""Room for every draft to be accepted, and for the rounds without drafts."""
 _MIN_CONTEXT = 128
 """The next power of two above `_CAPACITY`."""
 _OPTIONS = Options(temperature=1.0, max_new_tokens=_CAPACITY, num_draft=NUM_DRAFT)
@@ -49,42 +49,15 @@ def check_drafter(drafter: Choice, target: Model, *, verifier: Verifier | str = 
 
     Examples:
         >>> import specjax
-        >>> from specjax.testing.table import random_table
-        >>> target = random_table(0, vocab=6, context_length=128)  # a tiny stand-in for a model
-        >>> specjax.testing.check_drafter("lookup", target)
+        >>> specjax.testing.check_drafter("lookup", specjax.testing.toy_model(0))
     """
     chosen, verifier = draft.drafter(drafter, target), verify.verifier(verifier)
     if chosen is None or target.context_length < _MIN_CONTEXT:
         raise ValueError(f"check_drafter takes a drafter, and a target context of {_MIN_CONTEXT}.")
     check_pytrees(drafter=chosen)
     expect_batched(jax.eval_shape(lambda: chosen.init(3, _CAPACITY)), 3, "The drafter's state")
-    _check_proposals(target, _Recorder(chosen), verifier)
+    _check_proposals(target, chosen, verifier)
     check_decoding(target, chosen, verifier)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Recorder:
-    """Wraps a drafter so that its state also holds its last proposal."""
-
-    inner: Drafter
-
-    @property
-    def layers(self) -> tuple[int, ...]:
-        return self.inner.layers
-
-    def init(self, batch: int, capacity: int) -> Any:
-        return self.inner.init(batch, capacity), None
-
-    def prefill(self, state: Any, span: Span) -> Any:
-        return self.inner.prefill(state[0], span), None
-
-    def propose(self, state: Any, context: Context) -> tuple[Proposal, Any]:
-        proposal, state = self.inner.propose(state[0], context)
-        return proposal, (state, proposal)
-
-    def commit(self, state: Any, span: Span) -> Any:
-        return self.inner.commit(state[0], span), state[1]
 
 
 @jax.jit
@@ -93,31 +66,34 @@ def _start(target: Model, drafter: Drafter, tokens: Array, lengths: Array) -> St
 
 
 @jax.jit
-def _round(target: Model, drafter: Any, verifier: Verifier, options: Options, state: State) -> Any:
-    state, _ = step(target, drafter, verifier, options, state)
-    return state._replace(draft=(state.draft[0], None)), state.draft[1]
+def _round(inputs: RoundInputs, state: State) -> tuple[State, Drafts]:
+    """Runs the stages of `step`, and also returns the drafts as the drafter made them."""
+    drafts, state = drafting.draft(inputs, state)
+    return verify_and_commit(inputs, drafts, state)[0], drafts
 
 
-def _check_proposals(target: Model, drafter: _Recorder, verifier: Verifier) -> None:
+def _check_proposals(target: Model, drafter: Drafter, verifier: Verifier) -> None:
     random = np.random.default_rng(0)
     prompts = [repetitive_prompt(target, _PROMPT_LENGTH, random) for _ in range(_ROWS)]
     tokens = np.pad(np.array(prompts, np.int32), ((0, 0), (0, _CAPACITY - _PROMPT_LENGTH)))
     state = _start(target, drafter, tokens, random.integers(1, _PROMPT_LENGTH, _ROWS, np.int32))
+    inputs = RoundInputs.checked(target, drafter, verifier, _OPTIONS, state)
     ranks: list[float] = []
-    for turn in range(_ROUNDS):
-        if turn == _ROUNDS // 2:
-            for _ in range(NUM_DRAFT + 1):  # the drafter must keep up through rounds without drafts
-                plain = replace(_OPTIONS, num_draft=0)
-                state, _ = _round(target, drafter, verifier, plain, state)
-        fresh = _start(target, drafter, state.tokens, state.lengths)
-        _, expected = _round(target, drafter, verifier, _OPTIONS, fresh)
-        reseeded = state._replace(keys=jax.random.split(jax.random.key(1), _ROWS))
-        _, other = _round(target, drafter, verifier, _OPTIONS, reseeded)
-        state, proposal = _round(target, drafter, verifier, _OPTIONS, state)
-        proposal, expected, other = jax.device_get((proposal, expected, other))
-        _check_same_as_prefill(proposal, expected)
-        _check_no_lookahead(proposal, other)
-        ranks += _ranks(proposal, random)
+    for number in range(_ROUNDS):
+        if number == _ROUNDS // 2:
+            for _ in range(
+                NUM_DRAFT + 1
+            ):  # The drafter must keep up through rounds without drafts.
+                state, _ = _round(inputs.with_num_draft(0), state)
+        _, expected = _round(inputs, _start(target, drafter, state.tokens, state.lengths))
+        _, reseeded = _round(
+            inputs, state._replace(keys=jax.random.split(jax.random.key(1), _ROWS))
+        )
+        state, drafts = _round(inputs, state)
+        drafts, expected, reseeded = jax.device_get((drafts, expected, reseeded))
+        _check_same_as_prefill(drafts, expected)
+        _check_no_lookahead(drafts, reseeded)
+        ranks += _ranks(drafts, random)
     expect(ranks, "The drafter proposed nothing.")
     fit = p_value((np.array(ranks) * _BINS).astype(int), {(i,): 1 / _BINS for i in range(_BINS)})
     expect(
@@ -127,9 +103,9 @@ def _check_proposals(target: Model, drafter: _Recorder, verifier: Verifier) -> N
     )
 
 
-def _check_same_as_prefill(found: Proposal, expected: Proposal) -> None:
-    rows = np.asarray(found.counts) > 0
-    first, wanted = (np.asarray(proposal.probs)[rows, 0] for proposal in (found, expected))
+def _check_same_as_prefill(found: Drafts, expected: Drafts) -> None:
+    rows = found.counts > 0
+    first, wanted = found.probs[rows, 0], expected.probs[rows, 0]
     expect(
         np.array_equal(rows, expected.counts > 0) and np.allclose(first, wanted, atol=TOLERANCE),
         "After some rounds the drafter proposes other tokens than it does when given the same text "
@@ -137,18 +113,15 @@ def _check_same_as_prefill(found: Proposal, expected: Proposal) -> None:
     )
 
 
-def _check_no_lookahead(one: Proposal, other: Proposal) -> None:
+def _check_no_lookahead(one: Drafts, other: Drafts) -> None:
     """Compares two proposals from one state under different noise.
 
     Where the drafts before a slot are the same, the slot must be drafted in both or in neither, and
     with the same confidence.
     """
-    differs = np.asarray(one.tokens != other.tokens)
+    differs = one.tokens != other.tokens
     same_prefix = np.cumsum(differs, -1) - differs == 0
-    ours, theirs = (
-        np.where(np.arange(NUM_DRAFT) < np.asarray(x.counts)[:, None], x.hints[0], -1)
-        for x in (one, other)
-    )
+    ours, theirs = (np.where(_drafted(x), x.summary.confidence, -1) for x in (one, other))
     expect(
         np.allclose(ours[same_prefix], theirs[same_prefix], atol=TOLERANCE),
         "Whether a slot is drafted, or its confidence, depends on the token drawn there or later. "
@@ -156,14 +129,19 @@ def _check_no_lookahead(one: Proposal, other: Proposal) -> None:
     )
 
 
-def _ranks(proposal: Proposal, random: np.random.Generator) -> list[float]:
+def _drafted(drafts: Drafts) -> np.ndarray:
+    """Whether each slot of each row holds a draft."""
+    return np.arange(NUM_DRAFT) < np.asarray(drafts.counts)[:, None]
+
+
+def _ranks(drafts: Drafts, random: np.random.Generator) -> list[float]:
     """Returns each draft's randomised rank, which is uniform if the drafts were drawn as stated.
 
     The rank is the total probability of the likelier tokens, plus a random share of the total of
     the tokens that are exactly as likely, the draft included.
     """
-    live = np.arange(NUM_DRAFT) < np.asarray(proposal.counts)[:, None]
-    probs, tokens = np.asarray(proposal.probs, np.float64)[live], np.asarray(proposal.tokens)[live]
+    live = _drafted(drafts)
+    probs, tokens = np.asarray(drafts.probs, np.float64)[live], np.asarray(drafts.tokens)[live]
     expect(np.allclose(probs.sum(-1), 1, atol=TOLERANCE), "A draft's probabilities must sum to 1.")
     expect(((tokens >= 0) & (tokens < probs.shape[-1])).all(), "A draft is not in the vocabulary.")
     own = np.take_along_axis(probs, tokens[:, None], -1)

@@ -1,27 +1,25 @@
 """Checks that a `Model` keeps its contract."""
 
-import operator
-
 import jax
 import numpy as np
+from jaxtyping import Array, PyTree
 from numpy.typing import ArrayLike
 
-from specjax.decode.parts import check_pytrees
-from specjax.models import Model
-from specjax.ops import PADDING
+from specjax.decode.inputs import check_pytrees
+from specjax.models import Model, Target, as_target
+from specjax.ops import PADDING, Block
 from specjax.testing.basics import expect, expect_batched
 
 _BATCH, _WIDTH = 3, 5
 """A few rows that advance at different rates, in blocks as wide as a round of four drafts."""
-_call = jax.jit(operator.call)
-"""Calls a model that is passed as an argument, so that its weights do not become constants."""
 
 
 def check_model(model: Model, *, length: int = 24, tolerance: float = 1e-3) -> None:
     """Checks that a model's cache can be used as speculation uses it.
 
-    Each row of a batch reads blocks of correct tokens, then wrong ones that are later overwritten,
-    then padding. The logits after the correct tokens must equal those of a single pass.
+    In each pass, every row of a batch reads some tokens of its text, then some wrong ones that
+    stand for rejected drafts, then padding. If the model has `commit_block`, that is then told
+    which were kept. The logits after the kept tokens must equal those of one pass over the text.
 
     Args:
         model: The model to check.
@@ -48,19 +46,19 @@ def check_model(model: Model, *, length: int = 24, tolerance: float = 1e-3) -> N
 
     rows, slots, starts = np.arange(_BATCH)[:, None], np.arange(_WIDTH), np.zeros((_BATCH, 1), int)
     while starts.min() < length:
-        # Each row reads some right tokens, then some wrong ones to roll back, then padding.
         right, read = np.sort(random.integers(_WIDTH + 1, size=(2, _BATCH, 1)), 0)
         at = (starts + slots).clip(max=length - 1)
         live, kept = ((slots < n) & (starts + slots < length) for n in (read, right))
-        block = np.where(kept, tokens[rows, at], random.integers(model.vocab_size, size=at.shape))
-        positions = np.where(live, at, PADDING)
-        logits, cache = _call(model, block.astype(np.int32), positions.astype(np.int32), cache)
+        ids = np.where(kept, tokens[rows, at], random.integers(model.vocab_size, size=at.shape))
+        arrays = np.array([ids, np.where(live, at, PADDING), np.where(kept, at, PADDING)], np.int32)
+        logits, cache = _read_and_commit(as_target(model), cache, *arrays)
         error = np.abs(np.asarray(logits)[kept] - expected[rows, at][kept]).max(initial=0)
         expect(
             error <= tolerance,
             f"At positions {at[kept].tolist()}, logits differ by {error:.3g} from a single pass. "
-            "A token must see only its own row up to its own position, a write must replace what "
-            "was at that position, and a token at PADDING must not be stored.",
+            "A token must see only its own row up to its own position, and one at PADDING must not "
+            "be stored. A write must replace what was at its position, or else commit_block must "
+            "leave no trace of the rejected tokens.",
         )
         starts = starts + right
 
@@ -68,5 +66,14 @@ def check_model(model: Model, *, length: int = 24, tolerance: float = 1e-3) -> N
 def single_pass(model: Model, tokens: ArrayLike) -> np.ndarray:
     """Returns the logits after each token, from one pass with an empty cache."""
     tokens = np.asarray(tokens, np.int32)[None]
-    positions = np.arange(tokens.shape[1], dtype=np.int32)[None]
-    return np.asarray(_call(model, tokens, positions, model.init_cache(*tokens.shape))[0])[0]
+    cache, positions = model.init_cache(*tokens.shape), np.arange(tokens.size, dtype=np.int32)[None]
+    return np.asarray(_read_and_commit(as_target(model), cache, tokens, positions, positions)[0])[0]
+
+
+@jax.jit
+def _read_and_commit(
+    target: Target, cache: PyTree, tokens: Array, positions: Array, kept: Array
+) -> tuple[Array, PyTree]:
+    """Runs a pass as a round does. `kept` is `positions` with the rejected tokens at `PADDING`."""
+    output = target.read_block(Block(tokens, positions), cache)
+    return output.logits, target.commit_block(output.cache, Block(tokens, kept))

@@ -5,14 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from specjax import verify
 from specjax.decode import State, init, step
-from specjax.decode.parts import check_pytrees
+from specjax.decode.inputs import check_pytrees
 from specjax.draft import Lookup
 from specjax.sampling import Options
 from specjax.testing.basics import LEVEL, expect, p_value
 from specjax.testing.table import Table, joint_law, random_table
+from specjax.verify import Verifier
 
 PROMPT, LENGTH = (0, 1, 2, 2, 1, 0, 1), 6
 """A prompt in which lookup finds matches, and enough new tokens to need more than one round."""
@@ -28,7 +30,7 @@ _CASES: tuple[dict[str, Any], ...] = (
 )
 
 
-def check_verifier(verifier: verify.Verifier | str) -> None:
+def check_verifier(verifier: Verifier | str) -> None:
     """Checks a verifier by decoding a model with a vocabulary of three tokens many times.
 
     It samples over several rounds, under several sets of options, with a draft model that is near
@@ -73,14 +75,17 @@ def check_verifier(verifier: verify.Verifier | str) -> None:
                 )
 
 
-def sample(target: Table, draft: Any, verifier: verify.Verifier, **settings: Any) -> State:
+def sample(target: Table, draft: PyTree, verifier: Verifier, **settings: Any) -> State:
     """Returns the final state of many independent completions of `PROMPT`."""
-    return _rollout(target, draft, verifier, Options(max_new_tokens=LENGTH, **settings).checked())
+    options = Options(max_new_tokens=LENGTH, **settings).checked()
+    return _rollout(target, draft, verifier, options, _ROWS)
 
 
-@jax.jit
-def _rollout(target: Table, draft: Any, verifier: verify.Verifier, options: Options) -> State:
-    prompts = jnp.tile(jnp.array(PROMPT), (_ROWS, 1)), jnp.full(_ROWS, len(PROMPT))
+@jax.jit(static_argnames="rows")
+def _rollout(
+    target: Table, draft: PyTree, verifier: Verifier, options: Options, rows: int
+) -> State:
+    prompts = jnp.tile(jnp.array(PROMPT), (rows, 1)), jnp.full(rows, len(PROMPT))
     state = init(jax.random.key(0), target, draft, *prompts, options, capacity=len(PROMPT) + LENGTH)
     return jax.lax.while_loop(
         lambda state: ~state.done.all(),

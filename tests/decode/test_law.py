@@ -10,6 +10,7 @@ import pytest
 from specjax import draft, testing, verify
 from specjax.pytrees import register_distinct
 from specjax.sampling import Keys, Purpose, draw
+from specjax.testing import verifiers
 from specjax.testing.table import Table, random_table
 from specjax.testing.verifiers import LENGTH, PROMPT, sample
 from specjax.verify import coupled
@@ -54,7 +55,14 @@ class Coupled(coupled.Coupled):
 
 
 RIGHT = {"block": verify.verifier("block"), "rejection": Rejection(), "coupled": Coupled()}
-OTHERS = sharing_a_program(["rejection", "coupled"], exact=True)
+EXACT = sharing_a_program(["block", "rejection", "coupled"], exact=True)
+
+
+@pytest.fixture(autouse=True)
+def fewer_rows(request, monkeypatch):
+    """A fifth of the usual samples still shows each fault of `test_a_wrong_sampler_fails`."""
+    if not request.node.get_closest_marker("real"):
+        monkeypatch.setattr(verifiers, "_ROWS", 8_000)
 
 
 def fit(verifier, drafter):
@@ -63,12 +71,15 @@ def fit(verifier, drafter):
     return laws.p_value(np.asarray(tokens)[:, len(PROMPT) :], law)
 
 
+def test_the_joint_law_is_the_targets():
+    testing.check_verifier("block")
+
+
+@pytest.mark.real
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize(
-    "name", ["block", *(pytest.param(n, marks=pytest.mark.real) for n in OTHERS)]
-)
-def test_the_joint_law_is_the_targets(name):
-    testing.check_verifier(OTHERS.get(name, name))
+@pytest.mark.parametrize("name", EXACT)
+def test_at_full_size_for_each_exact_verifier(name):
+    testing.check_verifier(EXACT[name])
 
 
 def test_plain_decoding_has_it_too():

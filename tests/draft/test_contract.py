@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -9,22 +10,22 @@ import specjax
 from specjax import testing
 from specjax.draft import Lookup
 from specjax.draft.model import ModelDrafter
+from specjax.ops import Block
 from specjax.pytrees import register_distinct
 from specjax.testing.table import Table, random_table
-from tests.support.drafters import PeeksAtItsDraw
 
 TARGET, DRAFT = (random_table(seed, vocab=6, context_length=128) for seed in (0, 1))
-DRAFTERS = {"model": DRAFT, "model and lookup": [DRAFT, "lookup"]}
+BOTH = [DRAFT, "lookup"]
+"""Some rounds draft with the model and some with lookup, so one program checks the two."""
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
-def test_every_drafter_passes(name):
-    testing.check_drafter(DRAFTERS[name], TARGET)
+def test_a_model_with_lookup_passes():
+    testing.check_drafter(BOTH, TARGET)
 
 
 @pytest.mark.real
-def test_with_the_coupled_verifier():
-    testing.check_drafter(DRAFTERS["model and lookup"], TARGET, verifier="coupled")
+def test_a_model_alone_passes_with_the_coupled_verifier():
+    testing.check_drafter(DRAFT, TARGET, verifier="coupled")
 
 
 @pytest.mark.real
@@ -37,12 +38,11 @@ def test_loaded_models_pass(tiny, backend, name):
     testing.check_model(tiny(name, backend), tolerance=1e-3 if backend == "jax" else 1e-6)
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
-def test_at_the_end_of_the_context(name):
+def test_at_the_end_of_the_context():
     """The shapes are those of `check_drafter`, whose programs it shares."""
     prompts = [[1, 2] * 55, [3, 1, 2] * 41, [5] * 127]
     options = {"num_draft": 4, "batch_size": 3, "max_new_tokens": 500}
-    outs = specjax.generate_batch(TARGET, prompts, draft=DRAFTERS[name], **options)
+    outs = specjax.generate_batch(TARGET, prompts, draft=BOTH, **options)
     plain = specjax.generate_batch(TARGET, prompts, **options)
     assert [out.tokens for out in outs] == [out.tokens for out in plain]
     assert [len(out.tokens) for out in outs] == [18, 5, 1]
@@ -51,33 +51,37 @@ def test_at_the_end_of_the_context(name):
 
 @register_distinct
 @dataclass(frozen=True)
-class ArgmaxWithSoftmax(ModelDrafter):
+class Faulty(ModelDrafter):
+    """Its faults are traced, so that all share a program."""
+
+    argmax_with_softmax: bool = False
+    never_catches_up: bool = False
+    peeks_at_its_draw: bool = False
+
     def propose(self, state, context):
         def sample(*arguments):
-            probs = context.sample(*arguments)[1]
-            return probs.argmax(-1), probs
+            tokens, probs = context.sample(*arguments)
+            return jnp.where(self.argmax_with_softmax, probs.argmax(-1), tokens), probs
 
-        return super().propose(state, context._replace(sample=sample))
-
-
-@register_distinct
-@dataclass(frozen=True)
-class NeverCatchesUp(ModelDrafter):
-    def propose(self, state, context):
-        return super().propose(state._replace(filled=context.lengths - 1), context)
+        filled = jnp.where(self.never_catches_up, context.lengths - 1, state.filled)
+        state, drawing = state._replace(filled=filled), context._replace(sample=sample)
+        drafts, state = super().propose(state, drawing)
+        own = jnp.take_along_axis(drafts.probs, drafts.tokens[..., None], -1)[..., 0]
+        confidence = jnp.where(self.peeks_at_its_draw, own, drafts.confidence)
+        return drafts._replace(confidence=confidence), state
 
 
 @pytest.mark.parametrize(
-    ("wrong", "message"),
+    ("fault", "message"),
     [
-        (ArgmaxWithSoftmax, "not drawn from"),
-        (NeverCatchesUp, "misses committed tokens"),
-        (PeeksAtItsDraw, "before drawing"),
+        ("argmax_with_softmax", "not drawn from"),
+        ("never_catches_up", "misses committed tokens"),
+        ("peeks_at_its_draw", "before drawing"),
     ],
 )
-def test_a_faulty_drafter_fails(wrong, message):
+def test_a_faulty_drafter_fails(fault, message):
     with pytest.raises(AssertionError, match=message):
-        testing.check_drafter(wrong(DRAFT), TARGET)
+        testing.check_drafter(Faulty(DRAFT, **{fault: True}), TARGET)
 
 
 @register_distinct
@@ -88,7 +92,45 @@ class NeverRollsBack(Table):
         return logits, jnp.where(cache > 0, cache, written)
 
 
-def test_a_faulty_model_fails():
-    testing.check_model(TARGET)
+@register_distinct
+@dataclass(frozen=True)
+class Recurrent:
+    """Its state is the sum of its tokens, which takes up a pass only when that is committed."""
+
+    logits: jax.Array
+    vocab_size, context_length = 6, 128
+
+    def init_cache(self, batch, capacity):
+        return jnp.zeros(batch, jnp.int32)
+
+    def __call__(self, tokens, positions, total):
+        return self.logits[(total[:, None] + jnp.cumsum(tokens, -1)) % len(self.logits)], total
+
+    def commit_block(self, total, kept):
+        return total + kept.tokens.sum(-1, where=kept.positions < specjax.PADDING)
+
+
+@register_distinct
+@dataclass(frozen=True)
+class KeepsRejectedTokens(Recurrent):
+    """It is right about padding, and so is wrong only after a rejection."""
+
+    def __call__(self, tokens, positions, total):
+        logits, _ = super().__call__(tokens, positions, total)
+        return logits, super().commit_block(total, Block(tokens, positions))
+
+    def commit_block(self, total, kept):
+        return total
+
+
+@pytest.mark.parametrize("model", [TARGET, Recurrent(TARGET.logits[0])])
+def test_a_right_model_passes(model):
+    testing.check_model(model)
+
+
+@pytest.mark.parametrize(
+    "model", [NeverRollsBack(TARGET.logits), KeepsRejectedTokens(TARGET.logits[0])]
+)
+def test_a_faulty_model_fails(model):
     with pytest.raises(AssertionError, match="differ"):
-        testing.check_model(NeverRollsBack(TARGET.logits))
+        testing.check_model(model)
