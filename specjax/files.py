@@ -99,17 +99,10 @@ def locked(path: Path, complaint: str) -> Iterator[None]:
         yield
 
 
-def to_json(document: Any, indent: int | None = None) -> str:
+def to_json(document: object, indent: int | None = None) -> str:
     """Returns JSON text, with the lowest float32 for a banned token's bias or logprob of -inf."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(finite, value))
-        return _FLOAT32_MIN if value == -math.inf else value
-
-    return json.dumps(finite(document), indent=indent)
+    constants = {"-Infinity": _FLOAT32_MIN, "Infinity": math.inf, "NaN": math.nan}
+    return json.dumps(json.loads(json.dumps(document), parse_constant=constants.get), indent=indent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -117,5 +110,5 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, document: Any) -> None:
+def write_json(path: Path, document: object) -> None:
     write_text(path, json.dumps(document, indent=2) + "\n")

@@ -83,12 +83,12 @@ class Transcript:
             self._tokens.append(token)
             ends = status == Status.STOP and not left
             piece = "" if ends else self._stream.push(token)
-            text += self._stops.push(piece, armed=len(self._tokens) > self._least)
+            text += self._stops.push(piece, may_stop=len(self._tokens) > self._least)
             if self._stops.found:
                 return text
         if status == Status.RUNNING:
             return text
-        text += self._stops.push(self._stream.flush(), armed=len(self._tokens) > self._least)
+        text += self._stops.push(self._stream.flush(), may_stop=len(self._tokens) > self._least)
         return text + self._stops.flush()
 
     def _completion(self, state: State, row: int, likeliest: list[np.ndarray]) -> Completion:

@@ -14,14 +14,15 @@ from specjax.grammar import worker
 from specjax.text.tokenizer import Tokenizer
 
 SECONDS = 10.0
-"""The time limit on compiling a grammar, which can be exponential. A round choice, not tuned."""
+"""The time limit on compiling a grammar, whose cost can be exponential in its length."""
 MAX_ENTRIES = 2**24
-"""The most entries in an automaton's table: 64 MiB as int32. A round choice, not tuned."""
+"""The most entries in an automaton's table: 64 MiB on the device, as int32."""
 _MAX_WORKING_ENTRIES = 4 * MAX_ENTRIES
-"""Building the table also stores columns for the tokens' prefixes. A round choice, not tuned."""
+"""Building the table takes more room, since the tokens' prefixes have columns too."""
 
 _REMEDY = "Lower its lengths and counts, or nest less."
 _TOO_LARGE = f"The grammar is too large: over {MAX_ENTRIES:,} transitions. {_REMEDY}"
+_TOO_SLOW = f"The grammar took over {SECONDS:g} seconds to compile. {_REMEDY}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,6 @@ class Automaton:
     Tokens that have the same next state in every state share one column of the table.
     """
 
-    pattern: str
     table: np.ndarray
     """The next state, as [states, columns]. An extra last column holds each state's forced token:
     its only allowed token, or -1 if it does not have exactly one."""
@@ -62,11 +62,11 @@ def over_words(pattern: str, words: list[bytes | None]) -> Automaton:
     table = _without_dead_ends(table, ends=by_byte[:, 0][by_byte[:, 0] > 0])
     if not table[1].any():
         raise OptionError("This model's tokens cannot spell anything that the grammar allows.")
-    allowed, examples = table > 0, np.unique(columns, return_index=True)[1]
+    allowed, first_tokens = table > 0, np.unique(columns, return_index=True)[1]
     single = allowed.sum(1) == 1
     only = allowed.argmax(1)
-    forced = np.where(single & (np.bincount(columns)[only] == 1), examples[only], -1)
-    return Automaton(pattern, np.column_stack([table, forced.astype(np.int32)]), columns)
+    forced = np.where(single & (np.bincount(columns)[only] == 1), first_tokens[only], -1)
+    return Automaton(np.column_stack([table, forced.astype(np.int32)]), columns)
 
 
 def _over_bytes(pattern: str) -> np.ndarray:
@@ -78,7 +78,7 @@ def _over_bytes(pattern: str) -> np.ndarray:
             command, input=pattern.encode(), capture_output=True, timeout=SECONDS, env=paths
         )
     except subprocess.TimeoutExpired:
-        raise _too_slow() from None
+        raise OptionError(_TOO_SLOW) from None
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().partition("\n")[0] or "it was killed"
         raise OptionError(
@@ -108,7 +108,7 @@ def _over_tokens(
         if len(effects) * by_byte.shape[1] > _MAX_WORKING_ENTRIES:
             raise OptionError(_TOO_LARGE)
         if monotonic() > deadline:
-            raise _too_slow()
+            raise OptionError(_TOO_SLOW)
         return known[new]
 
     firsts: dict[bytes, int] = {}
@@ -133,7 +133,3 @@ def _without_dead_ends(table: np.ndarray, ends: np.ndarray) -> np.ndarray:
     back = coo_array((np.ones(len(states), bool), reversed_edges), (len(table),) * 2)
     steps = csgraph.dijkstra(back.tocsr(), indices=np.unique(ends), unweighted=True, min_only=True)
     return np.where(np.isfinite(steps)[table], table, 0)
-
-
-def _too_slow() -> OptionError:
-    return OptionError(f"The grammar took over {SECONDS:g} seconds to compile. {_REMEDY}")

@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from referencing import Registry
 
 from specjax.errors import OptionError
 
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
 MAX_CHARACTERS = 100_000
-"""The longest schema, as JSON text. A round choice, not tuned."""
+"""The longest schema, as JSON text. It bounds the work that no time limit covers."""
 
 
 def as_text(schema: object) -> str:
@@ -26,7 +29,7 @@ def as_text(schema: object) -> str:
     return text
 
 
-def validator(schema: Any) -> Any:
+def validator(schema: Any) -> "Validator":
     """Checks a schema against the draft that it names, and returns a `jsonschema` validator for it.
 
     The validator never fetches a remote `$ref`.

@@ -15,9 +15,9 @@ from specjax.grammar.numerals import BOUNDS
 Schema = dict[str, Any]
 
 MAX_DEPTH = 24
-"""How deep a schema may nest, which also ends a recursive `$ref`. A round choice, not tuned."""
+"""Deeper than real schemas nest, and shallow enough to end a recursive `$ref` on the stack."""
 MAX_PARTS = 20_000
-"""Bounds the work on a short schema whose `$ref`s expand exponentially. A round choice."""
+"""Bounds the work on a short schema whose `$ref`s expand exponentially."""
 
 BY_TYPE = {
     "object": ("properties", "required", "additionalProperties"),

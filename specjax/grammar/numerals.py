@@ -15,10 +15,11 @@ _INTEGER_DIGITS = 19
 _FLOAT_DIGITS = 15
 """The most digits of a bounded number. A float64 tells apart all decimals of this length."""
 _MAX_DECIMALS = 10
-"""Each count of decimal places adds its own patterns. A round choice, not tuned."""
+"""The most decimal places of a bounded number. Each count of them adds its own patterns."""
 _MAX_MULTIPLES = 1000
-"""`multipleOf` is enforced by listing every value. A round choice, not tuned."""
+"""`multipleOf` is enforced by listing every value, so this keeps its pattern short."""
 _UNBOUNDED = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?(?:[eE][+-]?[0-9]{1,2})?"
+"""A number with no bounds. Its exponent has at most two digits, so it is finite as a float64."""
 
 
 def number_pattern(schema: Mapping[str, Any], whole: bool) -> str | None:

@@ -14,9 +14,10 @@ from typing import Any
 from specjax.errors import OptionError
 
 Ranges = list[tuple[int, int]]
+"""A set of characters, as the first and the last code point of each run."""
 
 _MAX_DEPTH = 100
-"""Keeps the translation within Python's recursion limit. A round choice, not tuned."""
+"""Keeps the translation within Python's recursion limit."""
 _UNWRITABLE = [(0, 0), (0xD800, 0xDFFF)]
 """NUL stands for the end token in an automaton, and UTF-8 cannot hold surrogates."""
 _NON_ASCII = [(0x80, sys.maxunicode)]
@@ -43,6 +44,7 @@ _UNSUPPORTED = {
 
 
 def literal(text: str) -> str:
+    """Returns the pattern that matches only this text."""
     return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
 
 
@@ -74,11 +76,12 @@ def string_pattern(regex: str, least: int, most: int | None) -> str | None:
     Schema's `pattern` asks. The result is None if there is no such string.
     """
     parsed = _parse(regex)
-    whole, loose = (_Translator(parsed.state.flags, True, around) for around in ("", _ANYTHING))
-    pattern = loose.sequence(parsed, True, True)
-    anchored, (low, high) = pattern == whole.sequence(parsed, True, True), parsed.getwidth()
+    bare, padded = (_Translator(parsed.state.flags, True, around) for around in ("", _ANYTHING))
+    pattern = padded.sequence(parsed, True, True)
+    anchored, (low, high) = pattern == bare.sequence(parsed, True, True), parsed.getwidth()
     if low >= least and (most is None or (anchored and high <= most)):
         return pattern
+    # Otherwise the lengths can be enforced only in a regex of the form ^x{m,n}$.
     single = len(parsed) == 3 and parsed[0] in _STARTS and parsed[2] in _ENDS
     if not single or parsed[1][0] not in _REPEATS or (body := parsed[1][1][2]).getwidth() != (1, 1):
         raise OptionError(
@@ -86,11 +89,11 @@ def string_pattern(regex: str, least: int, most: int | None) -> str | None:
             "out, or give a pattern that counts."
         )
     low, high = max(low, least), high if most is None else min(high, most)
-    inner = whole.sequence(body, False, False)
+    inner = bare.sequence(body, False, False)
     return repeated(inner, low, high if high < parser.MAXREPEAT else None)
 
 
-def _parse(regex: object) -> Any:
+def _parse(regex: object) -> parser.SubPattern:
     regex, flags = (regex.pattern, regex.flags) if isinstance(regex, re.Pattern) else (regex, 0)
     if not isinstance(regex, str):
         raise OptionError(f"A regex must be a string, not {regex!r:.80}.")
@@ -103,6 +106,8 @@ def _parse(regex: object) -> Any:
 
 @dataclass(frozen=True)
 class _Translator:
+    """Translates the tree of Python's regex parser, whose items are an opcode and its details."""
+
     flags: int
     in_json: bool
     """Whether the text is the inside of a JSON string, where some characters must be escaped."""
@@ -116,7 +121,7 @@ class _Translator:
         if unknown := re.RegexFlag(self.flags) & ~(re.UNICODE | re.ASCII | re.DOTALL | re.VERBOSE):
             raise OptionError(f"The regex's flag {unknown.name} cannot be enforced. Leave it out.")
 
-    def sequence(self, parsed: Any, first: bool, last: bool) -> str:
+    def sequence(self, parsed: parser.SubPattern, first: bool, last: bool) -> str:
         """Translates a run of items. `first` and `last` say whether it starts or ends the regex."""
         items = list(parsed)
         if first and items and items[0] in _STARTS:
@@ -128,7 +133,7 @@ class _Translator:
         parts = [inner._item(kind, of, *at) for (kind, of), at in zip(items, ends, strict=True)]
         return "".join(parts) if items else self.around * (first or last)
 
-    def _item(self, kind: Any, details: Any, first: bool, last: bool) -> str:
+    def _item(self, kind: int, details: Any, first: bool, last: bool) -> str:
         if kind is parser.BRANCH:
             return str(either(*(self.sequence(branch, first, last) for branch in details[1])))
         if kind is parser.SUBPATTERN:
@@ -145,7 +150,7 @@ class _Translator:
             raise OptionError(f"The regex has {name}, which cannot be enforced. Leave it out.")
         return self.around * first + pattern + self.around * last
 
-    def _characters(self, kind: Any, details: Any) -> Ranges:
+    def _characters(self, kind: int, details: Any) -> Ranges:
         if kind is parser.ANY:
             return _complement([] if self.flags & re.DOTALL else _LINE_ENDS)
         members = details if kind is parser.IN else [(parser.LITERAL, details)]
@@ -154,7 +159,7 @@ class _Translator:
         return _complement(ranges) if negated else ranges
 
 
-def _member_ranges(kind: Any, value: Any, widest: bool) -> Ranges:
+def _member_ranges(kind: int, value: Any, widest: bool) -> Ranges:
     """The characters of a class's member in any dialect if `widest`, or else in all of them."""
     if kind is not parser.CATEGORY:
         return {parser.LITERAL: [(value, value)], parser.RANGE: [value]}.get(kind, [])

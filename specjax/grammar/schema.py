@@ -17,16 +17,15 @@ from specjax.grammar.numerals import number_pattern
 from specjax.grammar.patterns import CHARACTER, either, literal, repeated, string_pattern
 
 _MAX_PATTERN_LENGTH = 1_000_000
-"""An array repeats its item's pattern, so nesting doubles the length. A round choice, not tuned."""
+"""An array repeats its item's pattern, so each level of nesting doubles the length."""
 _ANY_VALUE_DEPTH = 2
 """How deep a value may nest where the schema allows anything. A regex cannot nest without end."""
 _MAX_COUNT = 2500
 """The greatest bound on a string's or an array's length. Each counted item costs more states."""
 _COMMA, _COLON = ", ?", ": ?"
-_JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-_JSON_TYPES |= {int: "number", float: "number"}
 _CONSTANTS = {"boolean": "true|false", "null": "null"}
 _SCALARS = ["string", "number", "boolean", "null"]
+_ALL_TYPES = [*_SCALARS, "object", "array"]
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _DATE = rf"([1-9]\d{{3}}-({_DAY})|([1-9]\d(0[48]|[2468][048]|[13579][26])|2000)-02-29)"
@@ -103,6 +102,7 @@ class _Translator:
         branches = [merge(rest, self._flattener.flatten(x, len(path) + 1)) for x in schema[name]]
         patterns = [self.value(x, (*path, f"{name}[{i}]"), levels) for i, x in enumerate(branches)]
         values = [value for branch in branches for value in branch.get("enum", [None])]
+        # Distinct strings cannot overlap, which spares comparing each pair of a long list.
         safe = name == "anyOf" or len(values) == len({x for x in values if isinstance(x, str)})
         if not (safe or all(self._disjoint(*pair) for pair in itertools.permutations(branches, 2))):
             raise OptionError(
@@ -128,9 +128,10 @@ class _Translator:
             values = self._satisfying(self._satisfying(one["enum"], one), other)
             return not any(x in other.get("enum", [x]) for x in values)
         unions = {"anyOf", "oneOf"} & one.keys()
-        ours = one.get("type", _types({}, 1)) if unions else _types(one, 1)
-        listed = [_JSON_TYPES[type(value)] for value in other.get("enum", ())]
-        theirs = listed if "enum" in other else other.get("type", _types({}, 1))
+        ours = one.get("type", _ALL_TYPES) if unions else _types(one, 1)
+        theirs = other.get("type", _ALL_TYPES)
+        if "enum" in other:
+            theirs = [t for t in _ALL_TYPES for x in other["enum"] if self._validator.is_type(x, t)]
         ours, theirs = ({x.replace("integer", "number") for x in types} for types in (ours, theirs))
         if (shared := ours & theirs) != {"object"} or unions:
             return not shared
@@ -195,7 +196,7 @@ def _check_size(pattern: str | None) -> None:
 def _types(schema: Schema, levels: int) -> list[str]:
     """The types that a schema states, or else those that its keywords imply, or else all."""
     implied = [kind for kind, names in BY_TYPE.items() if schema.keys() & names]
-    return schema.get("type", implied or _SCALARS + ["object", "array"] * (levels > 0))
+    return schema.get("type", implied or (_ALL_TYPES if levels > 0 else _SCALARS))
 
 
 def _string(schema: Schema) -> str | None:

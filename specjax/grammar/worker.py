@@ -12,10 +12,11 @@ from array import array
 MAX_STATES = 2**15
 """State numbers are stored in 16 bits."""
 _MAX_BYTES = 2**31
-"""The limit on this process's memory. A round choice, not tuned."""
+"""The limit on this process's memory, so that an exploding grammar cannot exhaust the machine's."""
 
 
 def transitions(pattern: str) -> array:
+    """Returns the pattern's table, as the module describes it."""
     from outlines_core import Index, Vocabulary
 
     # The first NUL keeps outlines-core from also building a search for the pattern, which takes

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 from jax.scipy.stats import chi2
+from jaxtyping import PyTree
 
 LEVEL = 1e-4
 """The significance level: a correct sampler fails one test for this share of seeds."""
@@ -22,7 +23,8 @@ def expect(condition: object, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def expect_batched(tree: object, batch: int, name: str) -> None:
+def expect_batched(tree: PyTree, batch: int, name: str) -> None:
+    """Checks that each array of a state has the batch as its first axis."""
     for leaf in jax.tree.leaves(tree):
         shape = np.shape(leaf)
         expect(shape[:1] == (batch,), f"{name} has an array of {shape} for a batch of {batch}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from specjax.verify import Verifier
 
 NUM_DRAFT = 4
 TOLERANCE = 1e-3
-"""How far float32 rounding may move a probability or a logprob. A round choice, not tuned."""
+"""How far float32 rounding may move a probability or a logprob. It is a generous guess."""
 
 _MAX_NEW_TOKENS = 24
 """Several rounds, even if every draft is accepted."""
@@ -28,30 +28,36 @@ _PADDED_LENGTH = 64
 _DEFAULTS = {x.name: x.default for x in fields(Options) if not x.metadata.get("static")}
 """Every option that may differ between prompts, so that the model's own defaults do not apply."""
 _DEFAULTS |= {"max_new_tokens": _MAX_NEW_TOKENS, "stop": None, "seed": 0}
-Case = tuple[list[int], dict[str, Any]]
-"""A prompt, and the options that differ from `_DEFAULTS`."""
+
+
+class _Case(NamedTuple):
+    """A prompt, and the options that differ from `_DEFAULTS`."""
+
+    prompt: list[int]
+    options: dict[str, Any]
 
 
 def check_decoding(target: Model, drafter: Drafter, verifier: Verifier) -> None:
     """Runs the cases in which speculation tends to go wrong, all mixed in one batch."""
 
-    def complete(cases: list[Case], draft: Drafter | None) -> list[Completion]:
-        each: Any = {n: PerPrompt([c.get(n, v) for _, c in cases]) for n, v in _DEFAULTS.items()}
-        each |= {"draft": draft, "verifier": verifier, "num_draft": NUM_DRAFT}
-        return generate_batch(target, [case[0] for case in cases], batch_size=_BATCH_SIZE, **each)
+    def complete(cases: list[_Case], draft: Drafter | None) -> list[Completion]:
+        options: dict[str, Any] = {"draft": draft, "verifier": verifier, "num_draft": NUM_DRAFT}
+        for name, default in _DEFAULTS.items():
+            options[name] = PerPrompt([case.options.get(name, default) for case in cases])
+        return generate_batch(target, [c.prompt for c in cases], batch_size=_BATCH_SIZE, **options)
 
     random = np.random.default_rng(1)
     prompts = [repetitive_prompt(target, size, random) for size in (30, 7, 1)]
-    greedy = complete([(prompt, {}) for prompt in prompts], None)
+    greedy = complete([_Case(prompt, {}) for prompt in prompts], None)
     cases = [case for pair in zip(prompts, greedy, strict=True) for case in _cases(*pair)]
     outs, plain = complete(cases, drafter), complete(cases, None)
     reordered = complete(cases[::-1], drafter)[::-1]
     for case, out, without, again in zip(cases, outs, plain, reordered, strict=True):
-        where = f"For the prompt {case[0]} with {case[1]}"
+        where = f"For the prompt {case.prompt} with {case.options}"
         same = out.tokens == again.tokens and out.stats.accepted == again.stats.accepted
         expect(same, f"{where}, the result depends on the other rows of the batch.")
         _check_tokens(target, case, out, verifier.exact, where)
-        if verifier.exact and not case[1].get("temperature"):
+        if verifier.exact and not case.options.get("temperature"):
             found, wanted = ((o.tokens, o.text, o.finish_reason) for o in (out, without))
             expect(found == wanted, f"{where}, plain decoding gives {wanted}, not {found}.")
 
@@ -61,7 +67,7 @@ def repetitive_prompt(target: Model, size: int, random: np.random.Generator) -> 
     return random.choice(random.integers(target.vocab_size, size=3), size).tolist()
 
 
-def _cases(prompt: list[int], greedy: Completion) -> Iterator[Case]:
+def _cases(prompt: list[int], greedy: Completion) -> Iterator[_Case]:
     """Yields cases that end the greedy completion in every slot, and some that change it."""
     tokens, text = greedy.tokens, greedy.text
     options: list[dict[str, Any]] = [{"max_new_tokens": n} for n in range(1, 2 * NUM_DRAFT + 3)]
@@ -81,10 +87,10 @@ def _cases(prompt: list[int], greedy: Completion) -> Iterator[Case]:
         {"temperature": 0.8, "top_p": 0.7, "logit_bias": {tokens[1]: -np.inf}},
         {"temperature": 2.0, "min_p": 0.3, "frequency_penalty": -0.2},
     ]
-    return ((prompt, given) for given in options)
+    return (_Case(prompt, given) for given in options)
 
 
-def _check_tokens(target: Model, case: Case, out: Completion, exact: bool, where: str) -> None:
+def _check_tokens(target: Model, case: _Case, out: Completion, exact: bool, where: str) -> None:
     """Checks each token, its two logprobs and the ending against one pass over the whole text."""
     prompt, given = case
     options = {n: v for n, v in given.items() if n not in ("max_new_tokens", "stop")}

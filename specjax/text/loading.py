@@ -16,6 +16,7 @@ _TEMPLATES = {
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
 FILES = _DEFINITION, *_SETTINGS, *_TEMPLATES.values()
+"""The names of all the files that a tokenizer may be read from."""
 
 
 def read_tokenizer(*folders: Path) -> Tokenizer | None:
@@ -32,6 +33,7 @@ def read_tokenizer(*folders: Path) -> Tokenizer | None:
 
 
 def has_template(folder: Path) -> bool:
+    """Whether a folder holds a chat template."""
     return bool(_templates(folder))
 
 

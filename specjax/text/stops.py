@@ -10,14 +10,14 @@ class StopStrings:
         self._stops, self._held = stops, ""
         self.found = False
 
-    def push(self, text: str, armed: bool = True) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
         """Takes the next piece, and returns the text that can no longer be part of a stop string.
 
-        A stop string that ends in this piece is ignored unless `armed` is true.
+        A stop string that ends in this piece is ignored unless `may_stop` is true.
         """
         old, text = len(self._held), self._held + text
         starts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
-        if armed and (hits := [start for start in starts if start >= 0]):
+        if may_stop and (hits := [start for start in starts if start >= 0]):
             self._held, self.found = "", True
             return text[: min(hits)]
         safe = next((i for i in range(len(text)) if self._starts_a_stop(text[i:])), len(text))

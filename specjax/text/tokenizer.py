@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -13,8 +13,33 @@ from specjax.text import chat
 from specjax.text.spelling import spellings
 
 
+class Conflict(NamedTuple):
+    """An id that stands for different tokens in two tokenizers."""
+
+    id: int
+    token: str
+    other_token: str
+
+
 class Tokenizer:
-    """Turns text into token ids and back. Two tokenizers with the same contents are equal."""
+    """Turns text into token ids and back. `specjax.load` gives each model its `tokenizer`.
+
+    It wraps the checkpoint's tokenizer.json, and renders chat templates as transformers does. Two
+    tokenizers with the same contents are equal.
+
+    Attributes:
+        chat_template: The Jinja source of the default chat template, or None if there is none.
+        digest: A hash of the contents, which is part of a model's fingerprint.
+
+    Examples:
+        >>> import specjax
+        >>> tokenizer = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
+        >>> tokenizer.decode(tokenizer.encode("Hello"))
+        'Hello'
+        >>> chat = tokenizer.encode([{"role": "user", "content": "Hello"}])
+        >>> "assistant" in tokenizer.decode(chat)
+        True
+    """
 
     def __init__(
         self,
@@ -32,15 +57,15 @@ class Tokenizer:
             added: The config's `added_tokens_decoder`, which may list tokens that the definition
                 lacks.
         """
-        whole = json.loads(definition) | {"truncation": None, "padding": None}
-        extra = _missing_tokens(whole.setdefault("added_tokens", []), added or {})
-        whole["added_tokens"] += extra
-        self._tokenizer = _build(whole)
+        parsed = json.loads(definition) | {"truncation": None, "padding": None}
+        extra = _missing_tokens(parsed.setdefault("added_tokens", []), added or {})
+        parsed["added_tokens"] += extra
+        self._tokenizer = _build(parsed)
         for token in extra:
             if self._vocabulary.get(token["id"]) != token["content"]:
                 raise ValueError(f"it has no id {token['id']} for {token['content']!r}")
-        self._decoder = json.dumps(whole.get("decoder"))
-        self._added_is_text = {t["id"]: not t.get("special") for t in whole["added_tokens"]}
+        self._decoder = json.dumps(parsed.get("decoder"))
+        self._added_is_text = {t["id"]: not t.get("special") for t in parsed["added_tokens"]}
         self._templates, self._special = dict(templates), dict(special)
         self.digest = hashlib.sha256(f"{definition}{templates}{special}{extra}".encode()).digest()
         self.chat_template = templates.get("default")
@@ -54,7 +79,22 @@ class Tokenizer:
     def encode(
         self, prompt: str | chat.Messages, template_args: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """Encodes a string as it is, or chat messages through the chat template."""
+        """Encodes a string as it is, or chat messages through the chat template.
+
+        Args:
+            prompt: Text, which gets the special tokens that the tokenizer adds to any text, or
+                messages, each with a `role` and a `content`.
+            template_args: More variables for the chat template, such as `tools`.
+
+        Returns:
+            The token ids. Those of messages end where the assistant's reply begins.
+
+        Raises:
+            PromptError: If the text is not valid Unicode, the messages are malformed, or the chat
+                template is missing or refuses them.
+            OptionError: If the template would ignore one of `template_args`.
+            ModelError: If the template is not valid Jinja.
+        """
         if isinstance(prompt, str):
             return self._encode(prompt, add_special_tokens=True)
         if self.chat_template is None:
@@ -76,7 +116,14 @@ class Tokenizer:
         )
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Decodes token ids to text, special tokens included."""
+        """Decodes token ids to text.
+
+        Args:
+            tokens: The ids.
+
+        Returns:
+            Their text, special tokens included. An incomplete character becomes U+FFFD.
+        """
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
 
     @property
@@ -89,12 +136,12 @@ class Tokenizer:
         """The bytes that each id adds to a text. Special tokens are left out."""
         return spellings(self._vocabulary, self._added_is_text, self._decoder)
 
-    def conflict_with(self, other: "Tokenizer") -> tuple[int, str, str] | None:
+    def conflict_with(self, other: "Tokenizer") -> Conflict | None:
         """Finds the first id that means different tokens in two tokenizers.
 
         Returns:
-            The id, this tokenizer's token and the other's, or None if they agree. An id that is an
-            added token in both does not count, since fine-tunes often rename those.
+            The conflict, or None if they agree. An id that is an added token in both does not
+            count, since fine-tunes often rename those.
         """
         if self == other:
             return None
@@ -102,7 +149,7 @@ class Tokenizer:
         added = self._added_is_text.keys() & other._added_is_text.keys()
         differing = [i for i, token in mine.items() if theirs.get(i, token) != token]
         first = min((i for i in differing if i not in added), default=None)
-        return None if first is None else (first, mine[first], theirs[first])
+        return None if first is None else Conflict(first, mine[first], theirs[first])
 
     @functools.cached_property
     def _dummy_prefix(self) -> list[int]:
