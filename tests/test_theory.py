@@ -23,10 +23,15 @@ def test_acceptance_is_the_overlap():
     assert theory.acceptance(np.array([0.6, 0.4]), np.array([0.8, 0.2])) == pytest.approx(0.8)
 
 
-@pytest.mark.parametrize(("alpha", "cost"), [(0.8, 0.05), (0.5, 0.2), (0.1, 0.5)])
-def test_the_best_length_beats_every_other(alpha, cost):
-    best = max(range(30), key=lambda k: theory.speedup(alpha, k, cost))
-    assert theory.best_num_draft(alpha, cost) == best
+def test_the_drafts_cost_counts_once_for_each_draft():
+    assert theory.speedup(0.5, 2, cost=0.2) == pytest.approx(1.75 / 1.4)
+    assert theory.operations(0.5, 2, cost=0.2) == pytest.approx(3.4 / 1.75)
+
+
+def test_the_best_number_of_drafts():
+    assert theory.best_num_draft(0.6, 0.1) == 3  # 2, 3 and 4 give 1.63, 1.67 and 1.65
+    assert theory.best_num_draft(0.1, 0.5) == 0
+    assert theory.best_num_draft(0.9, 0.0, limit=7) == 7
 
 
 @pytest.mark.parametrize("arguments", [(1.2, 4, 0), (0.5, -1, 0), (0.5, 4, -1)])

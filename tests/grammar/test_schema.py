@@ -56,11 +56,19 @@ def accepts(pattern, text):
 def walks(pattern, count=60):
     """Each step takes a next state first, and then a byte, so that long loops are left soon."""
     random, moves = np.random.default_rng(0), table(pattern)
+
+    @functools.cache
+    def bytes_by_next_state(state):
+        return [np.flatnonzero(moves[state] == after) for after in sorted({*moves[state]} - {0})]
+
+    def choice(items):
+        return items[random.integers(len(items))]
+
     for _ in range(count):
         state, text = 1, b""
         while not text.endswith(b"\0"):
-            after = random.choice(np.unique(moves[state][moves[state] > 0]))
-            state, text = after, text + BYTES[random.choice(np.flatnonzero(moves[state] == after))]
+            byte = choice(choice(bytes_by_next_state(state)))
+            state, text = moves[state, byte], text + BYTES[byte]
         yield text[:-1].decode()
 
 
@@ -81,7 +89,7 @@ def test_all_that_a_schemas_automaton_writes_is_valid(schema):
     ],
 )
 def test_bounds_admit_just_the_numbers_within_them(bounds):
-    texts = [*map(str, range(-120, 1100)), *(f"{n / 100:.2f}" for n in range(-2000, 21000, 1))]
+    texts = [*map(str, range(-120, 1100)), *(f"{n / 100:.2f}" for n in range(-2000, 21000))]
     schema = {"type": "number"} | bounds
     checker, pattern = jsonschema.Draft202012Validator(schema), schema_pattern(schema)
     assert [t for t in texts if accepts(pattern, t) != checker.is_valid(json.loads(t))] == []
