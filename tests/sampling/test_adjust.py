@@ -30,6 +30,10 @@ def test_presence_and_frequency_follow_openais_formula():
 @pytest.mark.parametrize(
     "options",
     [
+        {"presence_penalty": 0.7},
+        {"frequency_penalty": 0.7},
+        {"repetition_penalty": 1.8},
+        {"logit_bias": {7: 5.0}},
         {"repetition_penalty": 1.8, "logit_bias": {3: -4.0, 7: 5.0, 0: -np.inf}},
         {"min_new_tokens": 5, "stop_tokens": [0, 7], "min_p": 0.1, "top_p": 0.9},
     ],

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.sampling import Options, distribution, draw
+from specjax.sampling import Options, distribution, draw, permitted
 from specjax.sampling.distribution import _BITS, _DIGITS, _cut, _invert
 from tests.support import laws
 
@@ -54,9 +54,20 @@ def test_ties_stay_together_but_greedy_takes_the_first():
     assert probabilities(logits).tolist() == [0, 1, 0, 0]
 
 
+def test_min_p_of_1_keeps_the_likeliest_token():
+    assert (probabilities(temperature=1, min_p=1.0) == probabilities()).all()
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.2}])
+def test_a_greedy_row_permits_what_its_filters_leave_at_temperature_1(cut):
+    logits, probs = LOGITS[None, None], probabilities()[None, None]
+    found = np.asarray(jax.jit(permitted)(logits, probs, Options(**cut).for_rows(1)))
+    assert (found[0, 0] == np.where(laws.filtered(LOGITS, **cut) > 0, LOGITS, -np.inf)).all()
+
+
 def test_a_row_does_not_feel_the_options_of_its_neighbours():
     rows = Options(temperature=[0, 1, 1], top_k=[0, 0, 3], top_p=[1, 1, 0.5]).for_rows(3)
-    probs = distribution(jnp.tile(LOGITS, (3, 1, 1)), rows)[:, 0]
+    probs = np.asarray(jax.jit(distribution)(np.tile(LOGITS, (3, 1, 1)), rows))[:, 0]
     assert (probs[0] == probabilities()).all()
     np.testing.assert_allclose(probs[1], probabilities(temperature=1), rtol=1e-6)
 
@@ -64,7 +75,7 @@ def test_a_row_does_not_feel_the_options_of_its_neighbours():
 def test_draws_follow_the_weights():
     weights = laws.filtered(LOGITS, temperature=3, top_k=30)
     keys = jax.random.split(jax.random.key(0), 50_000)
-    sample = jax.vmap(draw, (0, None))
+    sample = jax.jit(jax.vmap(draw, (0, None)))
     assert laws.p_value(sample(keys, 7 * weights), laws.of_tokens(weights)) > laws.LEVEL
     assert laws.p_value(sample(keys, weights**0.9), laws.of_tokens(weights)) < laws.LEVEL
 

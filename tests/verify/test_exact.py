@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from specjax import OptionError, verify
+from specjax.sampling import Keys
 from tests.support import laws
 
 ROWS, SLOTS, VOCAB = 40_000, 4, 8
@@ -21,14 +22,19 @@ def padded(probs, slots):
     return np.pad(probs, ((0, slots - len(probs)), (0, VOCAB - probs.shape[1])))
 
 
+def drawn(distributions, seed=1):
+    random, tokens = np.random.default_rng(seed), np.zeros((ROWS, SLOTS), np.int32)
+    for slot, probs in enumerate(distributions):
+        tokens[:, slot] = random.choice(len(probs), ROWS, p=probs)
+    return tokens
+
+
 def judge(rule, q, p, drawn_from=None):
     """Verdicts on drafts whose slots are independent, and the first token of each output.
 
     Slots with no draft and impossible tokens pad every case to one shape, which compiles once.
     """
-    random, drafts = np.random.default_rng(1), np.zeros((ROWS, SLOTS), np.int32)
-    for slot, probs in enumerate(q if drawn_from is None else drawn_from):
-        drafts[:, slot] = random.choice(len(probs), ROWS, p=probs)
+    drafts = drawn(q if drawn_from is None else drawn_from)
     kept, token = jax.device_get(judge_rows(rule, drafts, padded(q, SLOTS), padded(p, SLOTS + 1)))
     return kept, token, np.where(kept > 0, drafts[:, 0], token)
 
@@ -45,6 +51,23 @@ def test_a_draft_that_takes_its_argmax_must_say_so(rule):
     law = laws.of_tokens(p[0])
     assert laws.p_value(judge(rule, argmax, p)[2], law) > laws.LEVEL
     assert laws.p_value(judge(rule, [[0.8, 0.2]], p, drawn_from=argmax)[2], law) < laws.LEVEL
+
+
+@both
+def test_a_round_that_the_target_continues_has_the_targets_joint_law(rule):
+    q, p = [[0.6, 0.3, 0.1], [0.1, 0.3, 0.6]], [[0.3, 0.3, 0.4], [0.5, 0.45, 0.05], [0.2, 0.3, 0.5]]
+    kept, token, _ = (x[:, None] for x in judge(rule, q, p))
+    slots = np.arange(SLOTS)
+    texts = np.select([slots < kept, slots == kept], [drawn(q), token], drawn(p, seed=2))
+    law = {text: np.prod(np.array(p)[range(3), text]) for text in np.ndindex(3, 3, 3)}
+    assert laws.p_value(texts[:, :3], law) > laws.LEVEL
+
+
+def test_coupled_accepts_nothing_from_a_slot_with_no_draft():
+    p, q = np.eye(2)[[0, 0, 1]], np.array([[1.0, 0.0], [0.0, 0.0]])
+    evidence = verify.Evidence(np.zeros(2, int), 1, q, p, p, greedy=True)
+    verdict = jax.jit(verify.verifier("coupled"))(Keys(jax.random.key(0), 0), evidence)
+    assert jax.device_get(verdict) == (1, 0)
 
 
 def test_rejection_keeps_a_filtered_draft_as_often_as_the_two_overlap():
