@@ -119,12 +119,12 @@ def _json_values(path: Path, text: str, first_line: int) -> Records:
         except json.JSONDecodeError as error:
             hint = "" if text[error.pos :].strip() else " It is never closed. Is the file cut off?"
             raise PromptError(
-                f"{path}, line {line}: the value that starts here is not valid JSON "
+                f"{path}, line {line}: the entry that starts here is not valid JSON "
                 f"({error.msg.removesuffix(' at')}, line {first_line + error.lineno - 1}).{hint}"
             ) from None
         except (ValueError, RecursionError):
             raise PromptError(
-                f"{path}, line {line}: the value is nested too deep, or a number is too long."
+                f"{path}, line {line}: the entry is nested too deep, or a number is too long."
             ) from None
         yield line, value
 
