@@ -5,7 +5,7 @@ Each check is seeded, needs no test framework, and raises `AssertionError` with 
 
 from specjax.testing.drafters import check_drafter
 from specjax.testing.models import check_model
-from specjax.testing.toys import toy_model
+from specjax.testing.table import toy_model
 from specjax.testing.verifiers import check_verifier
 
 __all__ = ["check_drafter", "check_model", "check_verifier", "toy_model"]

@@ -22,7 +22,7 @@ class Table:
     """
 
     logits: Float[Array, "vocab vocab vocab"]
-    context_length: int = field(default=64, metadata={"static": True})
+    context_length: int = field(default=128, metadata={"static": True})
 
     @property
     def vocab_size(self) -> int:
@@ -37,8 +37,25 @@ class Table:
         return self.logits[before, tokens], cache
 
 
-def random_table(seed: int, vocab: int = 4, context_length: int = 64) -> Table:
-    logits = np.random.default_rng(seed).normal(size=(vocab,) * 3)
+def toy_model(seed: int, vocab_size: int = 4, context_length: int = 128) -> Table:
+    """Makes a `Model` that looks its logits up in a random table, by the last two tokens.
+
+    It has no tokenizer, so its prompts are lists of ids. Any such model can draft for another.
+
+    Args:
+        seed: Chooses the table.
+        vocab_size: The number of tokens. The table has the cube of that many entries.
+        context_length: The most tokens that a row can hold.
+
+    Returns:
+        The model.
+
+    Examples:
+        >>> import specjax
+        >>> specjax.testing.toy_model(0, vocab_size=6).vocab_size
+        6
+    """
+    logits = np.random.default_rng(seed).normal(size=(vocab_size,) * 3)
     return Table(jnp.asarray(logits, jnp.float32), context_length)
 
 

@@ -13,7 +13,7 @@ from specjax.decode.inputs import check_pytrees
 from specjax.draft import Lookup
 from specjax.sampling import Options
 from specjax.testing.basics import LEVEL, expect, p_value
-from specjax.testing.table import Table, joint_law, random_table
+from specjax.testing.table import Table, joint_law, toy_model
 from specjax.verify import Verifier
 
 PROMPT, LENGTH = (0, 1, 2, 2, 1, 0, 1), 6
@@ -58,8 +58,8 @@ def check_verifier(verifier: Verifier | str) -> None:
     """
     verifier = verify.verifier(verifier)
     check_pytrees(verifier=verifier)
-    target = random_table(0, vocab=3)
-    near = Table(target.logits + 0.8 * random_table(1, vocab=3).logits)
+    target = toy_model(0, vocab_size=3)
+    near = Table(target.logits + 0.8 * toy_model(1, vocab_size=3).logits)
     drafts = {"a near draft": near, "a perfect draft": target, "lookup": Lookup(min_match=1)}
     for name, draft in drafts.items():
         for case in _CASES:

@@ -11,14 +11,14 @@ from specjax import draft, testing, verify
 from specjax.pytrees import register_distinct
 from specjax.sampling import Keys, Purpose, draw
 from specjax.testing import verifiers
-from specjax.testing.table import Table, random_table
+from specjax.testing.table import Table, toy_model
 from specjax.testing.verifiers import LENGTH, PROMPT, sample
 from specjax.verify import coupled
 from tests.support import laws
 from tests.support.verifiers import sharing_a_program
 
-TARGET = random_table(0, vocab=3)
-DRAFT = Table(TARGET.logits + 0.8 * random_table(1, vocab=3).logits)
+TARGET = toy_model(0, vocab_size=3)
+DRAFT = Table(TARGET.logits + 0.8 * toy_model(1, vocab_size=3).logits)
 
 
 @register_distinct

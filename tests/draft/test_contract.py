@@ -12,9 +12,9 @@ from specjax.draft import Lookup
 from specjax.draft.model import ModelDrafter
 from specjax.ops import Block
 from specjax.pytrees import register_distinct
-from specjax.testing.table import Table, random_table
+from specjax.testing.table import Table, toy_model
 
-TARGET, DRAFT = (random_table(seed, vocab=6, context_length=128) for seed in (0, 1))
+TARGET, DRAFT = (toy_model(seed, vocab_size=6) for seed in (0, 1))
 BOTH = [DRAFT, "lookup"]
 """Some rounds draft with the model and some with lookup, so one program checks the two."""
 

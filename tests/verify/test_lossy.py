@@ -6,7 +6,7 @@ import pytest
 import specjax
 from specjax import OptionError, Options, testing, verify
 from specjax.sampling import Keys
-from specjax.testing.table import random_table
+from specjax.testing.table import toy_model
 from specjax.testing.verifiers import PROMPT
 from tests.support import laws
 from tests.support.rollout import repeated, rollout
@@ -15,8 +15,8 @@ from tests.support.verifiers import sharing_a_program
 NAMES = ["top-k:2", "lenience:0.3", "gap:0.8", "typical:0.09"]
 P = np.array([[0.5, 0.25, 0.15, 0.08, 0.02, 0], [0.1, 0.2, 0.3, 0.35, 0.01, 0.04]] * 2)[:3]
 Q = np.array([[0.05, 0.3, 0.1, 0.35, 0.1, 0.1], [0.15, 0.2, 0.45, 0.05, 0.05, 0.1]])
-TARGET = random_table(0, vocab=3)
-DRAFT = random_table(1, vocab=3)
+TARGET = toy_model(0, vocab_size=3)
+DRAFT = toy_model(1, vocab_size=3)
 each = pytest.mark.parametrize("name", NAMES)
 
 
