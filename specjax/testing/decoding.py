@@ -93,16 +93,16 @@ def _cases(prompt: list[int], greedy: Completion) -> Iterator[_Case]:
 def _check_tokens(target: Model, case: _Case, out: Completion, exact: bool, where: str) -> None:
     """Checks each token, its two logprobs and the ending against one pass over the whole text."""
     prompt, given = case
-    options = {n: v for n, v in given.items() if n not in ("max_new_tokens", "stop")}
+    options = Options(**{name: value for name, value in given.items() if name != "stop"})
     text = prompt + out.tokens
     logits = single_pass(target, text + [0] * (_PADDED_LENGTH - len(text)))[len(prompt) - 1 :]
     for at, token in enumerate(out.tokens):
         raw = logits[at, token] - np.logaddexp.reduce(logits[at])
         expect(abs(out.logprobs[at] - raw) < TOLERANCE, f"{where}, token {at} has a wrong logprob.")
-        p = next_probs(logits[at], prompt, out.tokens[:at], **options)[token]
+        p = next_probs(logits[at], prompt, out.tokens[:at], options)[token]
         right = p > 0 and abs(np.exp(out.sampling_logprobs[at]) - p) < TOLERANCE
         expect(right or not exact, f"{where}, token {at} does not follow the options.")
-    ends = [at + 1 for at, token in enumerate(out.tokens) if token in given.get("stop_tokens", ())]
+    ends = [at + 1 for at, token in enumerate(out.tokens) if token in options.stop_tokens]
     ending = (ends[0], "stop") if ends else (given.get("max_new_tokens", _MAX_NEW_TOKENS), "length")
     found = len(out.tokens), out.finish_reason
     expect(found == ending or given.get("stop"), f"{where}, it ends as {found}, not {ending}.")

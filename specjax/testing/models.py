@@ -46,6 +46,7 @@ def check_model(model: Model, *, length: int = 24, tolerance: float = 1e-3) -> N
 
     rows, slots, starts = np.arange(_BATCH)[:, None], np.arange(_WIDTH), np.zeros((_BATCH, 1), int)
     while starts.min() < length:
+        # Each row reads `read` tokens, of which the first `right` are those of its text.
         right, read = np.sort(random.integers(_WIDTH + 1, size=(2, _BATCH, 1)), 0)
         at = (starts + slots).clip(max=length - 1)
         live, kept = ((slots < n) & (starts + slots < length) for n in (read, right))

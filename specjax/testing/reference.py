@@ -1,38 +1,28 @@
 """A slow and plain reference for the sampling options: one token at a time, in float64."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from specjax.sampling import Options
+
 
 def next_probs(
-    logits: ArrayLike,
-    prompt: Sequence[int] = (),
-    output: Sequence[int] = (),
-    *,
-    logit_bias: Mapping[int, float] | None = None,
-    repetition_penalty: float = 1.0,
-    presence_penalty: float = 0.0,
-    frequency_penalty: float = 0.0,
-    min_new_tokens: int = 0,
-    stop_tokens: Sequence[int] = (),
-    temperature: float = 0.0,
-    **filters: Any,
+    logits: ArrayLike, prompt: Sequence[int], output: Sequence[int], options: Options
 ) -> np.ndarray:
-    """Returns the distribution of the token after a prompt and some output, under the options."""
-    logits = np.array(logits, np.float64)
-    for token, amount in (logit_bias or {}).items():
+    """Returns the distribution of the next token, under options as a user writes them."""
+    logits, penalty = np.array(logits, np.float64), options.repetition_penalty
+    for token, amount in (options.logit_bias or {}).items():
         logits[token] += amount
     for token in {*prompt, *output}:
-        logits[token] *= 1 / repetition_penalty if logits[token] > 0 else repetition_penalty
+        logits[token] *= 1 / penalty if logits[token] > 0 else penalty
     for token, count in Counter(output).items():
-        logits[token] -= presence_penalty + count * frequency_penalty
-    if len(output) < min_new_tokens:
-        logits[list(stop_tokens)] = -np.inf
-    return filtered(logits, temperature, **filters)
+        logits[token] -= options.presence_penalty + count * options.frequency_penalty
+    if len(output) < options.min_new_tokens:
+        logits[list(options.stop_tokens)] = -np.inf
+    return filtered(logits, options.temperature, options.top_k, options.top_p, options.min_p)
 
 
 def filtered(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from specjax.sampling import Options
 from specjax.testing.basics import Law
 from specjax.testing.reference import next_probs
 
@@ -59,11 +60,11 @@ def toy_model(seed: int, vocab_size: int = 4, context_length: int = 128) -> Tabl
     return Table(jnp.asarray(logits, jnp.float32), context_length)
 
 
-def joint_law(table: Table, prompt: Sequence[int], length: int, **options: Any) -> Law:
+def joint_law(table: Table, prompt: Sequence[int], length: int, **settings: Any) -> Law:
     """Returns the exact probability of each continuation of `length` tokens, under the options."""
-    logits = np.asarray(table.logits)
+    logits, options = np.asarray(table.logits), Options(**settings)
     law: Law = {(): 1.0}
     for _ in range(length):
-        probs = {x: next_probs(logits[(*prompt, *x)[-2:]], prompt, x, **options) for x in law}
+        probs = {x: next_probs(logits[(*prompt, *x)[-2:]], prompt, x, options) for x in law}
         law = {(*x, token): law[x] * p for x in law for token, p in enumerate(probs[x]) if p > 0}
     return law

@@ -41,7 +41,7 @@ def test_presence_and_frequency_follow_openais_formula():
 def test_each_slot_sees_the_drafts_before_it(options):
     for slot, found in enumerate(probabilities(**options)):
         output = OUTPUT + DRAFTS[:slot]
-        expected = next_probs(LOGITS[slot], PROMPT, output, temperature=1.0, **options)
+        expected = next_probs(LOGITS[slot], PROMPT, output, Options(temperature=1.0, **options))
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
