@@ -17,7 +17,7 @@ from specjax.constraints.grammar import Grammar
 from specjax.draft import Lookup, Proposal
 from specjax.grammar import automaton, regex_pattern
 from specjax.pytrees import register_distinct
-from specjax.testing.table import Table, random_table
+from specjax.testing.table import Table, toy_model
 from specjax.text.spelling import spellings
 from tests.support import laws
 from tests.support.rollout import repeated, rollout
@@ -27,8 +27,8 @@ REGEX = "(a|b){1,3}c(ab)?"
 TEXTS = [
     a + b + c + "c" + d for a in "ab" for b in ("", *"ab") for c in ("", *"ab") for d in ("", "ab")
 ]
-TARGET = random_table(0, vocab=5)
-DRAFT = Table(TARGET.logits + 0.8 * random_table(1, vocab=5).logits)
+TARGET = toy_model(0, vocab_size=5)
+DRAFT = Table(TARGET.logits + 0.8 * toy_model(1, vocab_size=5).logits)
 PROMPT, LENGTH, ROWS = [1, 2, 4, 1, 2], 7, 20_000
 SCHEMA = {"properties": {"é": {"enum": ["🙂", 7]}, "n": {"minimum": 1, "maximum": 2}}}
 SCHEMA["required"] = ["é", "n"]

@@ -9,7 +9,7 @@ import pytest
 
 import specjax
 from specjax.pytrees import register_distinct
-from specjax.testing.table import random_table
+from specjax.testing.table import toy_model
 
 LOGITS = np.random.default_rng(0).normal(size=(7, 4)).astype(np.float32)
 
@@ -47,4 +47,4 @@ def test_it_is_shown_each_kept_token_once_and_no_rejected_one():
 
 def test_it_cannot_be_a_draft():
     with pytest.raises(specjax.ModelError, match="commit_block"):
-        specjax.generate(random_table(0), [0], draft=Recurrent(jnp.asarray(LOGITS)))
+        specjax.generate(toy_model(0), [0], draft=Recurrent(jnp.asarray(LOGITS)))

@@ -14,7 +14,7 @@ from specjax.generation import calibration, timing
 from specjax.models import as_target
 from specjax.ops.cudnn import OneRow
 from specjax.policies.per_round import PerRoundPolicy
-from specjax.testing.table import random_table
+from specjax.testing.table import toy_model
 from tests.decode.test_law import slightly_lenient
 from tests.support import checkpoints, laws
 from tests.support.accelerators import GpuTable, gpu, on_a_gpu
@@ -23,7 +23,7 @@ from tests.support.rollout import logits_of, repeated, rollout, with_context
 from tests.support.table import counter
 
 BLOCK = verify.verifier("block")
-TARGET, DRAFT = (GpuTable(random_table(seed, vocab=6).logits, 128) for seed in (0, 1))
+TARGET, DRAFT = (GpuTable(toy_model(seed, vocab_size=6).logits, 128) for seed in (0, 1))
 
 
 @pytest.fixture(autouse=True)
@@ -87,8 +87,8 @@ def test_auto_takes_up_lookup_once_it_has_matches(drafted):
 
 
 def fit(verifier):
-    target, prompt, rows = GpuTable(1.5 * random_table(0, vocab=3).logits), [0, 1, 2], 20_000
-    drafter = draft.drafter(GpuTable(target.logits + random_table(1, vocab=3).logits), target)
+    target, prompt, rows = GpuTable(1.5 * toy_model(0, vocab_size=3).logits), [0, 1, 2], 20_000
+    drafter = draft.drafter(GpuTable(target.logits + toy_model(1, vocab_size=3).logits), target)
     options = Options(temperature=1.0, max_new_tokens=6, num_draft=3).for_rows(rows)
 
     policy = PerRoundPolicy.start(costs(0.1, 0.1, k=3))

@@ -6,7 +6,7 @@ import pytest
 
 import specjax
 from specjax import Options, Status, verify
-from specjax.testing.table import random_table
+from specjax.testing.table import toy_model
 from tests.support.rollout import logits_of, repeated, rollout
 from tests.support.table import counter
 
@@ -30,7 +30,7 @@ def test_both_caches_hold_what_a_fresh_prefill_would(tiny, backend, name):
 
 
 def test_each_round_adds_what_it_reports():
-    target, draft, options = random_table(0), random_table(1), Options(temperature=1.0)
+    target, draft, options = toy_model(0), toy_model(1), Options(temperature=1.0)
     state = specjax.init(KEY, target, draft, *repeated([1, 2], 16), options)
     for _ in range(5):
         before, (state, info) = state, step(target, draft, BLOCK, options, state)

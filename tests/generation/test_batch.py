@@ -3,10 +3,10 @@ import numpy as np
 import specjax
 from specjax import PerPrompt
 from specjax.generation.api import checked_job
-from specjax.testing.table import random_table
+from specjax.testing.table import toy_model
 from tests.support.table import counter
 
-TARGET, DRAFT = random_table(0), random_table(1)
+TARGET, DRAFT = toy_model(0), toy_model(1)
 SAMPLED = {"draft": DRAFT, "num_draft": 4, "temperature": 1.0, "max_new_tokens": 30}
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import specjax
 from specjax.pytrees import register_distinct
-from specjax.testing.table import Table, random_table
+from specjax.testing.table import Table, toy_model
 from tests.support import checkpoints
 
 OPTIONS = {"max_new_tokens": 20, "temperature": 1.0, "seed": 0, "repetition_penalty": 1.1}
@@ -38,7 +38,7 @@ def test_it_grows_with_the_conversation(tmp_path):
 
 
 def test_other_weights_or_another_draft_start_afresh():
-    one, other, cache = random_table(0), random_table(1), specjax.PromptCache()
+    one, other, cache = toy_model(0), toy_model(1), specjax.PromptCache()
     calls = [(one, other), (one, other), (other, other), (other, one)]
     outs = [turn(target, [1, 2, 3], cache, draft=draft) for target, draft in calls]
     assert [out.stats.cached_tokens for out in outs] == [0, 2, 0, 0]
@@ -58,7 +58,7 @@ class Counting(Table):
 
 
 def test_a_stream_that_was_closed_leaves_its_work_and_none_is_done_twice():
-    target, cache = Counting(random_table(0).logits), specjax.PromptCache()
+    target, cache = Counting(toy_model(0).logits), specjax.PromptCache()
     pieces = specjax.stream(target, [1, 2, 3], cache=cache)
     prompt = [1, 2, 3, *next(pieces).tokens, *next(pieces).tokens, 0, 0]
     pieces.close()
@@ -68,4 +68,4 @@ def test_a_stream_that_was_closed_leaves_its_work_and_none_is_done_twice():
 
 def test_a_batch_cannot_share_one():
     with pytest.raises(specjax.OptionError, match="one conversation"):
-        specjax.generate_batch(random_table(0), [[1], [2]], cache=specjax.PromptCache())
+        specjax.generate_batch(toy_model(0), [[1], [2]], cache=specjax.PromptCache())

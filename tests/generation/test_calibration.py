@@ -7,7 +7,7 @@ import specjax
 from specjax.draft import drafter
 from specjax.generation import calibration, timing
 from specjax.models import as_target
-from specjax.testing.table import random_table
+from specjax.testing.table import toy_model
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def test_measured_costs_are_positive_and_never_fall(tiny):
 
 
 def test_a_draft_with_a_short_context_does_not_seem_free():
-    target = random_table(0, context_length=1024)
+    target = toy_model(0, context_length=1024)
     costs = timing.measure(
-        as_target(target), drafter(random_table(1, context_length=100), target), 1, 1
+        as_target(target), drafter(toy_model(1, context_length=100), target), 1, 1
     )
     assert costs.draft[0] == costs.draft[1]
 

@@ -5,10 +5,10 @@ import pytest
 
 import specjax
 from specjax.measure.estimates import ratio
-from specjax.testing.table import Table, random_table
+from specjax.testing.table import Table, toy_model
 
-TARGET = Table(2 * random_table(0, vocab=12).logits, 512)
-DRAFT = Table(TARGET.logits + 2 * random_table(1, vocab=12).logits, 512)
+TARGET = Table(2 * toy_model(0, vocab_size=12).logits, 512)
+DRAFT = Table(TARGET.logits + 2 * toy_model(1, vocab_size=12).logits, 512)
 PROMPTS = [[i, 1] for i in range(6)]
 
 

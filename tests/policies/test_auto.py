@@ -10,7 +10,7 @@ from specjax import Options, draft, verify
 from specjax.generation import calibration
 from specjax.policies import Rows
 from specjax.policies.per_draft import PerDraftPolicy
-from specjax.testing.table import Table, random_table
+from specjax.testing.table import Table, toy_model
 from tests.support import laws
 from tests.support.costs import costs
 from tests.support.drafters import PeeksAtItsDraw
@@ -75,8 +75,8 @@ def test_idle_rows_do_not_count_against_the_last_row():
 
 
 def test_a_users_loop_with_it_does_what_generate_does():
-    target, prompt = Table(1.5 * random_table(0, vocab=32).logits, 512), [0, 1, 2]
-    small = Table(target.logits + 0.5 * random_table(1, vocab=32).logits, 512)
+    target, prompt = Table(1.5 * toy_model(0, vocab_size=32).logits, 512), [0, 1, 2]
+    small = Table(target.logits + 0.5 * toy_model(1, vocab_size=32).logits, 512)
     out = specjax.generate(target, prompt, draft=small, max_new_tokens=40)
     policy = specjax.auto(target, small, batch_size=1)
     options = Options(num_draft=policy.max_drafts, max_new_tokens=40)
@@ -86,8 +86,8 @@ def test_a_users_loop_with_it_does_what_generate_does():
     assert 0 < out.stats.accepted < out.stats.drafted < policy.max_drafts * out.stats.rounds
 
 
-TARGET = Table(1.5 * random_table(0, vocab=3).logits)
-DRAFT = Table(TARGET.logits + random_table(1, vocab=3).logits)
+TARGET = Table(1.5 * toy_model(0, vocab_size=3).logits)
+DRAFT = Table(TARGET.logits + toy_model(1, vocab_size=3).logits)
 PROMPT, ROWS = [0, 1, 2, 2, 1, 0, 1], 10_000
 
 
