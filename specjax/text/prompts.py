@@ -23,8 +23,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_CELL = 2**30
 """A CSV cell may hold a long document, where `csv` allows only 131,072 characters by default."""
-_VALUE_START = re.compile(r"[^\s,]")
-_ARRAY = re.compile(r"\A\s*\[(.*)\]\s*\Z", re.DOTALL)
+_VALUE_START = re.compile(r"[^\s,\]]")
 
 Records = Iterator[tuple[int, Any]]
 """Each entry of a file as it was parsed, after the number of the line that it starts on."""
@@ -95,7 +94,7 @@ def _records(path: Path) -> Records:
     ):
         return ((number, line.strip()) for number, line in enumerate(lines, start) if line.strip())
     if first.lstrip().startswith("["):  # Its items are decoded singly, so that each has a line.
-        return _json_values(path, _ARRAY.sub(r"\1", "".join(lines)), start)
+        return _json_values(path, "".join(lines).replace("[", "", 1), start, in_array=True)
     return _json_lines(path, lines, start)
 
 
@@ -109,11 +108,12 @@ def _json_lines(path: Path, lines: Iterator[str], start: int) -> Records:
             yield from _json_values(path, line + "".join(lines), number)
 
 
-def _json_values(path: Path, text: str, first_line: int) -> Records:
-    """Decodes JSON values that have only white space or commas between them."""
+def _json_values(path: Path, text: str, first_line: int, in_array: bool = False) -> Records:
+    """Decodes JSON values that follow one another, or the rest of an array and any after it."""
     decoder, line, start, end = json.JSONDecoder(), first_line, 0, 0
     while found := _VALUE_START.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
+        in_array &= "]" not in text[end:start]
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -127,6 +127,8 @@ def _json_values(path: Path, text: str, first_line: int) -> Records:
                 f"{path}, line {line}: the entry is nested too deep, or a number is too long."
             ) from None
         yield line, value
+    if in_array and "]" not in text[end:]:
+        raise PromptError(f"{path}, line {line}: the array is never closed. Is the file cut off?")
 
 
 def _csv_records(path: Path, lines: Iterator[str], start: int) -> Records:

@@ -22,6 +22,7 @@ def read(tmp_path, name, data, field=None):
         ("a.jsonl", '{"prompt": "one"} {"prompt": "twö"}'),
         ("a.txt", '[{"prompt": "one"}, {"prompt": "twö"}]'),
         ("a.json", '[\n  "one",\n  "twö",\n]\n'),
+        ("a.json", '["one"]\n{"prompt": "twö"}\n'),
         ("a.jsonl.gz", gzip.compress('"one"\n"twö"'.encode(), mtime=0)),
         ("a.txt", "one\n\ntwö\n".encode("utf-16")),
         ("a.csv", 'id;Prompt\n1;one\n2;"twö"\n'),
