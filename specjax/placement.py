@@ -8,13 +8,13 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from specjax import mesh as axes
 from specjax.hosts import Hosts
@@ -106,7 +106,7 @@ class Placement:
         if self.mesh is None:
             return tree
 
-        def place(x: Any, sharding: NamedSharding) -> jax.Array:
+        def place(x: ArrayLike, sharding: NamedSharding) -> jax.Array:
             if isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == self.mesh:
                 return x
             if sharding.is_fully_addressable:
@@ -143,7 +143,7 @@ def device_of(arrays: PyTree) -> Device | None:
 def fetch(tree: Tree) -> Tree:
     """NumPy copies of a pytree's arrays. If one lies on several hosts, all must call this."""
 
-    def copy(x: Any) -> np.ndarray:
+    def copy(x: ArrayLike) -> np.ndarray:
         local = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
         return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
 

@@ -33,10 +33,7 @@ class ModelDrafter:
     """Drafts by sampling a model one token at a time. A round with no drafts costs it nothing."""
 
     model: Model
-
-    @property
-    def layers(self) -> tuple[int, ...]:
-        return ()
+    layers = ()
 
     @property
     def _accepts_row_views(self) -> bool:

@@ -9,7 +9,7 @@ from specjax.generation.completion import Completion, Piece
 from specjax.generation.job import Job
 from specjax.generation.request import Prompt, prepare
 from specjax.generation.settings import Settings
-from specjax.generation.sharing import pooled
+from specjax.generation.sharing import pool_requests
 from specjax.models import Model, as_target
 
 
@@ -98,7 +98,7 @@ def generate_batch(
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise PromptError(f"generate_batch takes a list of prompts, not {prompts!r:.80}.")
     hosts = as_target(target).placement.hosts
-    requests, own = pooled(hosts, lambda: prepare(target, list(prompts), options))
+    requests, own = pool_requests(hosts, lambda: prepare(target, list(prompts), options))
     completions = _complete(Job(target, requests, batch_size, options))
     return [completions[place] for place in own]
 

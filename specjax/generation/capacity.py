@@ -10,11 +10,8 @@ MIN_CAPACITY = 512
 
 
 def longest(requests: Sequence[Request]) -> int:
+    """The most tokens that any of them can come to, prompt included."""
     return max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
-
-
-def capacity_for(target: Model, requests: Sequence[Request]) -> int:
-    return bucket(longest(requests), target)
 
 
 def bucket(tokens: int, target: Model) -> int:

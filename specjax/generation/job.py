@@ -15,13 +15,13 @@ from specjax.decode.inputs import check_pytrees, has_emitted
 from specjax.errors import NumericalError
 from specjax.generation import cache
 from specjax.generation.batch import DeviceBatch
-from specjax.generation.capacity import capacity_for
+from specjax.generation.capacity import bucket, longest
 from specjax.generation.completion import Piece
 from specjax.generation.policies import POLICIES
 from specjax.generation.request import Request
 from specjax.generation.settings import chosen_policy
-from specjax.generation.sharing import agreed
-from specjax.generation.transcript import Clock, Transcript
+from specjax.generation.sharing import agree_on_requests
+from specjax.generation.transcript import Transcript
 from specjax.models import Model, as_target
 from specjax.policies import DraftPolicy
 from specjax.sampling import Options
@@ -49,7 +49,7 @@ class Job:
         hosts, ways = self._target.placement.hosts, self._target.placement.ways("batch")
         size = min(hosts.first(int, batch_size), len(requests))
         self._size = size + -size % ways if size > 1 else size
-        self._requests = agreed(hosts, requests)
+        self._requests = agree_on_requests(hosts, requests)
         self._largest = largest(request.constraint for request in requests)
         self._cache = settings.get("cache") if self._target.rewinds else None
         self._drafter = draft.drafter(settings.get("draft"), target)
@@ -82,7 +82,7 @@ class Job:
             *models,
             self._verifier,
             _select(table, np.zeros(self._size, int)),
-            capacity_for(self._target, self._requests),
+            bucket(longest(self._requests), self._target),
             self._make_policy,
             self._largest,
             cache.take(self._cache, models) if self._cache else None,
@@ -121,7 +121,7 @@ class Job:
             state = batch.advance(_select(table, held), 1 if brief else rounds)
             end = perf_counter()
             for row, transcript in list(busy.items()):
-                transcript.clock.add(start, end)
+                transcript.add_time(start, end)
                 try:
                     piece = transcript.update(state, row, batch.top_logprobs)
                 except NumericalError as error:
@@ -134,13 +134,14 @@ class Job:
                 yield transcript.index, piece
 
     def _start(self, batch: DeviceBatch, row: int, index: int) -> Transcript:
-        request, clock = self._requests[index], Clock(perf_counter(), batch.compile_seconds)
-        cached = cache.cached_tokens(batch.state, request.tokens) if self._cache else 0
-        batch.fill(row, request, cached)
+        request = self._requests[index]
         lossy = self._drafter is not None and not self._verifier.exact
-        known = {"cached_tokens": cached, "lossy": lossy}
+        cached = cache.cached_tokens(batch.state, request.tokens) if self._cache else 0
+        known = {"cached_tokens": cached, "lossy": lossy, "compile_seconds": batch.compile_seconds}
         unknown = {"distance": None} if lossy and not has_emitted(self._verifier) else {}
-        return Transcript(index, request, self._target.tokenizer, clock, known | unknown)
+        transcript = Transcript(index, request, self._target.tokenizer, known | unknown)
+        batch.fill(row, request, cached)
+        return transcript
 
 
 def _select(table: Options, held: np.ndarray) -> Options:

@@ -21,6 +21,7 @@ SPEED_ONLY = "draft", "lookup", "num_draft"
 """Under an exact verifier, these change the speed and not the distribution."""
 
 _OPENING = b'{"version": '
+"""How each record starts, by which a cut-off last line is told from someone else's file."""
 
 
 def as_record(out: Completion) -> dict[str, Any]:
@@ -42,11 +43,11 @@ class Records:
         self.path, self._prompts, self._may_change = path, prompts, may_change
         self._setup = {("num_" if n == "top_logprobs" else "") + n: v for n, v in setup.items()}
         self._spans: dict[int, tuple[int, int]] = {}
-        self._size, self._unended = 0, False
+        self._size, self._lacks_newline = 0, False
         if path.exists():
             with writing(path), path.open("rb") as file:
                 for number, line in enumerate(file, 1):
-                    self._take(line, f"{path}, line {number}")
+                    self._read_line(line, f"{path}, line {number}")
 
     def __contains__(self, index: object) -> bool:
         return index in self._spans
@@ -56,8 +57,8 @@ class Records:
 
     def append(self, index: int, result: Mapping[str, Any]) -> None:
         """Returns once the record is on the disk."""
-        record = {**self._question(index), **result, **row_settings(self._setup, index)}
-        line, gap = f"{to_json(record)}\n".encode(), b"\n" * self._unended
+        record = {**self._prompt_fields(index), **result, **row_settings(self._setup, index)}
+        line, gap = f"{to_json(record)}\n".encode(), b"\n" * self._lacks_newline
         with writing(self.path), self.path.open("ab") as file:
             file.truncate(self._size)
             file.write(gap + line)
@@ -76,7 +77,7 @@ class Records:
                 old.seek(start)
                 file.write(old.read(size).rstrip(b"\r\n") + b"\n")
 
-    def _question(self, index: int) -> dict[str, Any]:
+    def _prompt_fields(self, index: int) -> dict[str, Any]:
         prompt = self._prompts[index]
         name = "prompt" if isinstance(prompt, str) else "messages"
         return {"version": FORMAT_VERSION, "index": index, name: prompt}
@@ -84,20 +85,20 @@ class Records:
     def _add(self, index: int | None, line: bytes) -> None:
         if index is not None:
             self._spans[index] = self._size, len(line)
-        self._size, self._unended = self._size + len(line), not line.endswith(b"\n")
+        self._size, self._lacks_newline = self._size + len(line), not line.endswith(b"\n")
 
-    def _take(self, line: bytes, source: str) -> None:
+    def _read_line(self, line: bytes, source: str) -> None:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
             opening = line.rstrip(b"\0")[: len(_OPENING)]
-            unended = b"\n" not in line and b"\r" not in line
-            if unended and _OPENING.startswith(opening) and (opening or len(self)):
+            cut_off = b"\n" not in line and b"\r" not in line
+            if cut_off and _OPENING.startswith(opening) and (opening or len(self)):
                 return  # a kill cut it off, or a power cut left zeros
         self._add(self._check(record, source) if line.strip() else None, line)
 
-    def _check(self, record: Any, source: str) -> int:
+    def _check(self, record: object, source: str) -> int:
         if not isinstance(record, dict) or not {"version", "index", "completion"} <= record.keys():
             raise StorageError(f"{source} is not a record of specjax's. Choose another file.")
         check_version(self.path, record["version"], FORMAT_VERSION)
@@ -107,9 +108,11 @@ class Records:
                 f"{source} has the index {index!r}, which is repeated or not among these "
                 f"{len(self._prompts)} prompts. Choose another file."
             )
-        expected = self._question(index) | row_settings(self._setup, index)
+        expected = self._prompt_fields(index) | row_settings(self._setup, index)
         for name, value in json.loads(to_json(expected)).items():
-            if name not in self._may_change and _unnamed(record.get(name)) != _unnamed(value):
+            if name not in self._may_change and _without_name(record.get(name)) != _without_name(
+                value
+            ):
                 raise StorageError(
                     f"{source} is from another job: {name} was {record.get(name)!r:.200}, and is "
                     f"now {value!r:.200}. Give the same to resume it, or choose another file."
@@ -117,7 +120,7 @@ class Records:
         return index
 
 
-def _unnamed(value: Any) -> Any:
+def _without_name(value: object) -> object:
     """A model is known by its fingerprint, and not by its name, since it may have moved."""
     return value | {"name": None} if isinstance(value, dict) and "fingerprint" in value else value
 

@@ -90,11 +90,11 @@ def _described(model: Model | Description) -> Described:
     return model if isinstance(model, Description) else as_target(model)
 
 
-def _ids(target: Described, prompt: Any, template_args: TemplateArgs) -> list[int]:
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    items: Any = prompt if isinstance(prompt, list | tuple) else [None]
+def _ids(target: Described, given: Prompt, template_args: TemplateArgs) -> list[int]:
+    prompt = given.tolist() if hasattr(given, "tolist") else given
+    items: list = list(prompt) if isinstance(prompt, list | tuple) else [None]
     if items and all(isinstance(item, Mapping) for item in items):
-        return _tokenize(target, prompt, template_args)
+        return _tokenize(target, items, template_args)
     if template_args:
         raise OptionError("template_args apply to chat messages, not to raw text or ids.")
     if isinstance(prompt, str):

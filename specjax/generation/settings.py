@@ -163,15 +163,17 @@ def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:
     return np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(2)
 
 
-def _value(value: Any, index: int) -> Any:
+def _value(value: T | PerPrompt[T], index: int) -> T:
     return value.values[index] if isinstance(value, PerPrompt) else value
 
 
-def _stop_tokens(given: Any, target: Described) -> list[int]:
+def _stop_tokens(given: object, target: Described) -> list[int]:
     if given is None:
         return list(target.stop_tokens)
     given = given.tolist() if hasattr(given, "tolist") else given
-    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    ids: list = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
     if not all(is_whole(token) and 0 <= token < target.vocab_size for token in ids):
         raise OptionError(
             f"stop_tokens must be token ids from 0 to {target.vocab_size - 1}, not {given!r}."

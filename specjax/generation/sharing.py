@@ -9,8 +9,10 @@ import numpy as np
 from specjax.generation.request import Request
 from specjax.hosts import Hosts
 
+Prepare = Callable[[], list[Request]]
 
-def pooled(hosts: Hosts, prepare: Callable[[], list[Request]]) -> tuple[list[Request], list[int]]:
+
+def pool_requests(hosts: Hosts, prepare: Prepare) -> tuple[list[Request], list[int]]:
     """Every host's requests, and where this host's own are among them.
 
     A host gets what it would get alone. What several ask for alike is decoded once.
@@ -24,8 +26,8 @@ def pooled(hosts: Hosts, prepare: Callable[[], list[Request]]) -> tuple[list[Req
     return list(pool.values()), [places[name] for name in names[hosts.index]]
 
 
-def agreed(hosts: Hosts, requests: Sequence[Request]) -> Sequence[Request]:
-    """The same requests from all, with the first host's noise where there was no seed."""
+def agree_on_requests(hosts: Hosts, requests: Sequence[Request]) -> Sequence[Request]:
+    """Checks that all hosts have the same requests, and gives them the first host's keys."""
     if not hosts.several:
         return requests
     hosts.require_alike("prompts or options", lambda: [_digest(r, keyed=False) for r in requests])

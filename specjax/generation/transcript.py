@@ -1,7 +1,7 @@
 """One prompt's progress, from the device's arrays to pieces and a completion."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -14,37 +14,26 @@ from specjax.text.stops import StopStrings
 from specjax.text.tokenizer import TextStream, Tokenizer
 
 
-@dataclass
-class Clock:
-    """One prompt's timings."""
-
-    started: float
-    compile_seconds: float
-    time_to_first_token: float = 0.0
-    decode_seconds: float = 0.0
-
-    def add(self, start: float, end: float) -> None:
-        self.time_to_first_token = self.time_to_first_token or end - self.started
-        self.decode_seconds += end - start
-
-
 class Transcript:
+    """Making one starts the clock for the prompt's first token."""
+
     def __init__(
-        self,
-        index: int,
-        request: Request,
-        tokenizer: Tokenizer | None,
-        clock: Clock,
-        known: Mapping[str, object],
+        self, index: int, request: Request, tokenizer: Tokenizer | None, known: Mapping[str, object]
     ) -> None:
         """`known` are the statistics that decoding does not count."""
-        self.index, self.clock, self._known = index, clock, known
+        self.index, self._known, self._started = index, known, perf_counter()
+        self._time_to_first_token = self._decode_seconds = 0.0
         self._stream = TextStream(tokenizer) if tokenizer else None
         self._stops, self._least = StopStrings(request.stop), int(request.options.min_new_tokens)
         self._drafted = self._accepted = 0
         self._constrained = request.constraint is not None
         self._tokens: list[int] = []
         self._texts: list[str] = []
+
+    def add_time(self, start: float, end: float) -> None:
+        """Counts one dispatch of rounds."""
+        self._time_to_first_token = self._time_to_first_token or end - self._started
+        self._decode_seconds += end - start
 
     def update(self, state: State, row: int, tops: Callable[[int], list[np.ndarray]]) -> Piece:
         """What the latest rounds added. With stop strings, there must have been only one."""
@@ -100,9 +89,8 @@ class Transcript:
             prompt_tokens=start,
             new_tokens=len(self._tokens),
             **counts,
-            decode_seconds=self.clock.decode_seconds,
-            time_to_first_token=self.clock.time_to_first_token,
-            compile_seconds=self.clock.compile_seconds,
+            decode_seconds=self._decode_seconds,
+            time_to_first_token=self._time_to_first_token,
         )
         tops = zip(*(array[span[1]].tolist() for array in likeliest), strict=True)
         stopped = self._stops.found or state.status[row] == Status.STOP

@@ -1,7 +1,7 @@
 """An option's value as a checked array of a fixed type. Traced values cannot be checked."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ class Bias(NamedTuple):
     values: Value
 
 
-def is_whole(value: object) -> bool:
+def is_whole(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
