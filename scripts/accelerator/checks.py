@@ -14,8 +14,8 @@ import numpy as np
 
 import specjax
 from accelerator import shapes, training
-from specjax.distill import step
-from specjax.distill.student import Student, master_weights
+from specjax.distill import Settings, step
+from specjax.distill.students import ModelStudent
 from specjax.generation import policies
 from specjax.generation.calibration import calibration
 from specjax.machine import default_device
@@ -109,10 +109,10 @@ def train_step() -> dict:
     """With the trainer's defaults, the first loss is float32's, and a few steps lower it."""
     draft = shapes.random_model("tiny draft", Storage.choose("float32", None, "jax"))
     objective, batch = training.defaults(draft.config, None)
-    student = Student(master_weights(draft, draft.vocab_size), None)
+    student = ModelStudent(draft, draft, Settings()).initial_parameters(None)
     first = jax.tree.map(lambda x: x[0], batch)
     exact = step.evaluate(objective._replace(dtype="float32"), student, first)
-    state, losses = step.start(student), []
+    state, losses = step.initial_state(student, objective.placement), []
     for _ in range(8):
         state, sums, _ = step.train_step(objective, state, batch, np.float32(1e-3))
         losses.append(float(sums.loss / sums.tokens))

@@ -11,7 +11,7 @@ import specjax
 from accelerator import hlo, shapes, training
 from specjax.decode.loop import NewRow
 from specjax.distill import step
-from specjax.distill.student import Student
+from specjax.distill.students.protocol import Parameters
 from specjax.generation.batch import empty_batch, jitted_advance, jitted_refill
 from specjax.generation.calibration import most_drafts
 from specjax.mesh import AXES, row_specs, state_specs
@@ -75,7 +75,7 @@ class Pair:
         masters = {
             n: jax.ShapeDtypeStruct(w.shape, "float32") for n, w in self.draft.tensors().items()
         }
-        state = step.start.eval_shape(Student(masters, None))
+        state = step.state_shapes(Parameters(masters), objective.placement)
         state = self._placed(state, self.mesh and state_specs(self.mesh, state))
         rows = jax.tree.map(lambda _: PartitionSpec(None, AXES["rows"]), batch)
         arguments = self._placed(batch, rows), self._placed(np.float32(0))

@@ -7,10 +7,9 @@ import numpy as np
 
 from accelerator.limits import fastest
 from specjax.distill import Settings, step
-from specjax.distill.data.packing import Batch, deal
-from specjax.distill.scoring import Objective
-from specjax.distill.student import Student, master_weights, off_mesh
-from specjax.mesh import state_specs
+from specjax.distill.data.packing import Batch
+from specjax.distill.objective import Objective
+from specjax.distill.students import ModelStudent
 from specjax.placement import Placement
 
 
@@ -18,7 +17,7 @@ def defaults(config, mesh) -> tuple[Objective, Batch]:
     """The trainer's own settings for the default device, and a step's worth of random rows."""
     settings = Settings()
     shape = 1, settings.batch_size * (mesh.size if mesh else 1), settings.sequence_length
-    objective = Objective(config, settings.loss, 1.0, settings.compute_dtype, settings.remat, mesh)
+    objective = Objective.of(config, Placement.on(mesh), settings)
     return objective, _random_rows(shape, settings.top_logprobs, config.vocab_size)
 
 
@@ -27,13 +26,13 @@ def measure(draft, mesh, flops: float) -> dict:
     config, devices = draft.config, mesh.size if mesh else 1
     objective, batch = defaults(config, mesh)
     _, rows, length = batch.tokens.shape
-    student = Student(master_weights(off_mesh(draft), config.vocab_size), None)
+    student = ModelStudent(draft, draft, Settings()).initial_parameters(None)
     weights = sum(
         w.size for n, w in student.weights.items() if "layers" in n or n == config.head_name
     )
-    state = step.start(Placement.on(mesh).put(student, mesh and state_specs(mesh, student)), mesh)
+    state = step.initial_state(student, objective.placement)
     del student
-    batch = deal(mesh, batch) if mesh else jax.device_put(batch)
+    batch = step.put_batch(batch, objective.placement) if mesh else jax.device_put(batch)
 
     def update():
         nonlocal state

@@ -1,114 +1,104 @@
-"""The state of training on disk, through Orbax. The last one goes only when the next is whole."""
+"""The state of training on disk, through Orbax. The last one goes only when the next is whole.
+
+Only the store calls these functions. All hosts `save` and `restore` together, each its own shards.
+"""
 
 import contextlib
 import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from jax.sharding import Mesh
 
-from specjax.distill.data.feed import Position
 from specjax.distill.step import TrainState
 from specjax.errors import StorageError
 from specjax.files import check_version, writing
-from specjax.hosts import Hosts
-from specjax.mesh import shardings, state_specs
 
 FORMAT_VERSION = 1
 
 
 @dataclass
+class DataPosition:
+    """Where a run is in its data."""
+
+    visit: int = -1
+    """A visit is one pass over one shard. Its number and the run's seed decide its random draws."""
+    shard: int | None = None
+    """The number of the corpus's shard, or None for a shard that the draft wrote."""
+    row: int = 0
+    uses: list[int] = field(default_factory=list)
+    """How often each of the corpus's shards has been visited."""
+
+
+@dataclass
 class Progress:
-    """All of a run's state that is not an array."""
+    """All of a run's state that is not an array. Its `seconds` count only the steps."""
 
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
-    """Spent training."""
-    position: Position = field(default_factory=Position)
+    position: DataPosition = field(default_factory=DataPosition)
 
 
-class Checkpoints:
-    """Every host calls each method, and saves or restores its own shards."""
-
-    def __init__(self, folder: Path, mesh: Mesh | None = None) -> None:
-        self._folder, self._mesh, self._hosts = folder.resolve(), mesh, Hosts.of(mesh)
-
-    def latest(self) -> int | None:
-        if not self._hosts.first(self._folder.exists):
-            return None
-        with self._manager() as manager:
-            return self._hosts.first(manager.latest_step)
-
-    def save(self, state: TrainState, progress: Progress) -> None:
-        if self.latest() == progress.step:
-            return
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
-            progress=ocp.args.JsonSave({"version": FORMAT_VERSION, **asdict(progress)}),
-        )
-        self._hosts.first(self._make_room, sum(leaf.nbytes for leaf in jax.tree.leaves(state)))
-        with writing(self._folder), _as_os_errors(), self._manager() as manager:
-            manager.save(progress.step, args=items, force=True)
-
-    def _make_room(self, size: int) -> None:
-        with writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            # Orbax's own sweep runs in the background, where it can remove the next save's folder.
-            for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):
-                shutil.rmtree(unfinished, ignore_errors=True)
-            if size > (free := shutil.disk_usage(self._folder).free):
-                raise OSError(f"the disk has {free / 1e6:.0f} MB free of {size / 1e6:.0f} needed")
-
-    def restore(self, shapes: TrainState) -> tuple[TrainState, Progress]:
-        """The latest state, on the mesh or the default device, wherever it was saved from."""
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        places = jax.tree.map(lambda _: here, shapes)
-        if self._mesh is not None:
-            places = shardings(self._mesh, state_specs(self._mesh, shapes))
-        wanted = jax.tree.map(
-            lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes, places
-        )
-        try:
-            values = self._read(progress=ocp.args.JsonRestore()).progress
-            check_version(self._folder, values.pop("version", None), FORMAT_VERSION)
-            progress = Progress(**values | {"position": Position(**values["position"])})
-            return self._read(state=ocp.args.StandardRestore(wanted)).state, progress
-        except StorageError:
-            raise
-        except Exception as error:  # Orbax raises nothing narrower.
-            raise StorageError(
-                f"The checkpoint in {self._folder} is damaged ({error!s:.200}). To go on from the "
-                "exported weights, give this run's folder as the draft of a new run."
-            ) from error
-
-    def _read(self, **items: Any) -> Any:
-        with self._manager() as manager:
-            return manager.restore(
-                self._hosts.first(manager.latest_step), args=ocp.args.Composite(**items)
-            )
-
-    def _manager(self) -> Any:
-        options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
-        return contextlib.closing(ocp.CheckpointManager(self._folder, options=options))
+def latest(folder: Path) -> int | None:
+    """The last step that was saved. Orbax names a checkpoint by its step only once it is whole."""
+    return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=None)
 
 
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Orbax logs a failed write with its traceback, and then raises it inside a ValueError."""
+def make_room(folder: Path, state: TrainState) -> None:
+    """Removes unfinished checkpoints, and refuses a disk that has no room for the next."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        # Orbax's own sweep runs in the background, where it can remove the next save's folder.
+        for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if size > (free := shutil.disk_usage(folder).free):
+            raise OSError(f"the disk has {free / 1e6:.0f} MB free of {size / 1e6:.0f} needed")
+
+
+def save(folder: Path, state: TrainState, progress: Progress) -> None:
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(state),
+        progress=ocp.args.JsonSave({"version": FORMAT_VERSION, **asdict(progress)}),
+    )
+    # Orbax logs a failed write with its traceback, and then raises it inside a ValueError.
     logger = logging.getLogger("absl")
     disabled, logger.disabled = logger.disabled, True
+    with writing(folder):
+        try:
+            with _manager(folder) as manager:
+                manager.save(progress.step, args=items, force=True)
+        except ValueError as error:
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            raise OSError(os.strerror(int(code[1])) if code else str(error)) from error
+        finally:
+            logger.disabled = disabled
+
+
+def restore(folder: Path, step: int, shapes: TrainState) -> tuple[TrainState, Progress]:
+    """A step's state, placed as `shapes` say, whatever devices it was saved from."""
     try:
-        yield
-    except ValueError as error:
-        code = re.search(r"os_error_code='(\d+)'", str(error))
-        raise OSError(os.strerror(int(code[1])) if code else str(error)) from error
-    finally:
-        logger.disabled = disabled
+        with _manager(folder) as manager:
+            small = ocp.args.Composite(progress=ocp.args.JsonRestore())
+            values = manager.restore(step, args=small).progress
+            check_version(folder, values.pop("version", None), FORMAT_VERSION)
+            progress = Progress(**values | {"position": DataPosition(**values["position"])})
+            large = ocp.args.Composite(state=ocp.args.StandardRestore(shapes))
+            return manager.restore(step, args=large).state, progress
+    except StorageError:
+        raise
+    except Exception as error:  # Orbax raises nothing narrower.
+        raise StorageError(
+            f"The checkpoint in {folder} is damaged ({error!s:.200}). To go on from the "
+            "exported weights, give this run's folder as the draft of a new run."
+        ) from error
+
+
+def _manager(folder: Path) -> contextlib.closing[ocp.CheckpointManager]:
+    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
+    return contextlib.closing(ocp.CheckpointManager(folder, options=options))

@@ -1,7 +1,8 @@
-"""What the user sees of a run: messages, a bar, and a plot."""
+"""What the user sees of a run: messages, a bar, a plot and a model card."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from time import perf_counter
@@ -10,9 +11,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from specjax.distill.result import Result
+from specjax.distill.students import Student
 from specjax.figures import panels
 
 _LINE_SECONDS = 60
+"""The time between two lines of progress in a log."""
 
 
 class Display:
@@ -48,7 +52,7 @@ class Display:
 
 
 def plot_curve(path: Path, metrics: Sequence[dict[str, Any]]) -> None:
-    """Acceptance against the tokens trained on."""
+    """Plots the acceptance against the tokens trained on."""
     curves: dict[str, dict[str, Any]] = {
         "alpha": {"label": "training batches", "linewidth": 0.8, "alpha": 0.4},
         "held_out_alpha": {"label": "held out", "marker": "o"},
@@ -59,3 +63,34 @@ def plot_curve(path: Path, metrics: Sequence[dict[str, Any]]) -> None:
             axes.plot([p["tokens"] for p in points], [p[key] for p in points], **style)
         axes.set(xlabel="response tokens trained on", ylabel="acceptance (alpha)")
         axes.legend()
+
+
+def model_card(student: Student, prompts: object, result: Result) -> str:
+    """The README of a run's folder. `prompts` are as `train` was given them."""
+    source = "prompts that the target wrote" if prompts is None else "a list of prompts"
+    if isinstance(prompts, str | Path):
+        source = f"prompts from {Path(prompts).name}"
+    listed = "\n".join(f"| {name} | {value} |" for name, value in asdict(student.settings).items())
+    return f"""\
+---
+library_name: {student.library}
+tags: [speculative-decoding, specjax]
+---
+
+# A draft for {student.target.name}
+
+Distilled with specjax from {student.draft.name}, on {source}, for {result.steps} steps
+({result.tokens:,} response tokens, {result.seconds / 60:.1f} minutes). These are the weights of
+step {result.best_step}, the best on held-out prompts.
+
+| Alpha of the decoder, on held-out prompts at temperature {student.settings.temperature} | |
+|---|---|
+| Before, as given | {result.alpha_before:.3f} |
+| After | {result.alpha_after:.3f} |
+
+Give this folder to specjax as `--draft`, or {student.usage}
+
+| Setting | Value |
+|---|---|
+{listed}
+"""

@@ -4,96 +4,115 @@ import contextlib
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import replace
 from time import perf_counter
-from typing import Any
 
 import jax
 import numpy as np
 
-from specjax.distill import export, student
+from specjax.distill import step, surgery
 from specjax.distill.budget import Budget, learning_rate
-from specjax.distill.checkpoints import Checkpoints, Progress
+from specjax.distill.checkpoints import Progress
+from specjax.distill.data import responses
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.feed import Feed
-from specjax.distill.data.packing import Batch, arrange, deal, pack
-from specjax.distill.display import Display, plot_curve
-from specjax.distill.folder import Folder
-from specjax.distill.scoring import Objective, Sums
-from specjax.distill.step import TrainState, evaluate, train_step
+from specjax.distill.data.packing import assign_rows, pack
+from specjax.distill.display import Display
+from specjax.distill.objective import Objective
+from specjax.distill.store import Export
+from specjax.distill.students import Student
 from specjax.errors import NumericalError
-from specjax.models.model import Description, Pretrained
+from specjax.models import Pretrained
 from specjax.placement import fetch
 
 _EVALUATIONS = 6
-_LEAST_STEPS = 15  # between two of them
+"""How many a run has after its start, at equal shares of its budget."""
+_LEAST_STEPS = 15
+"""An evaluation is skipped if the last was fewer steps ago, or a short run would do little else."""
 _SAVE_SECONDS = 300
+"""The most work that a kill can lose."""
+_VOCAB_SHARDS = 32
+"""The most shards that are read to choose a shortlist. They may have to be scored again."""
 
 
-@dataclass
 class Loop:
-    folder: Folder
-    corpus: Corpus
-    checkpoints: Checkpoints
-    display: Display
-    description: Description
-    """Of the draft in training."""
-    dtype: str
-    """The precision that it is exported in."""
-    state: TrainState
-    progress: Progress
-    _longest: dict[str, float] = field(default_factory=dict, init=False)
-    """Seconds to keep in hand for one more of each kind of work."""
+    """Trains a student on the first `shards` shards of a corpus, from the latest checkpoint."""
 
-    def __post_init__(self) -> None:
-        self.settings = settings = self.corpus.settings
-        how = settings.loss, float(settings.temperature), settings.compute_dtype, settings.remat
-        self.mesh, self.hosts = self.corpus.target.mesh, self.corpus.hosts
-        self.objective = Objective(self.description.config, *how, self.mesh, settings.unroll)
-        self.held_out = _batches(self.corpus)
+    def __init__(self, corpus: Corpus, student: Student, display: Display, shards: int) -> None:
+        self.store, self.student, self.display = corpus.store, student, display
+        settings, self.placement = student.settings, student.target.placement
+        self.objective = Objective.of(student.description.config, self.placement, settings)
+        self.state, self.progress = self._starting_point(corpus, shards)
+        self.feed = Feed(corpus, shards, self.progress.position)
+        size, length = settings.batch_size, settings.sequence_length
+        rows = assign_rows(map(corpus.scored, corpus.held_out().samples), length)
+        rows += [[]] * (-len(rows) % size)
+        packed = (pack(rows[i : i + size], length) for i in range(0, len(rows), size))
+        self._held_out = [step.put_batch(batch, self.placement) for batch in packed]
+        self._reserve: dict[str, float] = {}
+        """The seconds to keep in hand for one more batch, evaluation and save."""
 
-    def run(self, budget: Budget, shards: int, closing: float) -> None:
-        """Trains until the budget is spent, but for `closing` seconds."""
-        progress = self.progress
-        feed = Feed(self.corpus, shards, progress.position, self.folder.responses)
+    def run(self, budget: Budget) -> Progress:
+        """Trains until the budget is spent. The best draft is then in the store."""
+        store, progress = self.store, self.progress
 
-        def done() -> float:
-            committed = self.folder.seconds + closing + sum(self._longest.values())
-            return self.hosts.first(budget.progress, progress.step, progress.seconds, committed)
+        def share_done() -> float:
+            committed = store.seconds + sum(self._reserve.values())
+            return store.agreed(budget.progress(progress.step, progress.seconds, committed))
 
-        self.folder.rewind(progress.step if progress.step else -1)
-        if not self.reviews():
-            self.review()
-        share, saved = done(), perf_counter()
-        reviewed = max(record["step"] for record in self.reviews())
-        with _deferred_interrupt() as interrupted, self.display.bar("Training", share) as show:
+        store.rewind_log(progress.step or -1)
+        if not store.evaluations:
+            self._evaluate()
+        share, saved = share_done(), perf_counter()
+        with _deferred_interrupt() as interrupt, self.display.bar("Training", share) as show:
             while share < 1:
-                alpha = self.update(feed, share)
-                before, share = share, done()
+                alpha = self._update(share)
+                before, share = share, share_done()
                 show(share, f"step {progress.step}, alpha {alpha:.2f}")
                 crossed = int(share * _EVALUATIONS) > int(before * _EVALUATIONS)
-                if due := share == 1 or (crossed and progress.step >= reviewed + _LEAST_STEPS):
-                    reviewed = progress.step
-                    self.review()
-                signs = self.hosts.each(tuple, (interrupted(), perf_counter() - saved))
-                stopping, unsaved = np.max(signs, 0)
-                if due or stopping or unsaved > _SAVE_SECONDS:
+                spaced = crossed and progress.step >= max(store.evaluations) + _LEAST_STEPS
+                if due := share == 1 or spaced:
+                    self._evaluate()
+                overdue = perf_counter() - saved > _SAVE_SECONDS
+                if store.on_any_host(due or overdue or interrupt.is_set()):
                     self.save()
-                    self.hosts.first(feed.forget_the_past)
                     saved = perf_counter()
-                if stopping:
-                    self.display.say(f"Saved at step {progress.step}. Run it again to go on.")
-                    raise KeyboardInterrupt
-        if reviewed != progress.step or not self.hosts.first(export.exported, self.folder.path):
-            self.review()  # the budget ran out before this start could take a step
+                    if store.on_any_host(interrupt.is_set()):
+                        self.display.say(f"Saved at step {progress.step}. Run it again to go on.")
+                        raise KeyboardInterrupt
+        if progress.step not in store.evaluations or not store.exported():
+            self._evaluate()  # the budget ran out before this start could take a step
+        return progress
 
-    def update(self, feed: Feed, share: float) -> float:
+    def save(self) -> None:
+        start = perf_counter()
+        self._require_finite_weights()
+        self.store.save_checkpoint(self.state, self.progress)
+        self._reserve["save"] = perf_counter() - start
+
+    def _starting_point(self, corpus: Corpus, shards: int) -> tuple[step.TrainState, Progress]:
+        """The latest checkpoint, or else the student's first state, with its shortlist chosen."""
+        student, size, shortlist = self.student, self.student.shortlist_size, None
+        if (saved := self.store.saved_step()) is not None:
+            self.display.say(f"Resuming from step {saved}.")
+            stand_in = np.zeros(size, np.int32) if size else None
+            shapes = step.state_shapes(student.initial_parameters(stand_in), self.placement)
+            return self.store.restore(saved, shapes)
+        if size:
+            read = map(corpus.shard, range(min(shards, _VOCAB_SHARDS)))
+            samples = (sample for shard in read for sample in shard.samples)
+            scored = (responses.score(corpus.target, sample, corpus.settings) for sample in samples)
+            shortlist = surgery.choose_tokens(scored, size, corpus.target.description)
+        return step.initial_state(student.initial_parameters(shortlist), self.placement), Progress()
+
+    def _update(self, share: float) -> float:
+        """Takes one step, and returns the acceptance on its batch."""
         progress, start = self.progress, perf_counter()
-        rate = learning_rate(self.settings.learning_rate, progress.step, share)
-        batch = deal(self.mesh, feed.next(self.writer))
-        self._longest["batch"] = max(self._longest.get("batch", 0), perf_counter() - start)
-        self.state, *report = train_step(self.objective, self.state, batch, np.float32(rate))
+        rate = learning_rate(self.student.settings.learning_rate, progress.step, share)
+        batch = step.put_batch(self.feed.next(self._current_draft), self.placement)
+        self._reserve["batch"] = max(self._reserve.get("batch", 0), perf_counter() - start)
+        self.state, *report = step.train_step(self.objective, self.state, batch, np.float32(rate))
         sums, norm = jax.device_get(report)
         loss, tokens, norm = float(sums.loss), int(sums.tokens), float(norm)
         self._require_finite(loss + norm, progress.step + 1)
@@ -102,83 +121,57 @@ class Loop:
         self._log(loss=loss / tokens, alpha=sums.alpha, learning_rate=rate, gradient_norm=norm)
         return sums.alpha
 
-    def review(self) -> None:
+    def _evaluate(self) -> None:
         """Measures the held-out acceptance, and exports the draft if it is the best so far."""
-        start, step, path = perf_counter(), self.progress.step, self.folder.path
-        sums = self._measure()
-        alpha, slots = sums.alpha, (sums.overlap / sums.judged.clip(1)).tolist()
-        by_slot = {"held_out_slots": slots} if self.description.is_head else {}
-        self._log(held_out_loss=float(sums.loss / sums.tokens), held_out_alpha=alpha, **by_slot)
-        self.display.say(f"Step {step}: held-out acceptance {alpha:.3f}")
-        if (best := self.hosts.first(export.exported, path)) is None or alpha > best.alpha:
-            pupil = fetch(self.state.student) if self.mesh else self.state.student
-            how = self.description, self.corpus.target.description, self.dtype, self.settings.unroll
-            self.hosts.first(export.export, path, pupil, *how, export.Best(step, alpha))
-        self.hosts.first(plot_curve, path / "curve.png", self.folder.metrics())
-        self._longest["review"] = perf_counter() - start
-
-    def reviews(self) -> list[dict[str, Any]]:
-        return [record for record in self.folder.metrics() if "held_out_alpha" in record]
-
-    def save(self) -> None:
-        start = perf_counter()
-        self._require_sound()
-        self.checkpoints.save(self.state, self.progress)
-        self.folder.save()
-        self._longest["save"] = perf_counter() - start
-
-    def writer(self) -> Pretrained:
-        """The draft as it is now, for the decoder."""
-        self._require_sound()
-        return student.beside(self.corpus.target, self.state.student, self.description, self.dtype)
-
-    def _measure(self) -> Sums:
-        parts = [evaluate(self.objective, self.state.student, batch) for batch in self.held_out]
+        start, number, parameters = perf_counter(), self.progress.step, self.state.student
+        parts = [step.evaluate(self.objective, parameters, batch) for batch in self._held_out]
         sums = jax.tree.map(lambda *x: np.array(x, np.float64).sum(0), *parts)
-        self._require_finite(sums.loss, self.progress.step)
-        return sums
+        self._require_finite(sums.loss, number)
+        alpha, slots = sums.alpha, (sums.overlap / sums.verified.clip(1)).tolist()
+        by_slot = {"held_out_slots": slots} if self.student.by_slot else {}
+        self._log(held_out_loss=float(sums.loss / sums.tokens), held_out_alpha=alpha, **by_slot)
+        self.display.say(f"Step {number}: held-out acceptance {alpha:.3f}")
+        if (best := self.store.exported()) is None or alpha > best.alpha:
+            self.store.export(self.student, parameters, Export(number, alpha))
+        self.store.save_plot()
+        self._reserve["evaluation"] = perf_counter() - start
 
-    def _log(self, **values: Any) -> None:
-        self.folder.log(step=self.progress.step, tokens=self.progress.tokens, **values)
+    def _current_draft(self) -> Pretrained:
+        """The draft as it is now, whole on each of the target's devices, to write responses."""
+        self._require_finite_weights()
+        parameters = fetch(self.state.student) if self.placement.mesh else self.state.student
+        draft = self.placement.put(self.student.to_draft(parameters))
+        return replace(draft, placement=self.placement.replicated())
 
-    def _require_sound(self) -> None:
-        """An update that has just ruined the weights would show only in the next loss."""
-        probe = evaluate(self.objective, self.state.student, self.held_out[0])
+    def _log(self, **values: object) -> None:
+        self.store.log(step=self.progress.step, tokens=self.progress.tokens, **values)
+
+    def _require_finite_weights(self) -> None:
+        """An update that has just ruined the weights would otherwise show only in the next loss."""
+        probe = step.evaluate(self.objective, self.state.student, self._held_out[0])
         self._require_finite(float(probe.loss), self.progress.step)
 
-    def _require_finite(self, value: float, step: int) -> None:
+    def _require_finite(self, value: float, number: int) -> None:
         if not math.isfinite(value):
-            saved = self.checkpoints.latest()
+            saved = self.store.saved_step()
             kept = "" if saved is None else f" The checkpoint of step {saved} is whole."
             raise NumericalError(
-                f"The loss or its gradient was NaN or infinite at step {step}.{kept} "
+                f"The loss or its gradient was NaN or infinite at step {number}.{kept} "
                 "Check the draft's weights, or start a new run with a lower learning rate."
             )
 
 
-def _batches(corpus: Corpus) -> list[Batch]:
-    size, length = corpus.settings.batch_size, corpus.settings.sequence_length
-    rows = arrange(map(corpus.scored, corpus.held_out().samples), length)
-    rows += [[]] * (-len(rows) % size)
-    packed = (pack(rows[i : i + size], length) for i in range(0, len(rows), size))
-    return [deal(corpus.target.mesh, batch) for batch in packed]
-
-
 @contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """The first Ctrl-C is only noted, so that the step can end and be saved. A second is obeyed."""
-    heard = threading.Event()
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or previous is None:
-        yield heard.is_set
-        return
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that the step can end. A second is obeyed."""
+    heard, previous = threading.Event(), signal.getsignal(signal.SIGINT)
 
     def note(*_: object) -> None:
         heard.set()
         signal.signal(signal.SIGINT, previous)
 
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield heard.is_set
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and previous is not None:
+            signal.signal(signal.SIGINT, note)
+            stack.callback(signal.signal, signal.SIGINT, previous)
+        yield heard

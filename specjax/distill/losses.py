@@ -15,6 +15,9 @@ from jaxtyping import Array, Float
 LogProbs = Float[Array, "*positions outcomes"]
 Values = Float[Array, "*positions"]
 
+_HYBRID_DECAY = 3
+"""How fast `hybrid` leaves KL as the acceptance rises. The value is its paper's."""
+
 __all__ = [
     "acceptance",
     "forward_kl",
@@ -27,46 +30,164 @@ __all__ = [
 
 
 def acceptance(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """alpha: the chance that a token drawn from q is kept.
+    """The chance that a token drawn from q is accepted (Leviathan et al., arXiv 2211.17192).
 
-    >>> acceptance(jnp.log(jnp.array([0.6, 0.4])), jnp.log(jnp.array([0.85, 0.15]))).round(2)
-    Array(0.75, dtype=float32)
+        alpha = sum_x min(p(x), q(x))
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        alpha at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.acceptance(log_p, log_q)), 3)
+        0.75
     """
     return jnp.exp(jnp.minimum(log_p, log_q)).sum(-1)
 
 
 def forward_kl(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """KL(p, q): q must cover all of p."""
+    """The Kullback-Leibler divergence from the target to the draft.
+
+        KL(p, q) = sum_x p(x) log(p(x) / q(x))
+
+    It pushes q to cover every token that p allows. For a greedy target it is the cross-entropy.
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The divergence, in nats, at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.forward_kl(log_p, log_q)), 3)
+        0.183
+    """
     log_p, mass = _over_kept(log_p, log_q)
     return mass * _kl(log_p, log_q)
 
 
 def reverse_kl(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """KL(q, p): q must stay where p is."""
+    """The Kullback-Leibler divergence from the draft to the target.
+
+        KL(q, p) = sum_x q(x) log(q(x) / p(x))
+
+    It pushes q away from the tokens that p finds unlikely.
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The divergence, in nats, at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.reverse_kl(log_p, log_q)), 3)
+        0.149
+    """
     log_p, mass = _over_kept(log_p, log_q)
     return mass * _kl(log_q, log_p)
 
 
 def jensen_shannon(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """The mean KL of p and q to their mixture."""
+    """The Jensen-Shannon divergence, which is symmetric and at most log 2.
+
+        JS(p, q) = (KL(p, m) + KL(q, m)) / 2,  where m = (p + q) / 2
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The divergence, in nats, at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.jensen_shannon(log_p, log_q)), 3)
+        0.04
+    """
     log_p, mass = _over_kept(log_p, log_q)
     log_mean = jnp.logaddexp(log_p, jnp.where(jnp.isneginf(log_q), 0, log_q)) - math.log(2)
     return mass * (_kl(log_p, log_mean) + _kl(log_q, log_mean)) / 2
 
 
 def total_variation(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """1 - alpha. Its gradient is faint where the two hardly overlap."""
+    """The total variation distance, which is the chance that a draft is rejected.
+
+        TV(p, q) = sum_x |p(x) - q(x)| / 2 = 1 - alpha
+
+    Its gradient is faint where p and q hardly overlap.
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The distance at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.total_variation(log_p, log_q)), 3)
+        0.25
+    """
     return 1 - acceptance(log_p, log_q)
 
 
 def log_acceptance(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """-log alpha: total variation's gradient, divided by alpha."""
+    """The negative logarithm of the acceptance.
+
+        -log alpha = -log sum_x min(p(x), q(x))
+
+    Its gradient is that of `total_variation` divided by alpha, so it stays strong at a low alpha.
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The loss at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.log_acceptance(log_p, log_q)), 3)
+        0.288
+    """
     return -jax.nn.logsumexp(jnp.minimum(log_p, log_q), -1)
 
 
 def hybrid(log_p: LogProbs, log_q: LogProbs) -> Values:
-    """KL where alpha is low, turning into total variation as it rises (arXiv 2602.23881)."""
-    share = jnp.exp(-3 * jax.lax.stop_gradient(acceptance(log_p, log_q)))
+    """KL where the acceptance is low, turning into total variation as it rises (arXiv 2602.23881).
+
+        w KL(p, q) + (1 - w) TV(p, q),  where w = exp(-3 alpha)
+
+    Each position has its own w, and no gradient flows through it.
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The loss at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.hybrid(log_p, log_q)), 3)
+        0.243
+    """
+    share = jnp.exp(-_HYBRID_DECAY * jax.lax.stop_gradient(acceptance(log_p, log_q)))
     return share * forward_kl(log_p, log_q) + (1 - share) * total_variation(log_p, log_q)
 
 
@@ -86,6 +207,7 @@ def _kl(log_a: LogProbs, log_b: LogProbs) -> Values:
 
 
 def _over_kept(log_p: LogProbs, log_q: LogProbs) -> tuple[LogProbs, Values]:
+    """p renormalised over the tokens that q can draft, and the mass that those held."""
     kept = jnp.where(jnp.isneginf(log_q), -jnp.inf, log_p)
     log_mass = jax.nn.logsumexp(kept, -1, keepdims=True)
     return kept - log_mass, jnp.exp(log_mass[..., 0])

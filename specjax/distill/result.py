@@ -5,24 +5,44 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Acceptance is alpha on the held-out prompts, at the run's temperature."""
+    """What `train` returns.
+
+    Each alpha is the mean chance that a draft is accepted, sum(min(p, q)), on the held-out prompts
+    and at the run's temperature.
+
+    Attributes:
+        alpha_before: That of the draft as it was given, measured by decoding with it.
+        alpha_after: That of the exported draft, measured in the same way.
+        held_out_alpha_start: That of step 0, after any cutting and trimming, measured by the
+            training pass on the target's responses.
+        held_out_alpha: That of the exported draft, measured by the training pass.
+        best_step: The step whose weights were exported.
+        steps: The updates that were made.
+        tokens: The response tokens that were trained on, repeats included.
+        seconds: The time of the whole run, over all its starts.
+        held_out_slots: For a head, the acceptance of a round's first draft, its second and so on,
+            measured by the training pass. Empty for a model.
+        decoded_slots: The same, measured by decoding.
+
+    Examples:
+        A run's run.json holds these fields under "result".
+
+        >>> import specjax
+        >>> result = specjax.distill.Result(
+        ...     alpha_before=0.5, alpha_after=0.6, held_out_alpha_start=0.5, held_out_alpha=0.6,
+        ...     best_step=75, steps=90, tokens=30_000, seconds=900.0,
+        ... )
+        >>> round(float(specjax.theory.expected_tokens(result.alpha_after, 3)), 2)
+        2.18
+    """
 
     alpha_before: float
-    """Of the draft as it was given, measured by the decoder."""
     alpha_after: float
-    """Of the exported draft, measured by the decoder."""
     held_out_alpha_start: float
-    """At step 0, after any cutting and trimming, as training measured it."""
     held_out_alpha: float
-    """Of the exported draft, as training measured it."""
     best_step: int
-    """The step whose weights were exported."""
     steps: int
     tokens: int
-    """Response tokens trained on, repeats included."""
     seconds: float
-    """The whole run, over all its starts."""
     held_out_slots: list[float] = field(default_factory=list)
-    """For a head: its acceptance in each slot, as training measured it."""
     decoded_slots: list[float] = field(default_factory=list)
-    """The same from the decoder."""

@@ -1,28 +1,64 @@
-"""What decides a run's weights. A folder belongs to one set of these."""
+"""The settings that decide a run's weights."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from specjax.distill.losses import BY_NAME
 from specjax.errors import OptionError
 from specjax.machine import default_device
 
 SOURCES = "target", "draft", "mix", "text"
-NEW_HEAD = {"loss": "kl", "learning_rate": 1e-3}
-"""The defaults for a head that starts from noise."""
+
+T = TypeVar("T")
 
 _MOST_SLOTS = 15
+"""Each slot of a head adds a pass to the compiled step, so a slip of the finger is refused."""
 
 
-def _by_device(cpu: Any, accelerator: Any) -> Any:
+def _by_device(cpu: T, accelerator: T) -> T:
+    """A field whose default depends on the platform of JAX's default device."""
     return field(default_factory=lambda: cpu if default_device().platform == "cpu" else accelerator)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keyword options of `train`. docs/distill.md describes each."""
+    """The keyword options of `train`. A run can be resumed only with the same ones.
+
+    Where two defaults are given, the first is for a CPU and the second for an accelerator.
+
+    Attributes:
+        temperature: The temperature that you will decode at. At 0, the draft learns the target's
+            most likely token.
+        loss: "kl", "reverse-kl", "js", "tv", "log-alpha" or "hybrid", as in `losses`. A new head
+            has "kl" by default.
+        data: Who writes the responses: "target", "draft", "mix" for each in turn, or "text" for
+            those that came with the prompts.
+        learning_rate: Adam's peak rate. A new head has 0.001 by default.
+        seed: Orders the data, samples the draft's responses and draws a new head's weights.
+        layers: Cut the draft to this many layers before training.
+        vocab: Let the draft propose only this many tokens, those that the target uses most.
+        unroll: The number of consecutive drafts that a head is trained for, at most 15.
+        batch_size: The packed rows in one pass: 1 or 16.
+        accumulate: The passes in one update.
+        sequence_length: The tokens in a packed row.
+        max_new_tokens: The longest response that a model writes.
+        epochs: With a budget of steps, how often each response is to be used.
+        held_out: The prompts that are kept for measuring, up to a fifth of those given.
+        shard_size: The responses in one file of the cache: 32 or 512.
+        top_logprobs: The tokens that are kept of each of the target's distributions.
+        compute_dtype: For the matrix products: "float32" or "bfloat16". Weights stay float32.
+        remat: Compute each layer again in the backward pass, to save memory: False or True.
+
+    Raises:
+        OptionError: A value has the wrong type, or is out of its range.
+
+    Examples:
+        >>> import specjax
+        >>> specjax.distill.Settings(batch_size=4, accumulate=2).rows
+        8
+    """
 
     temperature: float = 1.0
     loss: str = "js"
@@ -45,7 +81,7 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Settings":
-        """From keywords, where None stands for the default."""
+        """Makes settings from `train`'s keywords, where None stands for the default."""
         known = [f.name for f in fields(cls)]
         if unknown := sorted(given.keys() - set(known)):
             raise OptionError(f"There is no setting {unknown[0]}. They are: {', '.join(known)}.")
@@ -71,17 +107,17 @@ class Settings:
 
     @property
     def rows(self) -> int:
-        """Packed rows in one update."""
+        """The number of packed rows in one update."""
         return self.batch_size * self.accumulate
 
     @property
     def slots(self) -> int:
-        """Responses written at once."""
+        """The number of responses that are written at once: the batch size of decoding."""
         return math.ceil(self.shard_size / 2)
 
     @property
     def top(self) -> int:
-        """Tokens kept of each distribution. A greedy target's has only one."""
+        """The number of tokens kept of each of the target's distributions. It is 1 if greedy."""
         return self.top_logprobs if self.temperature else 1
 
 
@@ -90,8 +126,8 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
-def check_number(name: str, value: Any, zero: bool = False) -> None:
-    real = isinstance(value, int | float) and not isinstance(value, bool)
-    if not real or not 0 <= value < math.inf or not (value or zero):
+def check_number(name: str, value: object, zero: bool = False) -> None:
+    real = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+    if not real or not (value or zero):
         wanted = "0 or more" if zero else "above 0"
         raise OptionError(f"{name} must be a finite number, {wanted}, not {value!r}.")

@@ -1,41 +1,63 @@
-"""One update of the draft, as a pure function."""
+"""One update of the draft, as a pure function, and where its arrays lie on a mesh.
+
+On a mesh, each device holds a share of the weights and of Adam's moments. For a pass it gathers
+the weights, and takes rows of its own.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import lax
-from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, PyTree
 
-from specjax import ops
 from specjax.distill.data.packing import Batch
-from specjax.distill.scoring import Objective, Sums, mark
-from specjax.distill.student import Student
-from specjax.distill.unrolling import head_sums
+from specjax.distill.objective import Objective, Sums
+from specjax.distill.students import student_type
+from specjax.distill.students.protocol import Parameters
 from specjax.mesh import AXES, shardings, state_specs
-from specjax.models.decoder import Decoder
-from specjax.models.heads.eagle import EagleConfig
+from specjax.placement import Placement
 
 _OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=0.9, b2=0.95))
+"""The usual settings for language models. The rate is applied apart, since it follows the clock."""
 
 
 class TrainState(NamedTuple):
-    student: Student
-    moments: Any
+    """The arrays of a run. The names of the fields are those in stored checkpoints."""
+
+    student: Parameters
+    moments: optax.OptState
 
 
-@jax.jit(static_argnames="mesh", donate_argnames="student")
-def start(student: Student, mesh: Mesh | None = None) -> TrainState:
-    return _spread(mesh, TrainState(student, _OPTIMIZER.init(student.weights)))
+def initial_state(parameters: Parameters, placement: Placement) -> TrainState:
+    """The state before the first step, on its devices. The parameters are donated."""
+    specs = placement.mesh and state_specs(placement.mesh, parameters)
+    return _with_moments(placement.put(parameters, specs), placement)
 
 
-def _spread(mesh: Mesh | None, tree: Any) -> Any:
-    if mesh is None:
-        return tree
-    return lax.with_sharding_constraint(tree, shardings(mesh, state_specs(mesh, tree)))
+def state_shapes(parameters: Parameters, placement: Placement) -> TrainState:
+    """The shapes and the shardings of the arrays that `initial_state` would make."""
+    state = TrainState(parameters, jax.eval_shape(_OPTIMIZER.init, parameters.weights))
+    if mesh := placement.mesh:
+        places = shardings(mesh, state_specs(mesh, state))
+    else:
+        places = jax.tree.map(lambda _: jax.sharding.SingleDeviceSharding(placement.device), state)
+    return jax.tree.map(
+        lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), state, places
+    )
+
+
+def put_batch(batch: Batch, placement: Placement) -> Batch:
+    """Gives each device its rows. Empty rows, which count for nothing, make the shares equal."""
+    axis = batch.tokens.ndim - 2
+    if extra := -batch.tokens.shape[axis] % placement.ways("rows"):
+        batch = jax.tree.map(
+            lambda x: np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]), batch
+        )
+    rows = PartitionSpec(*[None] * axis, AXES["rows"])
+    return placement.put(batch, jax.tree.map(lambda _: rows, batch))
 
 
 @jax.jit(static_argnames="objective", donate_argnames="state")
@@ -47,49 +69,48 @@ def train_step(
     Returns the new state, the sums, and the gradient's norm before clipping.
     """
     weights, tokens = state.student.weights, batches.response.sum()
+    shard = functools.partial(_sharded, objective.placement)
 
-    def loss(weights: Any, batch: Batch) -> tuple[Array, Sums]:
+    def loss(weights: PyTree, batch: Batch) -> tuple[Array, Sums]:
         sums = evaluate(objective, state.student._replace(weights=weights), batch)
         return sums.loss / tokens, sums
 
-    def add(total: Any, batch: Batch) -> tuple[Any, None]:
-        total = optax.tree.add(total, jax.grad(loss, has_aux=True)(weights, batch))
-        return _spread(objective.mesh, total), None
+    def add(total: PyTree, batch: Batch) -> tuple[PyTree, None]:
+        return shard(optax.tree.add(total, jax.grad(loss, has_aux=True)(weights, batch))), None
 
     first = jax.tree.map(lambda x: x[0], batches)
     if len(batches.tokens) == 1:
         gradient, sums = jax.grad(loss, has_aux=True)(weights, first)
     else:
         zeros = optax.tree.zeros_like((weights, jax.eval_shape(loss, weights, first)[1]))
-        (gradient, sums), _ = lax.scan(add, zeros, batches)
-    updates, moments = _OPTIMIZER.update(_spread(objective.mesh, gradient), state.moments)
-    weights = optax.tree.add_scale(weights, -learning_rate, updates)
-    student = state.student._replace(weights=weights)
-    return _spread(objective.mesh, TrainState(student, moments)), sums, optax.tree.norm(gradient)
+        (gradient, sums), _ = jax.lax.scan(add, zeros, batches)
+    updates, moments = _OPTIMIZER.update(shard(gradient), state.moments)
+    updated = state.student._replace(weights=optax.tree.add_scale(weights, -learning_rate, updates))
+    return shard(TrainState(updated, moments)), sums, optax.tree.norm(gradient)
 
 
 @jax.jit(static_argnames="objective")
-def evaluate(objective: Objective, student: Student, batch: Batch) -> Sums:
-    """The draft's loss and acceptance on packed rows.
+def evaluate(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
+    """The draft's loss and acceptance, summed over packed rows."""
+    narrow = jax.tree.map(
+        lambda w: w.astype(objective.dtype) if w.ndim > 1 else w, parameters.weights
+    )
+    by_row = functools.partial(student_type(objective.config).row_sums, objective)
+    if mesh := objective.placement.mesh:
+        whole, rows = PartitionSpec(), PartitionSpec(AXES["rows"])
+        by_row = jax.shard_map(
+            by_row, mesh=mesh, in_specs=(whole, rows), out_specs=rows, check_vma=False
+        )
+    return jax.tree.map(lambda x: x.sum(0), by_row(parameters._replace(weights=narrow), batch))
 
-    On a mesh, each device gathers the weights and takes rows of its own.
-    """
-    narrow = {n: w.astype(objective.dtype) if w.ndim > 1 else w for n, w in student.weights.items()}
-    sums = head_sums if isinstance(objective.config, EagleConfig) else _model_sums
-    by_row = functools.partial(sums, objective)
-    if objective.mesh is not None:
-        rows = PartitionSpec(AXES["rows"])
-        specs: Any = {"in_specs": (PartitionSpec(), rows), "out_specs": rows}
-        by_row = jax.shard_map(by_row, mesh=objective.mesh, check_vma=False, **specs)
-    return jax.tree.map(lambda x: x.sum(0), by_row(student._replace(weights=narrow), batch))
+
+@jax.jit(static_argnames="placement", donate_argnames="parameters")
+def _with_moments(parameters: Parameters, placement: Placement) -> TrainState:
+    return _sharded(placement, TrainState(parameters, _OPTIMIZER.init(parameters.weights)))
 
 
-def _model_sums(objective: Objective, student: Student, batch: Batch) -> Sums:
-    config, kept = objective.config, student.shortlist
-    decoder, head = Decoder(config, student.weights), student.weights[config.head_name]
-    segments = ops.Segments(batch.segments, config.kv_heads, config.head_size, objective.dtype)
-    stream, _ = decoder(batch.tokens, batch.positions, (segments,) * config.layers, objective.remat)
-    logits = functools.partial(decoder.logits, head=head if kept is None else head[kept])
-    loss, alpha, _ = (x.sum(1) for x in mark(objective, logits, stream[-1], kept, batch))
-    tokens = batch.response.sum(1)
-    return Sums(loss, tokens, alpha[:, None], tokens[:, None].astype(jnp.float32))
+def _sharded(placement: Placement, tree: PyTree) -> PyTree:
+    """Inside `jax.jit`: keeps a share of each array on each device."""
+    if (mesh := placement.mesh) is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, shardings(mesh, state_specs(mesh, tree)))

@@ -11,13 +11,15 @@ from specjax.distill.data.shard import Sample
 from specjax.models.model import Description, Pretrained
 
 _STAGES = 4
+"""Layers are removed in so many groups. Each group costs a pass for every layer that is left."""
 _PROBES, _PROBE_TOKENS = 3, 64
+"""The samples that each of those passes reads, and their length. They are few, to keep it quick."""
 
 
 def choose_layers(model: Pretrained, count: int, samples: Sequence[Sample]) -> list[int]:
     """The layers without which the model predicts the target's responses worst.
 
-    Two layers can stand in for each other, so they go in stages, and are scored again after each.
+    Two layers can stand in for each other, so they are removed in stages, and scored after each.
     """
     probes = [_probe(sample, model.vocab_size) for sample in samples[:_PROBES]]
     tokens, response = map(np.stack, zip(*probes, strict=True))
@@ -26,14 +28,18 @@ def choose_layers(model: Pretrained, count: int, samples: Sequence[Sample]) -> l
         if goal == len(kept):
             continue
         others = ([j for j in kept if j != i] for i in kept)
-        harm = [float(_surprise(select_layers(model, rest), tokens, response)) for rest in others]
+        harm = [
+            float(_cross_entropy(select_layers(model, rest), tokens, response)) for rest in others
+        ]
         kept = sorted(kept[i] for i in np.argsort(harm, kind="stable")[-goal:])
     return kept
 
 
 def choose_tokens(samples: Iterable[Sample], count: int, target: Description) -> np.ndarray:
-    """The ids on which the target put most probability, in order. Lower ids win ties, since
-    tokenizers number the common tokens first."""
+    """The ids on which the target put most probability, in order.
+
+    Lower ids win ties, since tokenizers number the common tokens first.
+    """
     mass = np.zeros(target.vocab_size)
     for sample in samples:
         np.add.at(mass, sample.tokens[sample.start :], 1)
@@ -44,6 +50,7 @@ def choose_tokens(samples: Iterable[Sample], count: int, target: Description) ->
 
 
 def select_layers(model: Pretrained, layers: Sequence[int]) -> Pretrained:
+    """The model with only these layers."""
     tensors = model.tensors()
     kept = {name: weight for name, weight in tensors.items() if not name.startswith("layers.")}
     for new, old in enumerate(layers):
@@ -64,7 +71,7 @@ def _probe(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @jax.jit
-def _surprise(model: Pretrained, tokens: jax.Array, response: jax.Array) -> jax.Array:
+def _cross_entropy(model: Pretrained, tokens: jax.Array, response: jax.Array) -> jax.Array:
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     logits, _ = model(tokens, positions, model.init_cache(*tokens.shape))
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens[:, 1:, None], -1)

@@ -1,36 +1,39 @@
 """A whole run: measure, write data, train, export, measure again."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
-from specjax.distill import export, student
-from specjax.distill import head as heads
+import numpy as np
+
+from specjax.distill import surgery
 from specjax.distill.budget import Budget
-from specjax.distill.card import write_card
-from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.data import prompts as prompting
 from specjax.distill.data.corpus import Corpus
-from specjax.distill.display import Display
-from specjax.distill.folder import Folder, open_folder
+from specjax.distill.data.responses import options_for
+from specjax.distill.display import Display, model_card
 from specjax.distill.loop import Loop
-from specjax.distill.measuring import decode
-from specjax.distill.models import Models, Named
+from specjax.distill.models import Given, Models
 from specjax.distill.result import Result
-from specjax.distill.settings import NEW_HEAD, Settings, check_number
-from specjax.distill.start import cut, starting_point
-from specjax.distill.supply import write_data
+from specjax.distill.settings import Settings, check_number
+from specjax.distill.store import RECORD, Store
+from specjax.distill.students import NEW_HEAD, ModelStudent, Student
 from specjax.errors import OptionError, StorageError
 from specjax.files import cache_folder
-from specjax.hosts import Hosts
+from specjax.generation.api import checked_job
+from specjax.generation.completion import total
 from specjax.mesh import MeshLike
-from specjax.models import load
+from specjax.models import Head, Pretrained, load
+
+_RESERVE_MARGIN = 1.25
+"""The time that is kept for the last measurement, over the time that the first one took."""
+_OVERRUN = 1.1
+"""A run that takes more than this share of its minutes says so."""
 
 
 def train(
-    target: Named,
-    draft: Named | None = None,
+    target: Given,
+    draft: Given | None = None,
     out: str | Path | None = None,
     *,
     head: bool = False,
@@ -43,128 +46,190 @@ def train(
     cache_limit: float = 10.0,
     mesh: MeshLike = None,
     quiet: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Result:
     """Trains a draft to agree with a target, and exports it to `out`. Call it again to resume.
 
+    This is knowledge distillation for speculative decoding, as in DistillSpec (Zhou et al., arXiv
+    2310.08461). The target writes responses to the prompts. At each response token, the draft's
+    distribution q is moved towards the target's p by one of the `losses`. The weights with the
+    best acceptance on held-out prompts, sum(min(p, q)), are exported.
+
     Args:
         target: A hub id, a folder, or a model from `load`.
-        draft: The same. With `layers`, it may be the target itself. An EAGLE-3 head is fine-tuned.
+        draft: The model or the head to train, given in the same ways. With `layers`, it may be the
+            target itself.
         out: A new folder, or that of the run to resume.
         head: With no `draft`, train a new EAGLE-3 head.
         prompts: A file or a list. Without one, the target writes its own.
         steps: A budget of updates. The weights then depend on nothing but the arguments.
-        minutes: Or a budget for the whole run, data included; 30 by default.
+        minutes: Or a budget of time for the whole run, writing data included; 30 by default.
         field: The field of the file that holds each prompt.
         raw: Take text as it is, and not as a user's message.
         cache: The folder for the target's responses and scores.
-        cache_limit: Gigabytes of them to keep for this data. The rest are scored at each use.
+        cache_limit: The gigabytes of them to keep for this data. Past that, only the text is kept,
+            and it is scored at each use.
         mesh: As `load` takes it, for the target and for training. By default a loaded target's.
         quiet: Print nothing.
         **settings: The fields of `Settings`, such as `temperature`, `loss` and `layers`.
+
+    Returns:
+        The acceptance before and after, and what the run took. `load(out)` gives the draft.
+
+    Raises:
+        OptionError: A setting is invalid, or differs from that of the run in `out`.
+        ModelError: The draft does not suit the target, or training does not fit in memory.
+        PromptError: A prompt cannot be read, or fewer than two are usable.
+        StorageError: `out` is in use, is not a run's, is damaged or cannot be written.
+        NumericalError: The loss became NaN or infinite. The last checkpoint is whole.
+
+    Examples:
+        >>> import specjax
+        >>> result = specjax.distill.train(
+        ...     "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", "rivers",
+        ...     prompts=["Name a river.", "Name a sea.", "Name a lake."],
+        ...     steps=2, max_new_tokens=8, shard_size=2, epochs=100, quiet=True,
+        ... )
+        >>> result.steps
+        2
+        >>> draft = specjax.load("rivers")
     """
     started = perf_counter()
     if out is None or (draft is None and not head):
         raise OptionError(
             "Training needs a draft (--draft) or a new head (--head), and out (--out)."
         )
-    chosen = Settings.of(settings, NEW_HEAD if draft is None else {})
+    chosen = Settings.of(settings, NEW_HEAD.defaults if draft is None else {})
     budget = Budget.of(steps, minutes)
     check_number("cache_limit", cache_limit, zero=True)
     if prompts is None and (chosen.data == "text" or field):
         raise OptionError("Given text, or a field of it, needs a file: give prompts (--prompts).")
     models = Models(target, draft, head, chosen, mesh)
-    hosts = Hosts.of(models.mesh)
-    display = Display(quiet or hosts.index > 0)
+    cache = Path(cache or cache_folder() / "distill").expanduser()
+    store = Store(Path(out).expanduser(), cache, cache_limit * 1e9, models.placement)
+    display = Display(quiet or store.silent)
     given = None if prompts is None else prompting.read(prompts, models.target, chosen, field, raw)
     for remark in given.remarks if given else ():
         display.say(remark)
 
-    asked = asdict(chosen) | {"prompts": given and given.digest}
-    hosts.require_alike("prompts, settings or budgets", lambda: (asked, budget))
-
-    with open_folder(Path(out).expanduser(), started, hosts) as folder:
-        folder.claim(asked)
-        teacher, pupil = models.load(chosen)
-        kind = heads if pupil.description.is_head else student
-        digests = {"target": student.fingerprint(teacher), "draft": kind.fingerprint(pupil)}
-        hosts.require_alike("drafts", lambda: digests)
-        folder.claim(digests)
-        if (result := hosts.first(_finished, folder, budget)) is None:
-            _reopen(folder, Checkpoints(folder.checkpoints, models.mesh))
-            store = Path(cache or cache_folder() / "distill").expanduser()
-            limit, layers = cache_limit * 1e9, getattr(pupil.config, "features", ())
-            corpus = Corpus(teacher, digests["target"], given, chosen, store, limit, layers)
-            result = _run(folder, corpus, pupil, budget, display)
-            names = {"target": teacher.name, "draft": pupil.name, "prompts": _title(prompts)}
-            hosts.first(write_card, folder.path, names, asdict(chosen), result)
-            folder.save(result=asdict(result), budget=asdict(budget))
-            if budget.minutes and result.seconds > 66 * budget.minutes:
-                display.say("The run went over its budget, which was too small for these models.")
-        else:
+    with store.opened(started):
+        asked = asdict(chosen) | {"prompts": given and given.digest}
+        store.claim("prompts, settings or budgets", asked, budget)
+        student = models.load()
+        identity = ModelStudent.fingerprint(student.target)
+        store.claim("drafts", {"target": identity, "draft": student.fingerprint(student.draft)})
+        if result := _finished(store, budget):
             display.say("This budget is already spent. A larger one extends the run.")
+            return result
+        corpus = Corpus(student.target, identity, given, chosen, store, student.target_layers)
+        result = _run(corpus, student, budget, display)
+        store.save_card(model_card(student, prompts, result))
+        store.save_record(result=asdict(result), budget={"steps": steps, "minutes": budget.minutes})
+    if budget.minutes and result.seconds > _OVERRUN * 60 * budget.minutes:
+        display.say("The run went over its budget, which was too small for these models.")
     return result
 
 
-def _finished(folder: Folder, budget: Budget) -> Result | None:
-    """The stored result, if it already used this budget."""
-    if not folder.record.get("result") or export.exported(folder.path) is None:
+def _finished(store: Store, budget: Budget) -> Result | None:
+    """The stored result, if it has already used this budget."""
+    if not store.record.get("result") or not store.exported():
         return None
-    result = Result(**folder.record["result"])
-    minutes = max(folder.record["budget"]["minutes"] or 0, result.seconds / 60)
-    return (
-        result if (budget.steps or 0) <= result.steps and (budget.minutes or 0) <= minutes else None
-    )
+    result = Result(**store.record["result"])
+    minutes = max(store.record["budget"]["minutes"] or 0, result.seconds / 60)
+    spent = (budget.steps or 0) <= result.steps and (budget.minutes or 0) <= minutes
+    return result if spent else None
 
 
-def _reopen(folder: Folder, checkpoints: Checkpoints) -> None:
-    if folder.record.get("result") and checkpoints.latest() is None:
+def _run(corpus: Corpus, student: Student, budget: Budget, display: Display) -> Result:
+    store = corpus.store
+    if store.record.get("result") and store.saved_step() is None:
         raise StorageError(
-            f"The run in {folder.path} cannot be extended, since its checkpoint is gone. "
+            f"The run in {store.path} cannot be extended, since its checkpoint is gone. "
             "Give the folder as the draft of a new run."
         )
-    folder.save(result=None)
-
-
-def _run(folder: Folder, corpus: Corpus, draft: Any, budget: Budget, display: Display) -> Result:
-    if "before" not in folder.record:
+    store.save_record(result=None)
+    if "before" not in store.record:
         display.say("Measuring the draft on held-out prompts.")
-        corpus.held_out()
-        start, alpha = perf_counter(), decode(corpus, draft).alpha
-        folder.save(before={"alpha": alpha, "seconds": perf_counter() - start})
-    closing = 1.25 * folder.record["before"]["seconds"]
-    shards = write_data(folder, corpus, budget, closing, display)
-
-    draft = cut(folder, corpus, draft, display)
-    description = student.describe(draft.description, corpus.target.description)
-    checkpoints = Checkpoints(folder.checkpoints, corpus.target.mesh)
-    state, progress = starting_point(checkpoints, corpus, draft, shards, display)
-    loop = Loop(folder, corpus, checkpoints, display, description, draft.dtype, state, progress)
-    del state
-    loop.run(budget, shards, closing)
-    reviews = {review["step"]: review for review in loop.reviews()}
-    del loop
+        corpus.held_out()  # written first, so that only the decoding is timed
+        start, (alpha, _) = perf_counter(), _decode(corpus, student.draft, student.by_slot)
+        store.save_record(before={"alpha": alpha, "seconds": perf_counter() - start})
+    budget = replace(budget, reserve=_RESERVE_MARGIN * store.record["before"]["seconds"])
+    shards = _write_data(corpus, budget, display)
+    if count := student.settings.layers:
+        student.draft = _cut(corpus, student.draft, count, display)
+    progress = Loop(corpus, student, display, shards).run(budget)
 
     display.say("Measuring the trained draft.")
-    best = folder.hosts.first(export.exported, folder.path)
+    best, evaluations = store.exported(), store.evaluations
     assert best is not None
-    after = decode(corpus, load(folder.path, backend=corpus.target.backend))
-    slots = reviews.get(best.step, {}).get("held_out_slots", [])
+    trained = load(store.path, backend=student.target.backend)
+    alpha, slots = _decode(corpus, trained, student.by_slot)
     return Result(
-        alpha_before=folder.record["before"]["alpha"],
-        alpha_after=after.alpha,
-        held_out_alpha_start=reviews[min(reviews)]["held_out_alpha"],
+        alpha_before=store.record["before"]["alpha"],
+        alpha_after=alpha,
+        held_out_alpha_start=evaluations[min(evaluations)]["held_out_alpha"],
         held_out_alpha=best.alpha,
         best_step=best.step,
         steps=progress.step,
         tokens=progress.tokens,
-        seconds=folder.hosts.first(float, folder.seconds),
-        held_out_slots=slots,
-        decoded_slots=after.slots if slots else [],
+        seconds=store.agreed(store.seconds),
+        held_out_slots=evaluations.get(best.step, {}).get("held_out_slots", []),
+        decoded_slots=slots if student.by_slot else [],
     )
 
 
-def _title(prompts: object) -> str:
-    if isinstance(prompts, str | Path):
-        return f"prompts from {Path(prompts).name}"
-    return "prompts that the target wrote" if prompts is None else "a list of prompts"
+def _write_data(corpus: Corpus, budget: Budget, display: Display) -> int:
+    """Returns how many shards the run has. A cached one counts for the time that it once took."""
+    store, settings = corpus.store, corpus.settings
+    if settings.data == "draft" and not (settings.layers or settings.vocab):
+        return 0
+    wanted, unit = budget.data_wanted(settings), "tokens" if budget.steps else "seconds"
+    display.say(
+        f"The target's scores will take about {corpus.expected_size(wanted, unit) / 1e6:.0f} MB in "
+        f"{corpus.folder} (the limit is {store.cache_limit / 1e9:g} GB)."
+    )
+    count, have, more = 0, 0.0, True
+    with display.bar("Writing data") as show:
+        while more:
+            count, have = count + 1, have + getattr(corpus.shard(count), unit)
+            show(have / max(have, wanted), f"shard {count}")
+            store.save_record()
+            in_time = store.seconds < budget.writing_deadline or corpus.path(count).exists()
+            short = have * (1 + 0.5 / count) < wanted  # by more than half a shard
+            more = store.agreed(in_time and short and count < corpus.most_shards)
+    return count
+
+
+def _cut(corpus: Corpus, draft: Pretrained, count: int, display: Display) -> Pretrained:
+    """The draft with only `count` of its layers.
+
+    The choice is recorded for resuming, since layers differ in their windows too.
+    """
+    store = corpus.store
+    if "layers" not in store.record:
+        display.say(f"Choosing {count} of {draft.config.layers} layers.")
+        store.save_record(layers=surgery.choose_layers(draft, count, corpus.shard(0).samples))
+    kept = store.record["layers"]
+    known = isinstance(kept, list) and all(type(i) is int for i in kept)
+    if not known or len(kept) != count or not set(kept) <= set(range(draft.config.layers)):
+        raise StorageError(f"The list of layers in {store.path / RECORD} is damaged. Restore it.")
+    return surgery.select_layers(draft, kept)
+
+
+def _decode(corpus: Corpus, draft: Pretrained | Head, by_slot: bool) -> tuple[float, list[float]]:
+    """The decoder's acceptance on the held-out prompts: overall, and in each slot.
+
+    A draft that trains `by_slot` drafts those slots, under the verifier that its training assumes.
+    """
+    settings = corpus.settings
+    prompts = [sample.prompt for sample in corpus.held_out().samples]
+    k, verifier = (settings.unroll, "rejection") if by_slot else (2, "block")
+    options = options_for(prompts, settings)
+    options |= {"draft": draft, "num_draft": k, "verifier": verifier, "seed": 1}
+    job = checked_job(corpus.target, prompts, settings.slots, options)
+    pieces = [piece for _, piece in job.run(rounds=1)]
+    alpha = total(piece.completion.stats for piece in pieces if piece.completion).alpha
+    accepted, drafted = np.array([(piece.accepted, piece.drafted) for piece in pieces]).T
+    slots = np.arange(k)[:, None]
+    verified = ((slots <= accepted) & (slots < drafted)).sum(1)
+    return alpha or 0.0, ((slots < accepted).sum(1) / verified.clip(1)).tolist()

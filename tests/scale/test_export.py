@@ -16,7 +16,6 @@ from specjax import Options, verify
 from specjax.decode import pace
 from specjax.decode.loop import advance
 from specjax.distill import step
-from specjax.distill.data.packing import deal
 from specjax.mesh import make_mesh
 from specjax.models.loading import Storage
 from specjax.models.model import Shortlist
@@ -106,8 +105,8 @@ def test_the_check_sees_a_cpu_kernel(tiny, isa):
 @pytest.mark.parametrize("mesh", [None, pytest.param("data=2,model=4", marks=pytest.mark.real)])
 def test_the_train_step_exports(tiny, platform, mesh):
     objective, student, batch, _ = setup(tiny, dtype="bfloat16", remat=True, mesh=make_mesh(mesh))
-    batches = deal(objective.mesh, jax.tree.map(lambda x: np.stack([x, x]), batch))
-    state = step.start.eval_shape(student, objective.mesh)
+    batches = step.put_batch(jax.tree.map(lambda x: np.stack([x, x]), batch), objective.placement)
+    state = step.state_shapes(student, objective.placement)
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
 
 
@@ -116,8 +115,8 @@ def test_the_train_step_exports(tiny, platform, mesh):
 def test_a_heads_train_step_exports(tiny, platform):
     how = {"dtype": "bfloat16", "remat": True, "mesh": make_mesh("data=2,model=4")}
     objective, student, batch, _ = test_head.setup(tiny("llama"), tiny("head"), **how)
-    batches = deal(objective.mesh, jax.tree.map(lambda x: x[None], batch))
-    state = step.start.eval_shape(student, objective.mesh)
+    batches = step.put_batch(jax.tree.map(lambda x: x[None], batch), objective.placement)
+    state = step.state_shapes(student, objective.placement)
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
 
 

@@ -10,7 +10,7 @@ import pytest
 import specjax
 from specjax import Options, verify
 from specjax.decode.loop import advance, refill
-from specjax.distill.student import fingerprint
+from specjax.distill.students import ModelStudent
 from tests.support import checkpoints
 from tests.support.rollout import logits_of, repeated
 
@@ -62,7 +62,7 @@ def test_other_families_and_int8_give_the_same_logits(tiny, name, mesh, quantize
     whole, split = tiny(name, "jax", quantize=quantize), tiny(name, mesh=mesh, quantize=quantize)
     tokens = [*range(0, 259, 13), 258]
     np.testing.assert_allclose(logits_of(split, tokens), logits_of(whole, tokens), atol=5e-3)
-    assert fingerprint(split) == fingerprint(whole)
+    assert ModelStudent.fingerprint(split) == ModelStudent.fingerprint(whole)
 
 
 def test_memory_on_a_device_falls_with_the_shards(tmp_path):

@@ -2,121 +2,121 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from specjax.distill.data import prompts, responses
-from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard, read_shard, write_shard
+from specjax.distill.data import responses
+from specjax.distill.data.prompts import UserPrompts, write_prompts
+from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard
 from specjax.distill.settings import Settings
-from specjax.hosts import Hosts
+from specjax.distill.store import Store
 from specjax.models import Pretrained
 
+_HELD_OUT = -1
+"""The number of the held-out shard."""
 
+
+@dataclass
 class Corpus:
-    """A shard depends on its number, the target and the prompts, but not on the run's seed."""
+    """A shard depends on its number, the target and the prompts, but not on the run's seed.
 
-    def __init__(
-        self,
-        target: Pretrained,
-        target_digest: str,
-        given: prompts.Given | None,
-        settings: Settings,
-        cache: Path,
-        limit: float,
-        layers: tuple[int, ...] = (),
-    ) -> None:
-        """Once the folder holds `limit` bytes, shards keep only their text. `layers` are the
-        hidden states that a head reads."""
-        self.target, self.settings, self.limit, self._given = target, settings, limit, given
-        self.hosts, self.layers = Hosts.of(target.mesh), layers
+    Once the cache is full, new shards keep only their text, and are scored at each use.
+    """
+
+    target: Pretrained
+    fingerprint: str
+    """The target's."""
+    given: UserPrompts | None
+    settings: Settings
+    store: Store
+    layers: tuple[int, ...] = ()
+    """The target's hidden states that are kept with each sample, for a head."""
+
+    @property
+    def folder(self) -> Path:
+        """Its name is a digest of all that decides the shards. Stored caches rely on the order."""
+        given, settings = self.given, self.settings
         sizes = "sequence_length", "max_new_tokens", "held_out", "shard_size", "top"
-        identity = [FORMAT_VERSION, target_digest, given and given.digest, settings.data == "text"]
-        identity += [float(settings.temperature), *(getattr(settings, name) for name in sizes)]
-        identity += layers
-        self.folder = cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        key = [FORMAT_VERSION, self.fingerprint, given and given.digest, settings.data == "text"]
+        key += [float(settings.temperature), *(getattr(settings, n) for n in sizes), *self.layers]
+        return self.store.cache / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
     @property
     def most_shards(self) -> float:
-        """Sampling makes new responses to old prompts; given text and greedy decoding do not."""
-        if self._given is None or (self.settings.temperature and self.settings.data != "text"):
+        """How many different shards there are. Only sampling gives new responses to old prompts."""
+        if self.given is None or (self.settings.temperature and self.settings.data != "text"):
             return math.inf
-        return math.ceil(len(self._given.training) / self.settings.shard_size)
+        return math.ceil(len(self.given.training) / self.settings.shard_size)
 
     def held_out(self) -> Shard:
         """The target's own responses to prompts that are never trained on."""
-
-        def make() -> list[Sample]:
-            if self._given:
-                return self._respond(self._given.held_out, seed=0)
-            invented = prompts.invent(self.target, self.settings.held_out, self.settings, seed=1)
-            return self._respond(invented, seed=0)
-
-        return self._cached("held-out", make)
+        return self.shard(_HELD_OUT)
 
     def shard(self, number: int) -> Shard:
-        def make() -> list[Sample]:
-            if self.settings.data == "text":
-                return self._entries(number)
-            return self._respond(self.prompts(number), seed=2 * number + 2)
+        """Reads a shard or makes it. One that has only its text is scored if there is now room."""
+        start, path = perf_counter(), self.path(number)
+        if (stored := self.store.cached(path)) and stored.is_scored:
+            return stored
+        shard = stored or Shard(self._write(number), 0.0)
+        fits = self.store.cache_has_room(path, self._size(shard))
+        if stored and not fits:
+            return stored
+        samples = [self.scored(s) if fits else s._replace(scores=None) for s in shard.samples]
+        return self.store.save_to_cache(path, samples, shard.seconds or perf_counter() - start)
 
-        return self._cached(f"{number:06}", make)
+    def path(self, number: int) -> Path:
+        name = "held-out" if number == _HELD_OUT else f"{number:06}"
+        return self.folder / f"{name}.safetensors"
 
-    def has(self, number: int) -> bool:
-        return (self.folder / f"{number:06}.safetensors").exists()
+    def prompts(self, number: int) -> list[np.ndarray]:
+        """The prompts of a shard. Odd seeds write prompts, and even ones responses."""
+        given, settings, seed = self.given, self.settings, 2 * number + 3
+        if given and number == _HELD_OUT:
+            return given.held_out
+        if given:
+            return [sample.tokens for sample in self._entries(number)]
+        if number == _HELD_OUT:
+            return write_prompts(self.target, settings.held_out, settings, seed)
+        new = write_prompts(self.target, settings.shard_size, settings, seed)
+        held = {sample.prompt.tobytes() for sample in self.held_out().samples}
+        return [prompt for prompt in new if prompt.tobytes() not in held] or new
 
-    def size(self, shard: Shard) -> int:
-        """Bytes in its file with its scores, but for the header."""
+    def scored(self, sample: Sample) -> Sample:
+        """The sample with all that training needs of the target."""
+        return responses.score(self.target, sample, self.settings, self.layers)
+
+    def expected_size(self, wanted: float, unit: str) -> float:
+        """The bytes that the cache will take for so many "tokens" or "seconds" of shards.
+
+        It is judged by the held-out shard, except that given text is only scored, which is faster.
+        """
+        held_out = self.held_out()
+        like = self.shard(0) if self.settings.data == "text" else held_out
+        each = self._size(like) * self.settings.shard_size / len(like.samples)
+        needed = max(each, self._size(like) * wanted / getattr(like, unit))
+        return min(
+            self.store.cache_limit, self._size(held_out) + min(needed, each * self.most_shards)
+        )
+
+    def _size(self, shard: Shard) -> int:
+        """The bytes of a scored shard. Ids and logprobs take four each, and states two a value."""
         scored = sum(len(sample.tokens) - sample.start for sample in shard.samples)
         features = 2 * len(self.layers) * self.target.config.width
         return (4 + features) * shard.tokens + 8 * self.settings.top * scored
 
-    def prompts(self, number: int) -> list[np.ndarray]:
-        """Those of a shard."""
-        if self._given:
-            return [sample.tokens for sample in self._entries(number)]
-        new = prompts.invent(self.target, self.settings.shard_size, self.settings, 2 * number + 3)
-        held = {sample.tokens[: sample.start].tobytes() for sample in self.held_out().samples}
-        return [prompt for prompt in new if prompt.tobytes() not in held] or new
-
-    def scored(self, sample: Sample) -> Sample:
-        return responses.score(self.target, sample, self.settings, self.layers)
-
     def _entries(self, number: int) -> list[Sample]:
-        assert self._given is not None
-        size, entries = self.settings.shard_size, self._given.training
+        """A shard's part of the user's entries. They wrap around, except in a single pass."""
+        assert self.given is not None
+        size, entries = self.settings.shard_size, self.given.training
         places = range(number * size, (number + 1) * size)
-        once = self.most_shards < math.inf and number < self.most_shards
+        once = number < self.most_shards < math.inf
         return [entries[i % len(entries)] for i in places if i < len(entries) or not once]
 
-    def _respond(self, asked: list[np.ndarray], seed: int) -> list[Sample]:
-        top = self.settings.top
-        return responses.respond(self.target, asked, self.settings, seed=seed, top_logprobs=top)
-
-    def _stored(self, path: Path) -> bool:
-        """Hosts may have a cache each, and a shard counts only if all have the same one."""
-
-        def contents() -> tuple[bool, bytes]:
-            samples = read_shard(path).samples
-            text = hashlib.sha256(b"".join(sample.tokens.tobytes() for sample in samples))
-            return samples[0].scores is None, text.digest()
-
-        everywhere = all(self.hosts.each(path.exists))
-        return everywhere and (not self.hosts.several or len(set(self.hosts.each(contents))) == 1)
-
-    def _cached(self, name: str, make: Callable[[], list[Sample]]) -> Shard:
-        path, start = self.folder / f"{name}.safetensors", perf_counter()
-        stored = self._stored(path)
-        shard = read_shard(path) if stored else Shard(make(), 0.0)
-        if stored and shard.samples[0].scores is not None:
-            return shard
-        used = sum(f.stat().st_size for f in self.folder.glob("*.safetensors") if f != path)
-        fits = self.hosts.first(lambda: used + self.size(shard) <= self.limit)
-        if stored and not fits:
-            return shard
-        samples = [self.scored(s) if fits else s._replace(scores=None) for s in shard.samples]
-        seconds = self.hosts.first(lambda: shard.seconds or perf_counter() - start)
-        self.hosts.each(write_shard, path, Shard(samples, seconds))
-        return read_shard(path)
+    def _write(self, number: int) -> list[Sample]:
+        if self.settings.data == "text" and number != _HELD_OUT:
+            return self._entries(number)
+        options = {"seed": 2 * number + 2, "top_logprobs": self.settings.top}
+        return responses.respond(self.target, self.prompts(number), self.settings, **options)

@@ -1,44 +1,31 @@
 """Samples packed into rows of one length."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
+from numpy.typing import DTypeLike
 
 from specjax.distill.data.shard import Sample
-from specjax.mesh import AXES, ways
-from specjax.placement import Placement
 
 
 class Batch(NamedTuple):
-    """`response` and the `top` fields describe the token that follows each position."""
+    """Packed rows. `response` and the `top` fields describe the token after each position."""
 
-    tokens: Int[Any, "*rows length"]
-    positions: Int[Any, "*rows length"]
-    segments: Int[Any, "*rows length"]
-    response: Bool[Any, "*rows length"]
-    top_tokens: Int[Any, "*rows length top"]
-    top_logprobs: Float[Any, "*rows length top"]
-    features: Float[Any, "*rows length layers width"] | None = None
-
-
-def deal(mesh: Mesh | None, batch: Batch) -> Batch:
-    """Gives each device its rows. Empty ones, which count for nothing, make up the number."""
-    if mesh is None:
-        return batch
-    axis = batch.tokens.ndim - 2
-    extra = -batch.tokens.shape[axis] % ways(mesh, "rows")
-    padded = jax.tree.map(
-        lambda x: np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]), batch
-    )
-    rows = PartitionSpec(*[None] * axis, AXES["rows"])
-    return Placement.on(mesh).put(padded, jax.tree.map(lambda _: rows, batch))
+    tokens: Int[Array, "*rows length"]
+    positions: Int[Array, "*rows length"]
+    """Each token's place in its own sample."""
+    segments: Int[Array, "*rows length"]
+    """Which of the row's samples each token is of, or -1 for padding."""
+    response: Bool[Array, "*rows length"]
+    top_tokens: Int[Array, "*rows length top"]
+    top_logprobs: Float[Array, "*rows length top"]
+    features: Float[Array, "*rows length layers width"] | None = None
+    """The target's hidden states, for a head."""
 
 
-def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:
+def assign_rows(samples: Iterable[Sample], length: int) -> list[list[Sample]]:
     """Puts each sample in the first row with room. A sample's last token is never an input."""
     rows: list[list[Sample]] = []
     free: list[int] = []
@@ -55,16 +42,21 @@ def arrange(samples: Iterable[Sample], length: int) -> list[list[Sample]]:
 
 def pack(rows: Sequence[Sequence[Sample]], length: int) -> Batch:
     """The arrays of rows of scored samples."""
-    first: Any = next(sample for row in rows for sample in row)
-    shape, top, like = (len(rows), length), first.scores.tokens.shape[1], first.features
+    first = next(sample for row in rows for sample in row)
+    assert first.scores is not None
+    top, like = first.scores.tokens.shape[1], first.features
+
+    def blank(dtype: DTypeLike, *inner: int) -> PyTree:
+        return np.zeros((len(rows), length, *inner), dtype)
+
     batch = Batch(
-        tokens=np.zeros(shape, np.int32),
-        positions=np.zeros(shape, np.int32),
-        segments=np.full(shape, -1, np.int32),
-        response=np.zeros(shape, bool),
-        top_tokens=np.zeros((*shape, top), np.int32),
-        top_logprobs=np.zeros((*shape, top), np.float32),
-        features=None if like is None else np.zeros((*shape, *like.shape[1:]), like.dtype),
+        tokens=blank(np.int32),
+        positions=blank(np.int32),
+        segments=blank(np.int32) - 1,
+        response=blank(bool),
+        top_tokens=blank(np.int32, top),
+        top_logprobs=blank(np.float32, top),
+        features=None if like is None else blank(like.dtype, *like.shape[1:]),
     )
     for row, samples in enumerate(rows):
         begin = 0

@@ -1,11 +1,10 @@
-"""The prompts of a run: the user's, or ones that the target invents."""
+"""The prompts of a run: the user's, or ones that the target writes."""
 
 import hashlib
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -15,14 +14,23 @@ from specjax.errors import ModelError, OptionError, PromptError
 from specjax.generation import generate_batch
 from specjax.generation.request import Prompt, encode
 from specjax.models.model import Description, Pretrained
-from specjax.text.chat import as_chat
+from specjax.text.chat import Messages, as_chat
 from specjax.text.prompts import Example, read_prompts
 
 Source = str | Path | Iterable[Prompt]
 
+_LONGEST_PROMPT = 0.75
+"""The share of a row that a prompt may take. A longer one leaves too little room for a response."""
+_HELD_OUT_ONE_IN = 5
+"""At most one entry in so many is held out, so that a short list keeps most for training."""
+_LONGEST_TURN, _DOCUMENT_OPENING = 96, 8
+"""The tokens that a target writes as its own prompt: a user's turn, or the start of a document."""
+_TEXT_OPENING = 32
+"""The most tokens of a held-out plain text that serve as its prompt."""
+
 
 @dataclass(frozen=True)
-class Given:
+class UserPrompts:
     """The user's entries as tokens, without repeats, in an order that only their content decides.
 
     A sample has a response only when the run trains on given text.
@@ -37,20 +45,21 @@ class Given:
 
 def read(
     source: Source, target: Description, settings: Settings, field: str | None, raw: bool
-) -> Given:
+) -> UserPrompts:
+    """Tokenises the user's prompts, and sets some aside to be held out."""
     samples, too_long, cut, bare = dict[bytes, Sample](), 0, 0, 0
     for example in _examples(source, field):
         try:
             sample = _sample(example, target, raw, with_response=settings.data == "text")
         except PromptError as error:
             raise PromptError(f"{example.source}: {error}") from None
-        if sample.start > settings.sequence_length * 3 // 4:
+        if sample.start > settings.sequence_length * _LONGEST_PROMPT:
             too_long += 1
             continue
         cut += len(sample.tokens) > settings.sequence_length
         bare += settings.data == "text" and example.response is None
         sample = sample._replace(tokens=sample.tokens[: settings.sequence_length])
-        parts = sample.tokens[: sample.start], sample.tokens
+        parts = sample.prompt, sample.tokens
         samples[b"".join(hashlib.sha256(part.tobytes()).digest() for part in parts)] = sample
     order = sorted(samples)
     held_out, training = _split([samples[key] for key in order], settings.held_out)
@@ -65,25 +74,30 @@ def read(
         "Entries with no response, trained on as plain text": bare,
     }
     remarks = [f"{what}: {count}." for what, count in counts.items() if count]
-    return Given(training, held_out, hashlib.sha256(b"".join(order)).hexdigest()[:16], remarks)
+    return UserPrompts(
+        training, held_out, hashlib.sha256(b"".join(order)).hexdigest()[:16], remarks
+    )
 
 
-def invent(target: Pretrained, count: int, settings: Settings, seed: int) -> list[np.ndarray]:
-    """A chat model writes the user's turn. Any other model writes the start of a document."""
+def write_prompts(
+    target: Pretrained, count: int, settings: Settings, seed: int
+) -> list[np.ndarray]:
+    """Has the target write `count` prompts, and returns the usable ones.
+
+    A chat model writes the user's turn, from the opening that its template gives every chat. Any
+    other model writes the start of a document.
+    """
     tokenizer = target.tokenizer
     assert tokenizer is not None
     if chat := bool(tokenizer.chat_template):
         one, other = (tokenizer.encode(as_chat(text)) for text in ("A", "b"))
-        opening, budget = one[: _shared(one, other)], min(96, settings.sequence_length // 5)
+        opening = one[: _common_length(one, other)]
     else:
-        opening, budget = tokenizer.encode("") or list(target.stop_tokens[:1]), 8
+        opening = tokenizer.encode("") or list(target.stop_tokens[:1])
+    length = min(_LONGEST_TURN, settings.sequence_length // 5) if chat else _DOCUMENT_OPENING
+    asked = [opening or tokenizer.encode("\n")] * count
     written = generate_batch(
-        target,
-        [opening or tokenizer.encode("\n")] * count,
-        batch_size=settings.slots,
-        temperature=1.0,
-        max_new_tokens=budget,
-        seed=seed,
+        target, asked, batch_size=settings.slots, temperature=1.0, max_new_tokens=length, seed=seed
     )
     prompts = [
         tokenizer.encode(as_chat(out.text.strip())) if chat else opening + out.tokens
@@ -100,37 +114,33 @@ def _examples(source: Source, field: str | None) -> Iterator[Example]:
         return read_prompts(source, field)
     if not isinstance(source, Iterable):
         raise OptionError(f"prompts must be a file or a list of prompts, not {source!r}.")
-    listed: Any = enumerate(source)
-    return (Example(prompt, None, f"Prompt {index}") for index, prompt in listed)
+    return (Example(cast(str, prompt), None, f"Prompt {i}") for i, prompt in enumerate(source))
 
 
 def _sample(example: Example, target: Description, raw: bool, with_response: bool) -> Sample:
-    prompt: Any = example.prompt
+    """An entry as tokens. If a response is wanted and it has none, all of its text is learnt."""
+
+    def ids(text: Prompt) -> list[int]:
+        return encode(target, text, fit=False).tolist()  # the caller cuts or skips a long one
+
+    prompt: str | Messages = example.prompt
     response = example.response if with_response else None
-    alone = with_response and response is None
-    if (
-        isinstance(prompt, str)
-        and not (raw or alone)
-        and getattr(target.tokenizer, "chat_template", None)
-    ):
+    plain_text = with_response and response is None
+    templated = target.tokenizer and target.tokenizer.chat_template and not (raw or plain_text)
+    if isinstance(prompt, str) and templated:
         prompt = as_chat(prompt)
-    tokens = _encode(target, prompt)
-    if alone and (len(tokens) < 2 or not isinstance(prompt, str)):
+    tokens = ids(prompt)
+    if plain_text and (len(tokens) < 2 or not isinstance(prompt, str)):
         raise PromptError("there is no response or text to train on. Add one, or change --data.")
     if response is None:
-        return Sample(np.array(tokens, np.int32), 1 if alone else len(tokens))
+        return Sample(np.array(tokens, np.int32), 1 if plain_text else len(tokens))
     if isinstance(prompt, str):
-        whole = _encode(target, prompt + response) + list(target.stop_tokens[:1])
+        whole = ids(prompt + response) + list(target.stop_tokens[:1])
     else:
-        whole = _encode(target, [*prompt, {"role": "assistant", "content": response}])
-    start = min(max(1, _shared(tokens, whole)), len(whole) - 1)
+        whole = ids([*prompt, {"role": "assistant", "content": response}])
+    start = min(max(1, _common_length(tokens, whole)), len(whole) - 1)
     ends = (i + 1 for i in range(start, len(whole)) if whole[i] in target.stop_tokens)
     return Sample(np.array(whole[: next(ends, None)], np.int32), start)
-
-
-def _encode(target: Description, prompt: Any) -> list[int]:
-    """As the decoder would, but an entry that is too long is for the caller to cut or skip."""
-    return encode(target, prompt, fit=False).tolist()
 
 
 def _split(samples: Sequence[Sample], most: int) -> tuple[list[np.ndarray], list[Sample]]:
@@ -138,13 +148,18 @@ def _split(samples: Sequence[Sample], most: int) -> tuple[list[np.ndarray], list
 
     def prompt(sample: Sample) -> np.ndarray:
         plain = sample.start == 1 and len(sample.tokens) > 1  # text is prompted by its opening
-        return sample.tokens[: min(32, len(sample.tokens) // 2) if plain else sample.start]
+        return sample.tokens[
+            : min(_TEXT_OPENING, len(sample.tokens) // 2) if plain else sample.start
+        ]
 
-    held = {prompt(s).tobytes(): prompt(s) for s in samples[: min(most, len(samples) // 5 or 1)]}
+    held = {
+        prompt(s).tobytes(): prompt(s)
+        for s in samples[: min(most, len(samples) // _HELD_OUT_ONE_IN or 1)]
+    }
     return list(held.values()), [s for s in samples if prompt(s).tobytes() not in held]
 
 
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
     """The length of the common prefix."""
-    pairs = zip(one, other, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    size = min(len(one), len(other))
+    return next((i for i in range(size) if one[i] != other[i]), size)

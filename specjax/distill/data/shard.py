@@ -1,14 +1,8 @@
-"""A few dozen scored responses, and their file."""
+"""A few dozen scored responses, and the arrays that they are stored as."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
-
-from specjax.errors import StorageError
-from specjax.files import check_version, replacing
 
 FORMAT_VERSION = 1
 
@@ -21,6 +15,8 @@ class Scores(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """A prompt followed by its response."""
+
     tokens: np.ndarray
     start: int
     """Where the prompt ends and the response begins."""
@@ -28,60 +24,50 @@ class Sample(NamedTuple):
     features: np.ndarray | None = None
     """For a head: the target's states at all tokens but the last, [tokens, layers, width]."""
 
+    @property
+    def prompt(self) -> np.ndarray:
+        return self.tokens[: self.start]
+
 
 class Shard(NamedTuple):
     samples: list[Sample]
     seconds: float
-    """What it took to make."""
+    """The time that it took to make."""
+
+    @property
+    def is_scored(self) -> bool:
+        return self.samples[0].scores is not None
 
     @property
     def tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples)
 
 
-def write_shard(path: Path, shard: Shard) -> None:
-    samples = shard.samples
+def to_arrays(samples: list[Sample]) -> dict[str, np.ndarray]:
     arrays = {
         "tokens": np.concatenate([sample.tokens for sample in samples]).astype(np.int32),
         "lengths": np.array([len(sample.tokens) for sample in samples], np.int32),
         "starts": np.array([sample.start for sample in samples], np.int32),
     }
     if scores := [sample.scores for sample in samples if sample.scores]:
-        arrays["top_tokens"], arrays["top_logprobs"] = map(
-            np.concatenate, zip(*scores, strict=True)
-        )
+        arrays["top_tokens"] = np.concatenate([each.tokens for each in scores])
+        arrays["top_logprobs"] = np.concatenate([each.logprobs for each in scores])
     if features := [sample.features for sample in samples if sample.features is not None]:
         arrays["features"] = np.concatenate(features)
-    with replacing(path) as temporary:
-        metadata = {"version": str(FORMAT_VERSION), "seconds": repr(shard.seconds)}
-        temporary.write_bytes(save(arrays, metadata))
+    return arrays
 
 
-def read_shard(path: Path) -> Shard:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
-            check_version(path, metadata.get("version"), FORMAT_VERSION)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return Shard(_samples(arrays), float(metadata["seconds"]))
-    except (SafetensorError, OSError, KeyError, ValueError) as error:
-        raise StorageError(
-            f"{path} is damaged ({error}). Delete it and run the command again."
-        ) from error
+def from_arrays(arrays: dict[str, np.ndarray]) -> list[Sample]:
+    """Raises KeyError or ValueError if they are not what `to_arrays` makes."""
 
-
-def _samples(arrays: dict[str, np.ndarray]) -> list[Sample]:
     def split(name: str, lengths: np.ndarray) -> list[np.ndarray]:
         if len(arrays[name]) != lengths.sum() or lengths.min() < 1:
             raise ValueError(f"{name} does not match the lengths")
         return np.split(arrays[name], np.cumsum(lengths)[:-1])
 
     lengths, starts = arrays["lengths"], arrays["starts"]
-    samples = list(map(Sample, split("tokens", lengths), starts.tolist()))
-    if "features" in arrays:
-        features = zip(samples, split("features", lengths - 1), strict=True)
-        samples = [sample._replace(features=x) for sample, x in features]
-    if "top_tokens" not in arrays:
-        return samples
-    scores = map(Scores, *(split(n, lengths - starts) for n in ("top_tokens", "top_logprobs")))
-    return [sample._replace(scores=s) for sample, s in zip(samples, scores, strict=True)]
+    absent = [None] * len(lengths)
+    top = (split(name, lengths - starts) for name in ("top_tokens", "top_logprobs"))
+    scores = map(Scores, *top) if "top_tokens" in arrays else absent
+    features = split("features", lengths - 1) if "features" in arrays else absent
+    return list(map(Sample, split("tokens", lengths), starts.tolist(), scores, features))

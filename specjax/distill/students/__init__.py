@@ -1,0 +1,20 @@
+"""The kinds of draft that can be trained. A new kind of head is one file here, and a line below."""
+
+from specjax.distill.students import eagle
+from specjax.distill.students.head import HeadStudent
+from specjax.distill.students.model import ModelStudent
+from specjax.distill.students.protocol import Student
+from specjax.models.config import Config, HeadConfig
+
+HEAD_STUDENTS: dict[type[HeadConfig], type[HeadStudent]] = {
+    eagle.EagleConfig: eagle.EagleStudent,
+}
+"""How each kind of head trains."""
+
+NEW_HEAD = eagle.EagleStudent
+"""The kind that `--head` makes."""
+
+
+def student_type(config: Config) -> type[Student]:
+    """The kind of student that trains a draft with this config."""
+    return HEAD_STUDENTS[type(config)] if isinstance(config, HeadConfig) else ModelStudent

@@ -1,0 +1,153 @@
+"""An EAGLE-3 head as the student (Li et al., arXiv 2503.01840).
+
+It trains on several slots at once, as in the paper's "training-time test": the first slot reads the
+target's states, and each later one reads the states that the head made in the slot before.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from specjax import ops
+from specjax.distill.data.packing import Batch
+from specjax.distill.objective import Objective, Sums, compare
+from specjax.distill.settings import Settings
+from specjax.distill.students.head import HeadStudent
+from specjax.distill.students.induction import add_induction
+from specjax.distill.students.protocol import Parameters, Tensors, for_checkpoint, for_decoder
+from specjax.files import read_json, write_json
+from specjax.machine import default_device
+from specjax.models.config import Rotary
+from specjax.models.families.eagle import SPECULATORS, speculators_fields
+from specjax.models.heads import Head
+from specjax.models.heads.eagle import EagleConfig, Network, States
+from specjax.models.model import Description, Pretrained
+from specjax.ops.unrolled import Unrolled, delayed
+
+_SLOT_DECAY = 0.8
+"""The weight of a slot's loss over that of the one before, as in EAGLE-3."""
+_CPU_VOCAB, _ACCELERATOR_VOCAB = 4096, 32000
+"""The tokens that a new head drafts. Published heads have 32,000, which is slow on a CPU."""
+_COMMON_TOKENS = 4096
+"""The embeddings that the copying circuit is fitted to. Tokenizers number common tokens first."""
+
+
+class EagleStudent(HeadStudent):
+    """It is exported in the format of the `speculators` package."""
+
+    library = "speculators"
+    usage = "load it with `speculators` or vLLM. It is an EAGLE-3 head."
+    defaults: ClassVar = {"loss": "kl", "learning_rate": 1e-3}
+
+    @staticmethod
+    def design(target: Description, settings: Settings) -> Description:
+        """A Llama layer of the target's sizes. vLLM needs three states from before the last."""
+        theirs, depth = target.config, target.config.layers
+        sizes = "vocab_size context_length width mlp_width heads kv_heads head_size epsilon"
+        usual = _CPU_VOCAB if default_device().platform == "cpu" else _ACCELERATOR_VOCAB
+        config = EagleConfig(
+            **{name: getattr(theirs, name) for name in sizes.split()},
+            layers=1,
+            norm="rms",
+            activation="swiglu",
+            rotary=theirs.rotary or Rotary(theta=10000.0),
+            tied=False,
+            draft_vocab=settings.vocab or min(usual, theirs.vocab_size),
+            target_width=theirs.width,
+            features=(0, depth // 2, depth - 1 if depth > 2 else depth),
+            feature_norm="each",
+            normed_residual=True,
+            normed_output=True,
+        )
+        return Description("a new head", config, None, (), ())
+
+    @staticmethod
+    def new(design: Description, target: Pretrained, seed: int) -> Head:
+        """Noise with a circuit that copies from the context, under the target's final norm."""
+        config, rng, weights = design.config, np.random.default_rng(seed), {}
+        assert isinstance(config, EagleConfig)
+        for name, source in SPECULATORS.sources(config).items():
+            shapes = list(source.parts.values())
+            shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
+            noise = rng.standard_normal(shape, np.float32) / np.sqrt(np.float32(shape[-1]))
+            weights[name] = noise if len(shape) == 2 else np.ones(shape, np.float32)
+        add_induction(weights, config, target.unpacked("embedding.weight")[:_COMMON_TOKENS], rng)
+        weights["norm.weight"] = target.unpacked("norm.weight")
+        weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
+        held = {name: for_decoder(w, target.backend, target.dtype) for name, w in weights.items()}
+        tokens = jnp.arange(config.draft_vocab, dtype=jnp.int32)
+        return Head(held, tokens, design, target.backend, target.dtype)
+
+    @staticmethod
+    def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
+        assert isinstance(objective.config, EagleConfig)
+        weights = parameters.weights | (parameters.frozen or {})
+        weights["head.weight"] = weights["head.weight"].astype(objective.dtype)
+        network, slots = Network(objective.config, weights), []
+        reached = drafting = batch.response & (batch.positions > 0)
+        for states in unroll(objective, network, weights["embedding.weight"], batch):
+            masked = batch._replace(response=reached)
+            slots.append(compare(objective, network.logits, states, parameters.shortlist, masked))
+            reached = reached & delayed(reached, 1)  # a round must begin within the response
+        found = jax.tree.map(lambda *parts: jnp.stack(parts, -1), *slots)
+        decay = _SLOT_DECAY ** jnp.arange(objective.unroll)
+        verified = jax.vmap(chance_verified)(jax.lax.stop_gradient(found.accepted), drafting)
+        loss = found.loss.sum(1) @ decay / decay.sum()
+        return Sums(loss, batch.response.sum(1), (verified * found.alpha).sum(1), verified.sum(1))
+
+    def export(self, folder: Path, parameters: Parameters) -> Tensors:
+        """A head that drafts every token has no `d2t` and no `t2d`."""
+        config, dtype = self.description.config, self.draft.dtype
+        assert isinstance(config, EagleConfig)
+        theirs = read_json(self.target.description.folders[0] / "config.json")
+        fields = speculators_fields(config, theirs.get("architectures") or [], self.settings.unroll)
+        write_json(folder / "config.json", fields | {"dtype": dtype})
+        weights = parameters.weights | (parameters.frozen or {})
+        # `speculators` 0.9.0 leaves absent embeddings unset, and does not take the target's.
+        tensors = for_checkpoint(weights, SPECULATORS, replace(config, own_embedding=True), dtype)
+        tokens = np.array(parameters.shortlist)
+        if len(tokens) < config.vocab_size:
+            tensors["d2t"] = tokens.astype(np.int64) - np.arange(len(tokens))
+            tensors["t2d"] = np.isin(np.arange(config.vocab_size), tokens)
+        return tensors
+
+
+def unroll(
+    objective: Objective, network: Network, embedding: Array, batch: Batch
+) -> Iterator[States]:
+    """Yields, for each slot, the state at each token if the next one were drafted in that slot."""
+    assert batch.features is not None
+    config, embedded = objective.config, ops.take_rows(embedding, batch.tokens)
+    states = network.mix(jnp.unstack(batch.features, axis=2), batch.segments >= 0)
+    # A sequence's first token has no state before it, so nothing may see it.
+    ids = jnp.where(batch.positions > 0, batch.segments, -1)
+    cache = Unrolled(ids, config.kv_heads, config.head_size, objective.dtype)
+    call = jax.checkpoint(Network.__call__) if objective.remat else Network.__call__
+    for _ in range(objective.unroll):
+        states, cache = call(network, embedded, delayed(states, 1), batch.positions - 1, cache)
+        yield states
+
+
+def chance_verified(
+    accepted: Float[Array, "length slots"], response: Bool[Array, " length"]
+) -> Float[Array, "length slots"]:
+    """The chance that the decoder, under `rejection`, verifies a draft for each token in each slot.
+
+    Rounds begin after a rejection, where the text is harder than usual. So a plain mean of the
+    acceptance over all tokens would not be the figure that the decoder reports.
+    """
+    first_slot = jax.nn.one_hot(0, accepted.shape[1])
+
+    def advance(in_slot: Array, token: tuple[Array, Array]) -> tuple[Array, Array]:
+        chances, in_response = token
+        kept = in_slot * chances  # after the last slot's draft, the target adds a token of its own
+        after = jnp.concatenate([1 - kept.sum(keepdims=True), kept[:-1]])
+        return jnp.where(in_response, after, first_slot), in_slot * in_response
+
+    return jax.lax.scan(advance, first_slot, (accepted, response))[1]

@@ -1,0 +1,120 @@
+"""What the trainer asks of the draft that it trains, whether that is a model or a head."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax import ops
+from specjax.distill.data.packing import Batch
+from specjax.distill.objective import Objective, Sums
+from specjax.distill.settings import Settings
+from specjax.models.config import Config
+from specjax.models.decoder import Weights
+from specjax.models.families import Family
+from specjax.models.heads import Head
+from specjax.models.model import Description, Pretrained
+
+Draft = TypeVar("Draft", Pretrained, Head)
+Tensors = dict[str, np.ndarray]
+
+FINGERPRINT_STRIDE = 61
+"""A fingerprint reads one row in so many. A prime does not fall in step with attention's heads."""
+
+
+class Parameters(NamedTuple):
+    """A student's arrays. The names of the fields are those in stored checkpoints."""
+
+    weights: dict[str, Array]
+    """The float32 weights that are trained, under the decoder's own names."""
+    shortlist: Int[Array, " kept"] | None = None
+    """The ids of a trimmed vocabulary, in order."""
+    frozen: dict[str, Array] | None = None
+    """Weights that the forward pass reads but that are not trained."""
+
+
+@dataclass
+class Student(ABC, Generic[Draft]):
+    """A draft as it was given, with the target that it learns from. Each kind is a subclass."""
+
+    draft: Draft
+    """It is on no mesh, since training divides the weights among devices in its own way."""
+    target: Pretrained
+    settings: Settings
+
+    library: ClassVar[str]
+    """The package in whose format it is exported."""
+    usage: ClassVar[str]
+    """For the model card: the end of "Give this folder to specjax as `--draft`, or ..."."""
+    by_slot: ClassVar[bool] = False
+    """Whether each slot is trained apart, so that a run reports the acceptance of each."""
+    target_layers: tuple[int, ...] = ()
+    """The target's hidden states that it reads. They are cached with the data."""
+
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Takes the draft off its mesh, and sets `target_layers`."""
+
+    @property
+    def description(self) -> Description:
+        """The trained draft's. It has its own shape, but the target's tokens."""
+        given, target = self.draft.description, self.target
+        config = replace(given.config, vocab_size=target.vocab_size)
+        return replace(
+            given, config=config, tokenizer=target.tokenizer, stop_tokens=target.stop_tokens
+        )
+
+    @property
+    def shortlist_size(self) -> int | None:
+        """How many tokens to choose from the data, or None if the draft keeps those it has."""
+        return self.settings.vocab
+
+    @staticmethod
+    @abstractmethod
+    def check(draft: Description, target: Description, settings: Settings) -> None:
+        """Refuses a target or settings that do not suit the draft, before any weights are read."""
+
+    @staticmethod
+    @abstractmethod
+    def fingerprint(draft: Draft) -> str:
+        """Tells a draft from any other, so that a run is resumed only with its own."""
+
+    @abstractmethod
+    def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
+        """Where training starts. `shortlist` has the `shortlist_size` ids that were chosen."""
+
+    @staticmethod
+    @abstractmethod
+    def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
+        """The loss and the acceptance of each packed row. It is traced and differentiated."""
+
+    @abstractmethod
+    def to_draft(self, parameters: Parameters) -> Draft:
+        """The parameters as `load` would give them, on no mesh. It can be passed as `draft=`."""
+
+    @abstractmethod
+    def export(self, folder: Path, parameters: Parameters) -> Tensors:
+        """Writes the config and the other small files, and returns the tensors to be saved."""
+
+
+def for_decoder(weight: Array | np.ndarray, backend: str, dtype: str) -> ops.Weight:
+    """A copy of a float32 weight, rounded and packed as `load` would hold it."""
+    narrow = weight.astype(jnp.dtype(dtype))
+    if weight.ndim == 1:
+        return jnp.array(narrow, jnp.float32)
+    return ops.prepare(np.array(narrow), backend)
+
+
+def for_checkpoint(weights: Weights, family: Family, config: Config, dtype: str) -> Tensors:
+    """The weights under a family's own names and in its layout: the inverse of loading."""
+    tensors = {}
+    for name, (parts, transposed, offset) in family.sources(config).items():
+        whole = (np.asarray(weights[name]) - offset).astype(jnp.dtype(dtype))
+        sizes = [shape[-1 if transposed else 0] for shape in parts.values()]
+        for part, piece in zip(parts, np.split(whole, np.cumsum(sizes)[:-1]), strict=True):
+            tensors[family.body + part] = np.ascontiguousarray(piece.T if transposed else piece)
+    return tensors
