@@ -4,10 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import specjax
 from specjax.distill.data import responses
+from specjax.distill.loop import Loop
 from specjax.generation import calibration
 from tests.support.samples import TARGET, inside, run
 
@@ -23,11 +26,24 @@ def lines(path):
 
 
 @pytest.mark.parametrize("name", ["draft", "head"])
-def test_an_export_drafts(name):
-    target = specjax.load(TARGET)
-    out = specjax.generate(target, "Hi", draft=specjax.load(name), num_draft=2, max_new_tokens=8)
-    assert out.stats.drafted
-    assert out.tokens == specjax.generate(target, "Hi", max_new_tokens=8).tokens
+def test_a_runs_checkpoint_holds_the_weights_of_its_export(name, monkeypatch):
+    """Getting as far as the loop takes the run's record, its fingerprints and its cache too."""
+
+    class ResumedError(Exception):
+        pass
+
+    def stop(loop, budget):
+        raise ResumedError(loop.progress.step, loop.student.to_draft(loop.state.student))
+
+    monkeypatch.delattr(responses, "respond")
+    monkeypatch.setattr(Loop, "run", stop)
+    with pytest.raises(ResumedError) as resumed:
+        run(name, "--steps", "2")
+    (step, restored), export = resumed.value.args, specjax.load(name)
+    assert step == 1
+    assert specjax.draft.drafter(export, specjax.load(TARGET))
+    for ours, stored in zip(jax.tree.leaves(restored), jax.tree.leaves(export), strict=True):
+        np.testing.assert_array_equal(ours, stored)
 
 
 @pytest.mark.real

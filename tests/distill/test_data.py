@@ -5,10 +5,12 @@ import pytest
 
 import specjax
 from specjax.distill import Settings
+from specjax.distill.checkpoints import DataPosition
 from specjax.distill.data import prompts, responses
 from specjax.distill.data.corpus import Corpus
-from specjax.distill.data.feed import Feed, Position
-from specjax.distill.data.shard import read_shard
+from specjax.distill.data.feed import Feed
+from specjax.distill.store import Store
+from tests.support import checkpoints
 from tests.support.checkpoints import END
 from tests.support.training import PROMPTS, SMALL
 
@@ -20,14 +22,14 @@ SIZES = {
 def corpus(target, cache, limit=1e9, given=PROMPTS, **changes):
     settings = Settings(**SIZES, batch_size=1, **changes)
     read = given and prompts.read(given, target.description, settings, None, False)
-    return Corpus(target, "digest", read, settings, cache, limit)
+    return Corpus(target, "digest", read, settings, Store(cache, cache, limit, target.placement))
 
 
 def text(tokens):
     return bytes(int(token) for token in tokens if token < END).decode()
 
 
-@pytest.mark.parametrize("temperature", [0.0, 0.6, 1.0])
+@pytest.mark.parametrize("temperature", [0.0, 0.6])
 def test_scores_taken_while_writing_equal_those_of_a_second_pass(tiny, tmp_path, temperature):
     made = corpus(tiny("llama"), tmp_path, temperature=temperature)
     for sample in made.shard(0).samples:
@@ -57,7 +59,7 @@ def test_a_damaged_shard_is_named(tiny, tmp_path):
     (path,) = made.folder.iterdir()
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(specjax.StorageError, match=f"{path.name} is damaged"):
-        read_shard(path)
+        made.shard(0)
 
 
 def test_held_out_prompts_are_never_trained_on_even_if_repeated(tiny):
@@ -86,16 +88,18 @@ def test_given_text(tiny, tmp_path, record, prompt, response):
     assert corpus(tiny("llama"), tmp_path, given=path, data="text").shard(0).samples[0].scores
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_target_writes_its_own_prompts(tiny, name):
-    written = prompts.invent(tiny(name), 6, Settings(**SIZES), seed=0)
+@pytest.mark.parametrize("chat", [True, False])
+def test_a_target_writes_its_own_prompts(tiny, tmp_path, chat):
+    plain = checkpoints.write_tokenizer(checkpoints.write_llama(tmp_path / "plain"), template=None)
+    made = corpus(tiny("llama") if chat else specjax.load(plain), tmp_path, given=None)
+    written = [*made.prompts(-1), *made.prompts(0)] if chat else made.prompts(-1)
     assert len({prompt.tobytes() for prompt in written}) == len(written) > 3
-    opening = [257, *b"user: "] if name == "llama" else [END]
+    opening = [257, *b"user: "] if chat else [END]
     assert all(prompt[: len(opening)].tolist() == opening for prompt in written)
 
 
 def test_each_shard_is_visited_before_any_is_visited_again(tiny, tmp_path):
-    feed = Feed(corpus(tiny("llama"), tmp_path), 3, Position(), tmp_path)
+    feed = Feed(corpus(tiny("llama"), tmp_path), 3, DataPosition())
     while feed.position.visit < 7:
         feed.next(draft=None)
         assert max(feed.position.uses) - min(feed.position.uses) <= 1

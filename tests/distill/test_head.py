@@ -3,27 +3,32 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.distill import Settings, unrolling
+from specjax.distill import Settings
 from specjax.distill.data import responses
 from specjax.distill.data.packing import pack
 from specjax.distill.data.shard import Sample
-from specjax.distill.head import enrol, new_head
-from specjax.distill.scoring import Objective
+from specjax.distill.loop import Loop
+from specjax.distill.objective import Objective
+from specjax.distill.students import eagle
 from specjax.models.heads.eagle import Network
+from specjax.placement import Placement
 from tests.support.heads import drafted_logprobs, write_head
 from tests.support.hub import require
 from tests.support.training import PROMPTS, train, weights
 
 MANY = [f"{prompt} {i}" for prompt in PROMPTS for i in range(5)]
+NEW = {"head": True, "vocab": 200, "unroll": 2, "top_logprobs": 259}
+"""Runs with these share their programs. Fewer logprobs would overstate the acceptance."""
 
 
-def setup(target, head, **how):
+def setup(target, head, mesh=None, **how):
     """Two sequences in one row."""
     random, settings = np.random.default_rng(0), Settings(sequence_length=64, top_logprobs=8)
     made = [Sample(random.integers(256, size=size), 3) for size in (21, 30)]
     scored = [responses.score(target, sample, settings, head.config.features) for sample in made]
-    objective = Objective(head.config, "kl", 1.0, unroll=3, **how)
-    return objective, enrol(head, target, None), pack([scored], 64), made
+    objective = Objective(head.config, Placement.on(mesh), "kl", 1.0, unroll=3, **how)
+    parameters = eagle.EagleStudent(head, target, settings).initial_parameters(None)
+    return objective, parameters, pack([scored], 64), made
 
 
 def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
@@ -34,7 +39,7 @@ def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
     @jax.jit
     def logprobs(student, batch):
         network = Network(head.config, student.weights)
-        slots = unrolling.unroll(objective, network, student.frozen["embedding.weight"], batch)
+        slots = eagle.unroll(objective, network, student.frozen["embedding.weight"], batch)
         return [jax.nn.log_softmax(network.logits(x, batch.response))[0] for x in slots]
 
     found = logprobs(student, batch)
@@ -46,8 +51,8 @@ def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
 
 def test_rounds_begin_after_a_miss_and_after_the_targets_own_token():
     drafted = np.array([[1, 1], [1, 1], [1, 1], [1, 0], [0, 0], [1, 1], [1, 1], [1, 1]], np.float32)
-    judged = unrolling._judged(drafted, np.array([0, 1, 1, 1, 1, 1, 1, 1], bool))
-    assert judged.tolist() == [[0, 0], [1, 0], [0, 1], [0, 0], [1, 0], [1, 0], [0, 1], [0, 0]]
+    found = eagle.chance_verified(drafted, np.array([0, 1, 1, 1, 1, 1, 1, 1], bool))
+    assert found.tolist() == [[0, 0], [1, 0], [0, 1], [0, 0], [1, 0], [1, 0], [0, 1], [0, 0]]
 
 
 @pytest.mark.real
@@ -55,7 +60,8 @@ def test_a_new_head_favours_a_copy_before_any_training():
     require(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     target = specjax.load(name)
     phrase = np.random.default_rng(0).integers(300, 4096, 20)
-    head = new_head(target, Settings())
+    design = eagle.EagleStudent.design(target.description, Settings())
+    head = eagle.EagleStudent.new(design, target, seed=0)
 
     def rank(length):
         (logprobs,) = drafted_logprobs(target, head, [*phrase] * 2, length, 1)
@@ -68,14 +74,13 @@ def test_a_new_head_favours_a_copy_before_any_training():
 
 @pytest.mark.parametrize("temperature", [0.0, pytest.param(1.5, marks=pytest.mark.real)])
 def test_a_new_head_learns_and_each_slot_is_as_in_decoding(folders, tiny, tmp_path, temperature):
-    sizes = {"prompts": MANY, "held_out": 64 if temperature else 16, "vocab": 200, "steps": 60}
-    sizes |= {"temperature": temperature, "learning_rate": 0.01, "epochs": 8, "unroll": 2}
-    sizes["top_logprobs"] = 259  # fewer would overstate the acceptance in training
-    result = train(folders["llama"], None, tmp_path, head=True, **sizes)
+    sizes = NEW | {"prompts": MANY, "held_out": 64 if temperature else 16, "steps": 60}
+    sizes |= {"temperature": temperature, "learning_rate": 0.01, "epochs": 8}
+    result = train(folders["llama"], None, tmp_path, **sizes)
     assert result.alpha_after > result.alpha_before + 0.1
     assert len(result.decoded_slots) == 2
     np.testing.assert_allclose(result.decoded_slots, result.held_out_slots, atol=0.05)
-    assert train(folders["llama"], None, tmp_path, head=True, **sizes) == result
+    assert train(folders["llama"], None, tmp_path, **sizes) == result
     with pytest.raises(specjax.ModelError, match="weights are other"):
         specjax.generate(tiny("near"), "Hi", draft=specjax.load(tmp_path))
 
@@ -92,17 +97,16 @@ def test_fine_tuning_gives_a_head_to_another_target(folders, tiny, tmp_path):
 
 @pytest.mark.real
 def test_an_interrupted_run_resumes_to_the_same_weights(folders, tmp_path, monkeypatch):
-    from specjax.distill.loop import Loop
-
     def save_and_stop(self, save=Loop.save):
         save(self)
         raise KeyboardInterrupt
 
-    train(folders["llama"], None, tmp_path / "whole", head=True, vocab=99)
+    sizes = NEW | {"temperature": 1.5, "steps": 18}
+    train(folders["llama"], None, tmp_path / "whole", **sizes)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Loop, "save", save_and_stop)
-        train(folders["llama"], None, tmp_path / "broken", head=True, vocab=99, cache_limit=0)
-    train(folders["llama"], None, tmp_path / "broken", head=True, vocab=99)
+        train(folders["llama"], None, tmp_path / "broken", cache_limit=0, **sizes)
+    train(folders["llama"], None, tmp_path / "broken", **sizes)
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
@@ -111,7 +115,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(folders, tmp_path, monke
     [
         (None, {}, "--head"),
         (None, {"head": True, "data": "mix"}, "cannot write"),
-        (None, {"head": True, "layers": 1}, "one layer"),
+        (None, {"head": True, "layers": 1}, "cannot be cut"),
         ("head", {"vocab": 9}, "keeps its tokens"),
         ("near", {"head": True}, "not a head"),
         ("near", {"unroll": 2}, "is for a head"),

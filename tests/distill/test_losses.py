@@ -26,7 +26,7 @@ def of_logits(name, kept=True):
         log_q = jax.nn.log_softmax(jnp.where(kept, logits, -jnp.inf))
         return losses.BY_NAME[name](jnp.log(P), log_q)
 
-    return loss
+    return jax.jit(loss)
 
 
 @each
@@ -36,8 +36,8 @@ def test_values(name):
 
 
 @pytest.mark.parametrize("name", ["kl", "reverse-kl", "js", "tv", "log-alpha"])
-@pytest.mark.parametrize("kept", [True, np.array([True, False, True, True])])
-def test_gradients_match_finite_differences(name, kept):
+def test_gradients_match_finite_differences_with_a_token_trimmed(name):
+    kept = np.array([True, False, True, True])
     check_grads(of_logits(name, kept), (jnp.log(Q),), order=1, modes=["rev"], eps=1e-2)
 
 

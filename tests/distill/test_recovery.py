@@ -1,7 +1,7 @@
+import contextlib
 import errno
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,58 +14,65 @@ import orbax.checkpoint as ocp
 import pytest
 
 import specjax
-from specjax.distill import loop
-from specjax.distill.checkpoints import Checkpoints
-from specjax.distill.folder import open_folder
-from specjax.hosts import Hosts
-from tests.support.training import train, weights
+from specjax.distill import checkpoints, step, store
+from specjax.placement import Placement
+from tests.support.training import metrics, weights
 
 MOMENTS = [
     ("os.rename", r"\.000001\.safetensors.*partial"),  # writing data
-    ("os.rename", r"checkpoints/16\.orbax-checkpoint-tmp[^/]*$"),  # the end of the first save
-    ("os.rename", r"checkpoints/32\.orbax-checkpoint-tmp[^/]*/"),  # the middle of the second
-    ("os.rmdir", r"^(state|progress)$|checkpoints/16"),  # removing the first
+    ("os.rename", r"checkpoints/15\.orbax-checkpoint-tmp[^/]*$"),  # the end of the first save
+    ("os.rename", r"checkpoints/18\.orbax-checkpoint-tmp[^/]*/"),  # the middle of the second
+    ("os.rmdir", r"^(state|progress)$|checkpoints/15"),  # removing the first
 ]
 
 
-@pytest.fixture(scope="module")
-def unbroken(folders, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken")
-    train(folders["llama"], folders["far"], out, data="mix")
-    return out
-
-
-def resume(folders, out, **changes):
-    return train(folders["llama"], folders["far"], out, data="mix", **changes)
+@pytest.fixture(autouse=True)
+def no_plots(trained, monkeypatch):
+    monkeypatch.setattr(store, "plot_curve", lambda *_: None)
 
 
 def assert_same(one, other):
     assert weights(one) == weights(other)
     states = [
-        ocp.StandardCheckpointer().restore(out / "training/checkpoints/32/state")
+        ocp.StandardCheckpointer().restore(out / "training/checkpoints/18/state")
         for out in (one, other)
     ]
     assert jax.tree.all(jax.tree.map(np.array_equal, *states))
-    assert len({len((out / "metrics.jsonl").read_text().splitlines()) for out in (one, other)}) == 1
+    assert metrics(one) == metrics(other)
 
 
 def latest(out):
-    return Checkpoints(out / "training/checkpoints").latest()
+    return checkpoints.latest(out / "training/checkpoints")
 
 
-def at_step(monkeypatch, number, action):
-    """Passes the state that a step makes through `action`."""
-    real, calls = loop.train_step, iter(range(1, 1000))
+@contextlib.contextmanager
+def at_update(number, action):
+    """Passes the state that a start's `number`-th update makes through `action`."""
+    real, calls = step.train_step, iter(range(1, 1000))
 
     def train_step(*arguments):
         state, *rest = real(*arguments)
         return action(state) or state if next(calls) == number else state, *rest
 
-    monkeypatch.setattr(loop, "train_step", train_step)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(step, "train_step", train_step)
+        yield
+
+
+@contextlib.contextmanager
+def failing_to_write(place):
+    """Gives a function that limits the size of files, which fails a write as a full disk does."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    message = f"Cannot write.*{place}: {os.strerror(errno.EFBIG)}"
+    try:
+        with pytest.raises(specjax.StorageError, match=message):
+            yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.real
-def test_killed_again_and_again_it_reaches_the_same_weights(folders, unbroken, tmp_path):
+def test_killed_again_and_again_it_reaches_the_same_weights(folders, rerun, trained, tmp_path):
     out, cache = tmp_path / "run", tmp_path / "cache"
     program = sys.executable, "-m", "tests.support.training", folders["llama"], folders["far"]
     compiled = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax")}
@@ -76,83 +83,60 @@ def test_killed_again_and_again_it_reaches_the_same_weights(folders, unbroken, t
             [*program, out, cache, *moment], cwd=Path(__file__).parents[2], env=environment
         )
         assert run.returncode == -signal.SIGKILL, moment
-    resume(folders, out, cache=cache)
-    assert_same(out, unbroken)
+    rerun(out, cache=cache)
+    assert_same(out, trained[0])
 
 
-def test_ctrl_c_saves(folders, unbroken, tmp_path, monkeypatch):
-    at_step(monkeypatch, 5, lambda state: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        resume(folders, tmp_path)
+def test_after_one_fault_upon_another_it_reaches_the_same_weights(rerun, trained, tmp_path):
+    def interrupt(state):
+        signal.raise_signal(signal.SIGINT)
+
+    def ruin(state):
+        return jax.tree.map(lambda x: np.array(x) * np.nan if x.ndim else x, state)
+
+    with at_update(5, interrupt), pytest.raises(KeyboardInterrupt):
+        rerun(tmp_path)
     assert latest(tmp_path) == 5
-    resume(folders, tmp_path)
-    assert_same(tmp_path, unbroken)
+
+    # Step 16, which the next step's loss shows, and then step 18, which no later step does.
+    for number in 11, 3:
+        failure = pytest.raises(specjax.NumericalError, match="checkpoint of step 15 is whole")
+        with at_update(number, ruin), failure:
+            rerun(tmp_path)
+
+    with failing_to_write("metrics.jsonl") as limit, at_update(3, lambda _: limit(2_000)):
+        rerun(tmp_path)
+
+    # Orbax groups arrays into files by their timing, so the limit is below the size of one array.
+    with failing_to_write("checkpoints") as limit, pytest.MonkeyPatch.context() as patch:
+        save = checkpoints.save
+        patch.setattr(checkpoints, "save", lambda *given: (limit(20_000), save(*given)))
+        rerun(tmp_path)
+    assert latest(tmp_path) == 15
+
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"version": 1, "st')  # as a kill leaves it
+    rerun(tmp_path)
+    assert_same(tmp_path, trained[0])
 
 
-@pytest.mark.parametrize("number", [20, 32])
-def test_a_nan_leaves_the_last_checkpoint(folders, unbroken, tmp_path, monkeypatch, number):
-    at_step(
-        monkeypatch,
-        number,
-        lambda state: jax.tree.map(lambda x: (x * np.nan).astype(x.dtype), state),
-    )
-    with pytest.raises(specjax.NumericalError, match="checkpoint of step 16 is whole"):
-        resume(folders, tmp_path)
-    monkeypatch.undo()
-    resume(folders, tmp_path)
-    assert_same(tmp_path, unbroken)
-
-
-@pytest.mark.parametrize("place", ["metrics.jsonl", "checkpoints"])
-def test_a_write_that_fails_leaves_the_last_checkpoint(
-    folders, unbroken, tmp_path, monkeypatch, place
-):
-    """A limit on the size of files fails a write as a full disk does. Orbax groups arrays into
-    files by their timing, so only a limit below the size of one array is sure to stop it."""
-    message = f"Cannot write.*{place}: {os.strerror(errno.EFBIG)}"
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    save = Checkpoints.save
-
-    def limit(size):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-
-    def limited_save(self, state, progress):
-        if progress.step == 32:
-            limit(20_000)
-        save(self, state, progress)
-
-    if place == "checkpoints":
-        monkeypatch.setattr(Checkpoints, "save", limited_save)
-    else:
-        at_step(monkeypatch, 32, lambda _: limit(2_000))
-    try:
-        with pytest.raises(specjax.StorageError, match=message):
-            resume(folders, tmp_path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    monkeypatch.undo()
-    assert latest(tmp_path) == 16
-    resume(folders, tmp_path)
-    assert_same(tmp_path, unbroken)
-
-
-def test_only_a_save_removes_an_unfinished_checkpoint(folders, unbroken, tmp_path):
+def test_only_a_save_removes_an_unfinished_checkpoint(rerun, copy):
     """A sweep that a read began could still be running when the next save writes its folder."""
-    out = shutil.copytree(unbroken, tmp_path / "run")
-    (unfinished := out / "training/checkpoints/48.orbax-checkpoint-tmp").mkdir()
-    assert latest(out) == 32
-    time.sleep(0.5)
-    assert unfinished.exists()
-    resume(folders, out, steps=33)
-    assert [path.name for path in unfinished.parent.iterdir()] == ["33"]
+    (unfinished := copy / "training/checkpoints/48.orbax-checkpoint-tmp").mkdir()
+
+    def look(state):
+        time.sleep(0.2)
+        assert unfinished.exists()
+
+    with at_update(1, look):
+        rerun(copy, steps=19)
+    assert [path.name for path in unfinished.parent.iterdir()] == ["19"]
 
 
-def test_two_runs_cannot_share_a_folder(folders, tmp_path):
-    with (
-        open_folder(tmp_path, 0.0, Hosts()),
-        pytest.raises(specjax.StorageError, match="Another run"),
-    ):
-        resume(folders, tmp_path)
+def test_two_runs_cannot_share_a_folder(rerun, tmp_path):
+    first = store.Store(tmp_path, tmp_path, 0, Placement.on())
+    with first.opened(0.0), pytest.raises(specjax.StorageError, match="Another run"):
+        rerun(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -160,11 +144,11 @@ def test_two_runs_cannot_share_a_folder(folders, tmp_path):
     [
         ("run.json", '{"version": 2}', "format version 2"),
         ("run.json", '{"version": 1, "seconds": "long"}', "damaged"),
-        ("training/checkpoints/32/progress/metadata", "{", "damaged"),
+        ("training/checkpoints/18/progress/metadata", "{", "damaged"),
         ("model.safetensors", "", "damaged"),
     ],
 )
-def test_a_damaged_run(folders, unbroken, tmp_path, name, text, message):
-    (shutil.copytree(unbroken, tmp_path / "run") / name).write_text(text)
+def test_a_damaged_run(rerun, copy, name, text, message):
+    (copy / name).write_text(text)
     with pytest.raises(specjax.StorageError, match=message):
-        resume(folders, tmp_path / "run", steps=33)
+        rerun(copy, steps=19)

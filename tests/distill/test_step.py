@@ -3,11 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.distill import Settings, losses, scoring, step
+from specjax.distill import Settings, losses, step
 from specjax.distill.data import responses
-from specjax.distill.data.packing import arrange, pack
+from specjax.distill.data.packing import assign_rows, pack
 from specjax.distill.data.shard import Sample
-from specjax.distill.student import Student, master_weights
+from specjax.distill.objective import CHUNK, Objective, _compare_logits
+from specjax.distill.students import ModelStudent
+from specjax.placement import Placement
 from tests.support.checkpoints import VOCAB
 from tests.support.rollout import logits_of
 
@@ -21,19 +23,23 @@ def samples(target, temperature=1.0, top=VOCAB):
     return [responses.score(target, sample, settings) for sample in made]
 
 
-def setup(tiny, name="far", temperature=1.0, **how):
+def setup(tiny, name="far", temperature=1.0, mesh=None, **how):
     scored, draft = samples(tiny("llama"), temperature), tiny(name)
-    objective = scoring.Objective(draft.config, "kl", temperature, **how)
-    student = Student(master_weights(draft, VOCAB), None)
-    return objective, student, pack(arrange(scored, LENGTH), LENGTH), scored
+    objective = Objective(draft.config, Placement.on(mesh), "kl", temperature, **how)
+    parameters = ModelStudent(draft, tiny("llama"), Settings()).initial_parameters(None)
+    return objective, parameters, pack(assign_rows(scored, LENGTH), LENGTH), scored
 
 
-@jax.jit(static_argnums=0)
-def gradient(objective, student, batch):
-    def loss(weights):
-        return step.evaluate(objective, student._replace(weights=weights), batch).loss
-
-    return jnp.concatenate([g.ravel() for g in jax.grad(loss)(student.weights).values()])
+def update(tiny, axis=0, **how):
+    """Two steps of a one-layer draft on two rows: one pass of both, or with `axis=1` one each."""
+    objective, parameters, batch, _ = setup(tiny, "gpt2", **how)
+    batches = jax.tree.map(lambda x: np.expand_dims(x, axis), batch)
+    batches = step.put_batch(batches, objective.placement)
+    state, seen = step.initial_state(parameters, objective.placement), []
+    for _ in range(2):
+        state, sums, norm = step.train_step(objective, state, batches, 1e-3)
+        seen.append([*totals(sums), norm])
+    return state, np.array(seen)
 
 
 def totals(sums):
@@ -41,75 +47,67 @@ def totals(sums):
 
 
 def logprobs(model, scored, temperature=1.0, kept=True):
-    logits = jnp.concatenate([logits_of(model, s.tokens)[s.start - 1 : -1] for s in scored])
-    return jax.nn.log_softmax(jnp.where(kept, logits, -jnp.inf) / temperature)
-
-
-@pytest.mark.parametrize(("name", "temperature"), [("far", 1.0), ("gpt2", 0.7)])
-def test_packed_and_chunked_sums_are_those_of_the_decoder(tiny, name, temperature):
-    objective, student, batch, scored = setup(tiny, name, temperature)
-    assert batch.tokens.size > scoring.CHUNK
-    log_p, log_q = (logprobs(tiny(n), scored, temperature) for n in ("llama", name))
-    expected = losses.forward_kl(log_p, log_q).sum(), losses.acceptance(log_p, log_q).sum()
-    np.testing.assert_allclose(
-        totals(step.evaluate(objective, student, batch)), (*expected, 153), 1e-3
+    logits = np.concatenate(
+        [np.array(logits_of(model, s.tokens))[s.start - 1 : -1] for s in scored]
     )
+    return jax.nn.log_softmax(np.where(kept, logits, -np.inf) / temperature)
+
+
+@pytest.mark.parametrize(
+    ("name", "temperature", "trimmed"), [("far", 1.0, False), ("gpt2", 0.7, True)]
+)
+def test_packed_and_chunked_sums_are_those_of_the_decoder(tiny, name, temperature, trimmed):
+    objective, parameters, batch, scored = setup(tiny, name, temperature)
+    assert batch.tokens.size > CHUNK
+    kept = np.arange(VOCAB) % 3 > 0 if trimmed else True
+    parameters = parameters._replace(shortlist=np.flatnonzero(kept) if trimmed else None)
+    log_p = logprobs(tiny("llama"), scored, temperature)
+    log_q = logprobs(tiny(name), scored, temperature, kept)
+    expected = [jax.jit(f)(log_p, log_q).sum() for f in (losses.forward_kl, losses.acceptance)]
+    found = totals(step.evaluate(objective, parameters, batch))
+    np.testing.assert_allclose(found, (*expected, 153), 1e-3)
 
 
 def test_greedy_acceptance_is_the_share_of_equal_choices(tiny):
-    objective, student, batch, scored = setup(tiny, temperature=0.0)
-    log_p, log_q = (logprobs(tiny(name), scored) for name in ("llama", "far"))
-    sums, labels = step.evaluate(objective, student, batch), log_p.argmax(-1)
+    objective, parameters, batch, scored = setup(tiny, temperature=0.0)
+    log_p, log_q = (np.array(logprobs(tiny(name), scored)) for name in ("llama", "far"))
+    sums, labels = step.evaluate(objective, parameters, batch), log_p.argmax(-1)
     assert sums.overlap.sum() == (labels == log_q.argmax(-1)).sum()
-    np.testing.assert_allclose(sums.loss, -log_q[jnp.arange(153), labels].sum(), 1e-3)
+    np.testing.assert_allclose(sums.loss, -log_q[np.arange(153), labels].sum(), 1e-3)
 
 
-def test_a_trimmed_head(tiny):
-    objective, student, batch, scored = setup(tiny)
-    kept = np.arange(VOCAB) % 3 > 0
-    student = student._replace(shortlist=jnp.flatnonzero(kept))
-    log_p, log_q = logprobs(tiny("llama"), scored), logprobs(tiny("far"), scored, kept=kept)
-    expected = losses.forward_kl(log_p, log_q).sum(), losses.acceptance(log_p, log_q).sum()
-    np.testing.assert_allclose(totals(step.evaluate(objective, student, batch))[:2], expected, 1e-3)
+def test_masked_tokens_have_no_gradient_whatever_their_labels():
+    logits = np.random.default_rng(0).standard_normal((4, 9), np.float32)
+    columns = np.array([[1, 2], [-1, 3], [-1, -1], [0, 0]])
+    labels = np.log([[0.6, 0.4], [0.5, 0.2], [0.5, 0.2], [np.nan, 1.0]])
+    rest = np.array([True, True, True, False]), columns, labels, columns == 1
+
+    def each_loss(x):
+        objectives = {name: Objective(None, None, name, 1.0) for name in losses.BY_NAME}
+        return {n: _compare_logits(o, x, *rest).loss.sum() for n, o in objectives.items()}
+
+    for name, found in jax.device_get(jax.jit(jax.jacrev(each_loss))(logits)).items():
+        assert np.isfinite(found).all() and found[0].any() and not found[3].any(), name
 
 
-@pytest.mark.parametrize("loss", losses.BY_NAME)
-def test_masked_tokens_have_no_gradient_whatever_their_labels(loss):
-    objective = scoring.Objective(None, loss, 1.0)
-    logits = jax.random.normal(jax.random.key(0), (4, 9))
-    columns = jnp.array([[1, 2], [-1, 3], [-1, -1], [0, 0]])
-    labels = jnp.log(jnp.array([[0.6, 0.4], [0.5, 0.2], [0.5, 0.2], [jnp.nan, 0.0]]))
-    response = jnp.array([True, True, True, False])
-    rest = columns, labels, columns == 1, response
-    found = jax.grad(lambda x: scoring._score(objective, x, *rest).loss.sum())(logits)
-    assert jnp.isfinite(found).all()
-    assert found[0].any()
-    assert not found[3].any()
+def test_a_step_lowers_the_loss_whether_accumulated_recomputed_or_in_bfloat16(tiny):
+    def momentum(state):
+        return np.concatenate([np.ravel(x) for x in state.moments[1].mu.values()])
 
-
-def test_remat_and_bfloat16_change_the_gradient_by_rounding_only(tiny):
-    objective, student, batch, _ = setup(tiny)
-    exact = gradient(objective, student, batch)
-    for change, error in ({"remat": True}, 1e-5), ({"dtype": "bfloat16"}, 0.05):
-        other = gradient(objective._replace(**change), student, batch)
-        assert other.dtype == jnp.float32
-        assert jnp.linalg.norm(other - exact) <= error * jnp.linalg.norm(exact)
-
-
-def test_accumulating_is_the_same_as_one_larger_batch(tiny):
-    outcomes = []
-    for axis in 0, 1:
-        objective, student, batch, _ = setup(tiny)
-        batches = jax.tree.map(lambda x, axis=axis: np.expand_dims(x, axis), batch)
-        state, sums, norm = step.train_step(objective, step.start(student), batches, 1e-3)
-        outcomes.append([*totals(sums), norm, step.evaluate(objective, state.student, batch).loss])
-    np.testing.assert_allclose(*outcomes, rtol=1e-4)
-    assert outcomes[0][-1] < outcomes[0][0]
+    state, seen = update(tiny)
+    assert seen[1, 0] < seen[0, 0]
+    for how, error in ({"axis": 1, "remat": True}, 1e-4), ({"dtype": "bfloat16"}, 0.05):
+        other, found = update(tiny, **how)
+        np.testing.assert_allclose(found, seen, rtol=error)
+        assert all(w.dtype == jnp.float32 for w in other.student.weights.values())
+        distance = np.linalg.norm(momentum(other) - momentum(state))
+        assert 0 < distance <= error * np.linalg.norm(momentum(state))
 
 
 def test_memory_never_holds_all_the_logits(tiny):
-    objective, student, _, _ = setup(tiny)
-    batch = pack([samples(tiny("llama"), top=4)[:1]] * 32, 64)
-    text = gradient.lower(objective, student, batch).as_text()
-    assert f"<{scoring.CHUNK}x{VOCAB}xf32>" in text
+    objective, parameters, _, _ = setup(tiny, "gpt2")
+    batch = jax.tree.map(lambda x: x[None], pack([samples(tiny("llama"), top=4)[:1]] * 32, 64))
+    state = step.state_shapes(parameters, objective.placement)
+    text = step.train_step.lower(objective, state, batch, 1e-3).as_text()
+    assert f"<{CHUNK}x{VOCAB}xf32>" in text
     assert not any(f"<{rows}x{VOCAB}xf32>" in text for rows in ("2048", "32x64", "8x256"))

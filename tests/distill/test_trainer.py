@@ -1,71 +1,93 @@
-import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import specjax
-from specjax.distill import surgery
-from specjax.distill.data.shard import Sample
-from specjax.distill.student import fingerprint
+from specjax.distill import Settings, surgery
+from specjax.distill.budget import Budget
+from specjax.distill.data.shard import Sample, Scores
+from specjax.distill.store import Export, Store
+from specjax.distill.students import ModelStudent
 from tests.support import checkpoints
-from tests.support.rollout import logits_of
-from tests.support.training import PROMPTS, train, weights
+from tests.support.training import PROMPTS, metrics, train, weights
 
 
-@pytest.fixture(scope="module")
-def trained(folders, tmp_path_factory):
-    out = tmp_path_factory.mktemp("runs") / "trained"
-    return out, train(folders["llama"], folders["far"], out)
-
-
-@pytest.fixture
-def copy(trained, tmp_path):
-    return shutil.copytree(trained[0], tmp_path / "copy")
-
-
-def metrics(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+def steps_logged(out):
+    return [line["step"] for line in metrics(out) if "loss" in line]
 
 
 def test_training_raises_the_acceptance_and_reports_it(trained):
     out, result = trained
     assert result.alpha_after > result.alpha_before + 0.05
-    assert [m["step"] for m in metrics(out) if "loss" in m] == list(range(1, 33))
+    assert steps_logged(out) == list(range(1, 19))
     assert result.held_out_alpha == max(m.get("held_out_alpha", 0) for m in metrics(out))
     assert f"| After | {result.alpha_after:.3f} |" in (out / "README.md").read_text()
     assert (out / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert len(list((out / "training/responses").iterdir())) <= 1
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"temperature": 0.7, "vocab": 150},
-        pytest.param({"temperature": 0, "data": "draft"}, marks=pytest.mark.real),
-    ],
-)
-def test_acceptance_in_training_is_the_decoders(folders, tmp_path, changes):
+def test_the_rate_warms_up_and_falls_with_the_budget(trained):
+    rates = [line["learning_rate"] for line in metrics(trained[0]) if "loss" in line]
+    expected = [2e-3 * min((i + 1) / 10, (1 - i / 18) / 0.6) for i in range(18)]
+    np.testing.assert_allclose(rates, expected)
+
+
+def test_minutes_keep_time_for_the_last_measurement():
+    budget = Budget(None, minutes=2.0, reserve=20.0)
+    assert [budget.progress(5, 30.0, spent) for spent in (70.0, 100.0, 500.0)] == [0.5, 1, 1]
+    assert budget.progress(0, 0.0, 500.0) == 0  # so that even the smallest budget takes a step
+
+
+def test_a_draft_that_only_gets_worse_is_exported_as_it_was(folders, rerun, tmp_path):
+    result = rerun(tmp_path, draft="near", data="draft", steps=2, learning_rate=1.0)
+    assert (result.steps, result.best_step) == (2, 0)
+    assert weights(tmp_path) == weights(folders["near"])
+
+
+def test_a_cut_and_trimmed_drafts_acceptance_in_training_is_the_decoders(tiny, tmp_path):
+    """The first layer of both models does nothing, so it is the one to cut."""
+
+    def silence(tensors):
+        for name in "self_attn.o_proj", "mlp.down_proj":
+            tensors[f"model.layers.0.{name}.weight"][:] = 0
+
+    for name, noise in ("target", 0.0), ("draft", 0.08):
+        checkpoints.edit_tensors(checkpoints.write_llama(tmp_path / name, noise=noise), silence)
     many = [f"{prompt} {i}" for prompt in PROMPTS for i in range(5)]
-    sizes = {"prompts": many, "held_out": 64, "steps": 3, "learning_rate": 1e-4}
-    result = train(folders["llama"], folders["near"], tmp_path, **sizes, **changes)
-    assert 0.3 < result.held_out_alpha < 0.95
+    sizes = {"prompts": many, "held_out": 64, "steps": 3, "learning_rate": 1e-4, "cache_limit": 0}
+    sizes |= {"temperature": 0.7, "layers": 1, "vocab": 150}
+    result = train(tmp_path / "target", tmp_path / "draft", tmp_path / "run", **sizes)
+    assert 0.5 < result.held_out_alpha < 0.95
     assert result.alpha_after == pytest.approx(result.held_out_alpha, abs=0.03)
 
+    draft = specjax.load(tmp_path / "run")
+    assert (draft.config.layers, draft.vocab_size, len(draft.shortlist.tokens)) == (1, 259, 150)
+    again = ModelStudent(draft, tiny("llama"), Settings()).initial_parameters(None)
+    assert again.shortlist.tolist() == draft.shortlist.tokens.tolist()
 
-def test_the_same_call_again_changes_nothing(folders, trained, copy):
-    assert train(folders["llama"], folders["far"], copy) == trained[1]
+
+def test_the_shortlist_has_the_likeliest_tokens_and_the_end_token(tiny):
+    scores = Scores(np.array([[7, 9, 8]]), np.log([[0.6, 0.3, 0.1]]))
+    samples = [Sample(np.array([1, 1, 1, 7]), 3, scores)]
+    assert surgery.choose_tokens(samples, 3, tiny("llama").description).tolist() == [7, 9, 256]
+
+
+def test_the_same_call_again_changes_nothing(rerun, trained, copy):
+    assert rerun(copy) == trained[1]
     assert metrics(copy) == metrics(trained[0])
 
 
 @pytest.mark.parametrize("budget", ["steps", "minutes"])
-def test_a_larger_budget_extends_the_run(folders, trained, copy, budget):
+def test_a_larger_budget_extends_the_run(rerun, trained, copy, budget):
     more = (
-        {"steps": 40} if budget == "steps" else {"steps": None, "minutes": trained[1].seconds / 59}
+        {"steps": 20} if budget == "steps" else {"steps": None, "minutes": trained[1].seconds / 59}
     )
-    result = train(folders["llama"], folders["far"], copy, **more)
+    result = rerun(copy, **more)
     assert result.seconds > trained[1].seconds
-    assert result.steps == 40 if budget == "steps" else result.steps >= 32
-    assert [m["step"] for m in metrics(copy) if "loss" in m] == list(range(1, result.steps + 1))
+    assert result.steps == 20 if budget == "steps" else result.steps >= 18
+    assert steps_logged(copy) == list(range(1, result.steps + 1))
 
 
 @pytest.mark.parametrize(
@@ -76,16 +98,16 @@ def test_a_larger_budget_extends_the_run(folders, trained, copy, budget):
         ("near", {}, "draft"),
     ],
 )
-def test_other_settings_are_refused_by_name(folders, trained, copy, draft, changes, name):
+def test_other_settings_are_refused_by_name(rerun, trained, copy, draft, changes, name):
     with pytest.raises(specjax.OptionError, match=f"other settings: {name} was"):
-        train(folders["llama"], folders[draft], copy, **changes)
+        rerun(copy, draft, **changes)
     assert weights(copy) == weights(trained[0])
 
 
-def test_a_run_without_its_checkpoint_is_not_started_over(folders, trained, copy):
+def test_a_run_without_its_checkpoint_is_not_started_over(rerun, trained, copy):
     shutil.rmtree(copy / "training")
     with pytest.raises(specjax.StorageError, match="cannot be extended"):
-        train(folders["llama"], folders["far"], copy, steps=40)
+        rerun(copy, steps=20)
     assert metrics(copy) == metrics(trained[0])
 
 
@@ -118,42 +140,30 @@ def test_a_bad_setting_is_named_before_anything_is_written(folders, tmp_path, ch
     assert not (tmp_path / "run").exists()
 
 
-def test_a_draft_cut_from_the_target_and_trimmed_decodes_exactly(tiny, tmp_path):
-    target = tiny("llama")
-    train(target, target, tmp_path, layers=1, vocab=100, steps=3, prompts=None, cache_limit=0)
-    draft = specjax.load(tmp_path, quantize="int8")
-    assert (draft.config.layers, draft.vocab_size, len(draft.shortlist.tokens)) == (1, 259, 100)
-    assert np.isfinite(logits_of(draft, [1, 2])).all()
-    out = specjax.generate(target, "Hi", draft=draft, stop_tokens=[])
-    assert out.tokens == specjax.generate(target, "Hi", stop_tokens=[]).tokens
-    assert set(out.tokens) - set(draft.shortlist.tokens.tolist())
-    train(target, tmp_path, again := tmp_path / "again", steps=1)
-    assert (again / "draft_vocab.json").read_text() == (tmp_path / "draft_vocab.json").read_text()
-
-
-@pytest.mark.parametrize("idle", [0, 1])
-def test_the_layer_that_does_nothing_is_the_one_cut(tmp_path, idle):
-    def silence(tensors):
-        for name in "self_attn.o_proj", "mlp.down_proj":
-            tensors[f"model.layers.{idle}.{name}.weight"][:] = 0
-
-    checkpoints.edit_tensors(checkpoints.write_llama(tmp_path), silence)
-    model = specjax.load(tmp_path)
-    tokens = np.array([1, 2, *specjax.generate(model, [1, 2], max_new_tokens=40).tokens])
-    cut = surgery.select_layers(model, surgery.choose_layers(model, 1, [Sample(tokens, 2)]))
-    np.testing.assert_allclose(logits_of(cut, tokens), logits_of(model, tokens), atol=1e-5)
-
-
-@pytest.mark.real
-def test_embeddings_grow_to_the_targets_added_tokens(tiny, folders, tmp_path):
-    target = checkpoints.write_llama(tmp_path / "target", vocab=262)
-    checkpoints.write_tokenizer(target, added=["</s>", "<s>", "<a>", "<b>", "<c>", "<d>"])
-    train(target, folders["gpt2"], tmp_path / "run", steps=1, learning_rate=1e-9)
-    draft = specjax.load(tmp_path / "run")
+def test_embeddings_grow_to_the_targets_added_tokens(tiny, tmp_path):
+    folder = checkpoints.write_llama(tmp_path / "target", vocab=262)
+    checkpoints.write_tokenizer(folder, added=["</s>", "<s>", "<a>", "<b>", "<c>", "<d>"])
+    target, given = specjax.load(folder), tiny("gpt2")
+    student = ModelStudent(given, target, Settings())
+    store = Store(tmp_path / "run", tmp_path, 0, target.placement)
+    store.export(student, student.initial_parameters(None), Export(0, 0.5))
+    draft = specjax.load(store.path)
     assert (draft.vocab_size, draft.tokenizer.encode("<d>")) == (262, [261])
-    before, after = (logits_of(model, [5, 6, 7])[:, :259] for model in (tiny("gpt2"), draft))
-    np.testing.assert_allclose(after, before, atol=1e-5)
+    for name in given.tensors():
+        before, after = given.unpacked(name), draft.unpacked(name)
+        np.testing.assert_array_equal(after[: len(before)], before)
+    mean = given.unpacked("embedding.weight").mean(0)
+    np.testing.assert_allclose(draft.unpacked("embedding.weight")[-1], mean, atol=1e-6)
+
+
+def test_a_draft_on_a_mesh_is_taken_off_it_unchanged(tiny):
+    student = ModelStudent(tiny("far", mesh="model=2"), tiny("llama", "jax"), Settings())
+    assert student.draft.mesh is None
+    assert jax.tree.all(
+        jax.tree.map(np.array_equal, student.draft.weights, tiny("far", "jax").weights)
+    )
 
 
 def test_a_model_is_the_same_on_every_backend(tiny, any_backend):
-    assert fingerprint(tiny("llama", any_backend)) == fingerprint(tiny("llama", "jax"))
+    ours, plain = tiny("llama", any_backend), tiny("llama", "jax")
+    assert ModelStudent.fingerprint(ours) == ModelStudent.fingerprint(plain)

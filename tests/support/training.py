@@ -1,5 +1,6 @@
 """Small runs of the trainer. As a program, one that kills itself at a chosen moment."""
 
+import json
 import os
 import re
 import signal
@@ -21,10 +22,18 @@ SMALL = {
     "learning_rate": 2e-3,
     "quiet": True,
 }
+MIXED_RUN = {"data": "mix", "steps": 18, "epochs": 1}
+"""It has three shards of the target's, and saves at steps 15 and 18."""
 
 
 def train(target, draft, out, **changes):
     return specjax.distill.train(target, draft, out, **SMALL | changes)
+
+
+def metrics(out):
+    """The log, without its times."""
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if name != "seconds"} for line in lines]
 
 
 def weights(out):
@@ -42,4 +51,4 @@ def die_at(event, pattern):
 if __name__ == "__main__":
     target, draft, out, cache, event, pattern = sys.argv[1:]
     die_at(event, pattern)
-    train(target, draft, out, cache=cache, data="mix")
+    train(target, draft, out, cache=cache, **MIXED_RUN)
