@@ -36,6 +36,7 @@ def test_a_runs_checkpoint_holds_the_weights_of_its_export(name, monkeypatch):
         raise ResumedError(loop.progress.step, loop.student.to_draft(loop.state.student))
 
     monkeypatch.delattr(responses, "respond")
+    monkeypatch.delattr(responses, "_score_chunk")
     monkeypatch.setattr(Loop, "run", stop)
     with pytest.raises(ResumedError) as resumed:
         run(name, "--steps", "2")

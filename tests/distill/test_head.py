@@ -8,7 +8,7 @@ from specjax.distill.data import responses
 from specjax.distill.data.packing import pack
 from specjax.distill.data.shard import Sample
 from specjax.distill.loop import Loop
-from specjax.distill.objective import Objective
+from specjax.distill.objective import Comparison, Objective
 from specjax.distill.students import eagle
 from specjax.models.heads.eagle import Network
 from specjax.placement import Placement
@@ -47,6 +47,17 @@ def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
         expected = drafted_logprobs(target, head, made[1].tokens, length)
         trained = [found[slot][20 + length - 1 + slot] for slot in range(3)]
         np.testing.assert_allclose(trained, expected, atol=0.03)  # the features are bfloat16
+
+
+def test_later_slots_weigh_less_and_count_only_rounds_that_begin_in_the_response(tiny, monkeypatch):
+    def ones(*arguments):
+        return Comparison(*[1.0 * arguments[-1].response] * 3)
+
+    monkeypatch.setattr(eagle, "compare", ones)
+    objective, parameters, batch, _ = setup(tiny("llama"), tiny("head"))
+    sums = jax.jit(eagle.EagleStudent.row_sums, static_argnums=0)(objective, parameters, batch)
+    # The two responses have 45 tokens, and each loses its first to every further slot.
+    np.testing.assert_allclose(sums.loss, np.average([45, 43, 41], weights=[1, 0.8, 0.64]), 1e-6)
 
 
 def test_rounds_begin_after_a_miss_and_after_the_targets_own_token():

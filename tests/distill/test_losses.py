@@ -51,3 +51,6 @@ def test_a_trimmed_draft_is_judged_on_all_of_p_but_taught_its_kept_part():
     log_q = jnp.log(jnp.array([0.0, 0.6, 0.3, 0.1]))
     assert float(losses.acceptance(jnp.log(P), log_q)) == pytest.approx(0.5)
     assert float(losses.forward_kl(jnp.log(P), log_q)) == pytest.approx(0, abs=1e-6)
+    other = jnp.log(jnp.array([0.0, 0.2, 0.3, 0.5]))
+    kept_mass, kl = 0.5, entropy(P[1:], np.exp(other[1:]))
+    assert float(losses.forward_kl(jnp.log(P), other)) == pytest.approx(kept_mass * kl, rel=1e-5)

@@ -2,12 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.stats import entropy
 
 from specjax.distill import Settings, losses, step
 from specjax.distill.data import responses
-from specjax.distill.data.packing import assign_rows, pack
+from specjax.distill.data.packing import Batch, assign_rows, pack
 from specjax.distill.data.shard import Sample
-from specjax.distill.objective import CHUNK, Objective, _compare_logits
+from specjax.distill.objective import CHUNK, Objective, _compare_logits, compare
 from specjax.distill.students import ModelStudent
 from specjax.placement import Placement
 from tests.support.checkpoints import VOCAB
@@ -74,6 +75,18 @@ def test_greedy_acceptance_is_the_share_of_equal_choices(tiny):
     sums, labels = step.evaluate(objective, parameters, batch), log_p.argmax(-1)
     assert sums.overlap.sum() == (labels == log_q.argmax(-1)).sum()
     np.testing.assert_allclose(sums.loss, -log_q[np.arange(153), labels].sum(), 1e-3)
+
+
+def test_the_other_tokens_are_one_outcome_and_the_next_token_is_the_one_accepted():
+    """p is (0.5, 0.2) on tokens 0 and 1. The text goes on with token 0, and then with token 3."""
+    q, top = np.array([0.25, 0.5, 0.15, 0.1]), np.ones((1, 3, 1), int)
+    tokens, response = np.array([[1, 0, 3]]), np.array([[True, True, False]])
+    batch = Batch(tokens, None, None, response, top * [0, 1], top * np.log([0.5, 0.2]))
+    objective = Objective(None, None, "kl", 1.0)
+    found = jax.jit(lambda x: compare(objective, lambda x, _: x, x, None, batch))(top * np.log(q))
+    kl = entropy([0.5, 0.2, 0.3], [0.25, 0.5, 0.25])
+    expected = [kl, kl, 0], [0.7, 0.7, 0], [0.25 / 0.5, 0.25 / 0.3, 0]
+    np.testing.assert_allclose(np.squeeze(found), expected, rtol=1e-5)
 
 
 def test_masked_tokens_have_no_gradient_whatever_their_labels():
