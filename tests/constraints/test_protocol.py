@@ -119,10 +119,10 @@ def test_auto_neither_pays_for_forced_tokens_nor_credits_the_drafter_with_them()
 
 
 def test_each_prompt_has_its_own_or_none():
-    each = specjax.PerPrompt([script(7, -1), None, script(-1, -1)])
-    options = {"draft": MODEL, "num_draft": 4, "max_new_tokens": 4, "batch_size": 2}
+    each = specjax.PerPrompt([script(7, -1, -1, -1), None, script(-1, -1, -1, 20)])
+    options = {"draft": MODEL, "num_draft": 1, "max_new_tokens": 4, "batch_size": 2}
     outs = specjax.generate_batch(MODEL, [[0]] * 3, constraint=each, **options)
-    assert [out.tokens for out in outs] == [[7, 8, 9, 10], [1, 2, 3, 4], [1, 2, 0, 1]]
+    assert [out.tokens for out in outs] == [[7, 8, 9, 10], [1, 2, 3, 4], [1, 2, 0, 20]]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax.decode.drafting import Drafts
 from specjax.draft import Proposal
 from specjax.pytrees import register_distinct
 from specjax.testing.table import Table
@@ -71,6 +72,16 @@ def test_a_drafter_sees_the_hidden_state_of_each_committed_token_once(tiny):
     np.testing.assert_allclose(
         state.draft[0], target.module().embedding.take(seen)[:, 0].sum(), 1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("token", "q"), [(0, [0.5, np.nan]), (0, [0.5, np.inf]), (0, [0, 1]), (2, [1, 1]), (-1, [1, 1])]
+)
+def test_drafts_end_at_one_that_cannot_have_come_from_its_q(token, q):
+    probs = jnp.array([[[1.0, 0], q, [1, 0]]])
+    drafts = Drafts.of(Proposal(jnp.array([[0, token, 0]]), probs, jnp.array([3]))).valid_prefix()
+    assert drafts.counts.tolist() == [1]
+    assert drafts.probs.sum() == 1
 
 
 def test_a_draft_that_gives_nan_is_never_accepted():

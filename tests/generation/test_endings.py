@@ -32,6 +32,7 @@ def test_an_end_token_in_the_prompt_or_a_rejected_draft_ends_nothing():
 def test_each_budget_is_met_exactly(budget):
     out = count(max_new_tokens=budget)
     assert (out.tokens, out.finish_reason) == (list(range(1, budget + 1)), "length")
+    assert out.stats.drafted == budget - out.stats.rounds, "no draft is made past the budget"
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,11 @@ def test_each_budget_is_met_exactly(budget):
 def test_of_an_end_token_and_the_budget_the_earlier_wins(end, budget, reason):
     out = count(stop_tokens=[end], max_new_tokens=budget)
     assert (len(out.tokens), out.finish_reason) == (min(end, budget), reason)
+
+
+def test_drafts_after_a_rejection_are_not_judged():
+    stats = count(counter(stride=2), max_new_tokens=10).stats
+    assert (stats.drafted, stats.judged, stats.alpha) == (6 * K + 3 + 2 + 1, 9, 0)
 
 
 def test_drafts_after_the_end_do_not_lower_the_acceptance():

@@ -46,6 +46,21 @@ def test_each_prompt_starts_with_a_fresh_policy_that_can_be_named(monkeypatch):
 
 @register_distinct
 @dataclass(frozen=True)
+class Eager(DraftPolicy):
+    def num_to_verify(self, rows, drafts):
+        return drafts.counts + 1
+
+
+def test_only_real_drafts_are_verified_and_a_narrow_pass_holds_every_rows():
+    prompts, options = (jnp.array([[1, 2, 3, 4, 5, 1, 2], list(range(7))]), [7, 7]), Options()
+    state = specjax.init(KEY, MODEL, "lookup", *prompts, options, policy=Eager(verify_widths=(0,)))
+    _, info = jax.jit(lambda state: specjax.step(MODEL, "lookup", "block", options, state))(state)
+    assert info.counts.drafted.tolist() == [4, 0]
+    assert info.committed.tolist() == [4, 1]
+
+
+@register_distinct
+@dataclass(frozen=True)
 class ByLength(DraftPolicy):
     def choose_width(self, rows, widths):
         return jnp.array(widths)[rows.lengths[0] % 2]
