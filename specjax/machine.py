@@ -16,6 +16,8 @@ Device = Any
 """A `jax.Device`, which JAX gives no type that a checker accepts."""
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MOST_THREADS = 1024
+"""More than any machine has cores, so a larger setting is a mistake."""
 
 
 def default_device(mesh: Mesh | None = None) -> Device:
@@ -29,13 +31,15 @@ def default_device(mesh: Mesh | None = None) -> Device:
 def usable_cores() -> int:
     """Physical cores within the process's affinity and CPU quota, or SPECJAX_THREADS."""
     if setting := os.environ.get("SPECJAX_THREADS"):
-        if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
-            raise OptionError(f"SPECJAX_THREADS must be from 1 to 1024, not {setting!r}.")
+        if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
+            raise OptionError(f"SPECJAX_THREADS must be 1 to {_MOST_THREADS}, not {setting!r}.")
         return int(setting)
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    quota = _cgroup_limits("cpu.max") or _cgroup_limits(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
     if quota:
         limits.append(math.ceil(quota[0] / quota[1]))
     return min(limits)
@@ -46,7 +50,7 @@ def free_memory(device: Device) -> int:
     stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    limits = _cgroup_limits("memory.max") or _cgroup_limits("memory/memory.limit_in_bytes")
     held = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
 
@@ -61,7 +65,7 @@ def require_memory(size: int, what: str, remedy: str, device: Device | None = No
 
 
 def device_name(device: Device | None = None) -> str:
-    """A device, or the default one, for reports."""
+    """The name that reports give a device, or the default device."""
     device = device or default_device()
     if device.platform != "cpu":
         return device.device_kind
@@ -69,7 +73,7 @@ def device_name(device: Device | None = None) -> str:
 
 
 def processor() -> str:
-    """Tells apart processors that one name may stand for in a virtual machine."""
+    """The processor's name and features, since in a virtual machine one name may cover several."""
     return " ".join([platform.machine(), *map(_cpu_info, ("model name", "flags", "Features"))])
 
 
@@ -79,7 +83,7 @@ def _cpu_info(key: str) -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
 
 
-def _numbers(*names: str) -> list[int]:
+def _cgroup_limits(*names: str) -> list[int]:
     """The numbers in files of the control group; none if it sets no limit."""
     try:
         words = [word for name in names for word in (_CGROUP / name).read_text().split()]

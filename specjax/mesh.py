@@ -3,12 +3,12 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from specjax.errors import OptionError
 
@@ -25,6 +25,8 @@ AXES: dict[str | None, tuple[str, ...]] = {
     None: (),
 }
 
+Axes = tuple[str | None, ...]
+"""The logical names of an array's leading axes. Those that follow are not cut."""
 MeshLike = Mesh | Mapping[str, int] | str | None
 
 
@@ -49,17 +51,15 @@ def make_mesh(given: MeshLike) -> Mesh | None:
     return Mesh(grid, (DATA, MODEL))
 
 
-def _sizes(given: Any) -> dict[str, int]:
-    with contextlib.suppress(ValueError, TypeError):
-        pairs = list(given.items()) if isinstance(given, Mapping) else None
-        pairs = list(given.shape.items()) if isinstance(given, Mesh) else pairs
+def _sizes(given: Mesh | Mapping[str, int] | str) -> dict[str, int]:
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
         if isinstance(given, str):
             parts = (part.split("=") for part in given.split(","))
             pairs = [(name.strip(), int(size)) for name, size in parts]
-        sound = all(
-            n in (DATA, MODEL) and type(size) is int and size > 0 for n, size in pairs or ()
-        )
-        if pairs and sound and len(sizes := dict(pairs)) == len(pairs):
+        else:
+            pairs = list((given.shape if isinstance(given, Mesh) else given).items())
+        valid = all(n in (DATA, MODEL) and type(size) is int and size > 0 for n, size in pairs)
+        if pairs and valid and len(sizes := dict(pairs)) == len(pairs):
             return sizes
     raise OptionError(
         f'A mesh has a size for the axes "data" and "model", as in data=2,model=4, not {given!r}.'
@@ -72,30 +72,30 @@ def ways(mesh: Mesh | None, axis: str | None) -> int:
 
 
 def spec(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> PartitionSpec:
-    """An axis that does not divide, such as a batch of one, stays whole on every device."""
+    """How to cut an array. An axis that does not divide, such as a batch of one, stays whole."""
     cuts = zip(axes, shape, strict=False)
     return PartitionSpec(*(AXES[a] or None if n % ways(mesh, a) == 0 else None for a, n in cuts))
 
 
-def row_specs(mesh: Mesh, tree: Any) -> Any:
-    """For arrays that lead with the batch. A cache names its own `logical_axes`."""
+def row_specs(mesh: Mesh, tree: PyTree) -> PyTree:
+    """The specs of arrays that lead with the batch. A cache names its own `logical_axes`."""
 
-    def specs(node: Any) -> Any:
+    def specs(node: PyTree) -> PyTree:
         axes = getattr(node, "logical_axes", ["batch"])
         return jax.tree.map(lambda x: spec(mesh, axes, x.shape), node)
 
     return jax.tree.map(specs, tree, is_leaf=lambda node: hasattr(node, "logical_axes"))
 
 
-def state_specs(mesh: Mesh, tree: Any) -> Any:
-    """Each array is cut along its first axis that divides."""
+def state_specs(mesh: Mesh, tree: PyTree) -> PyTree:
+    """The specs of a trainer's state, where each array is cut along its first axis that divides."""
 
-    def specs(x: Any) -> PartitionSpec:
+    def specs(x: jax.Array) -> PartitionSpec:
         first = next((i for i, n in enumerate(x.shape) if n % ways(mesh, "state") == 0), 0)
         return spec(mesh, [*[None] * first, "state"], x.shape)
 
     return jax.tree.map(specs, tree)
 
 
-def shardings(mesh: Mesh, specs: Any) -> Any:
+def shardings(mesh: Mesh, specs: PyTree) -> PyTree:
     return jax.tree.map(lambda one: NamedSharding(mesh, one), specs)

@@ -7,26 +7,27 @@ collide in the cache of a compiled function.
 
 import dataclasses
 from collections import defaultdict
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
+from jaxtyping import PyTree
 
 Class = TypeVar("Class", bound=type)
 
-_seen: defaultdict[str, set[Any]] = defaultdict(set)
+_seen: defaultdict[str, set[object]] = defaultdict(set)
 
 
 def register_distinct(cls: Class) -> Class:
-    """As `register_dataclass`, for a class whose fields are like another's."""
+    """Registers a dataclass as a pytree that is never mistaken for another with like fields."""
     fields = dataclasses.fields(cls)
     static = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in static]
 
-    def flatten(node: Any) -> tuple[Any, Any]:
+    def flatten(node: object) -> tuple[PyTree, tuple[object, ...]]:
         children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
         return children, tuple(getattr(node, name) for name in static)
 
-    def unflatten(constants: Any, children: Any) -> Any:
+    def unflatten(constants: tuple[object, ...], children: PyTree) -> object:
         return cls(**dict(zip(static + traced, [*constants, *children], strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
@@ -34,8 +35,8 @@ def register_distinct(cls: Class) -> Class:
 
 
 def forget_lookalikes(role: str, part: object) -> None:
-    """For users' classes: drops all programs if `part` could pass for an earlier one in `role`."""
-    new: Any = jax.tree.structure(part)
+    """Drops all compiled programs if a user's `part` could pass for an earlier one in `role`."""
+    new = jax.tree.structure(part)
     if new in _seen[role]:
         return
     if any(old == new for old in _seen[role]):  # equal, and yet with another hash

@@ -86,7 +86,7 @@ def attention() -> dict:
     for name, shape in _HEADS.items():
         errors[f"xla, {name}"] = fused.largest_error("jax", shape, device, 4, platform)
         kernel = fused.DEFAULTS.get(device.platform)
-        if kernel and not fused.objection(kernel, shape, device):
+        if kernel and not fused.why_unsuited(kernel, shape, device):
             errors[f"{kernel}, {name}"] = fused.largest_error(kernel, shape, device, tiles=4)
     expect(max(errors.values()) <= fused.TOLERANCE, f"The largest errors are {errors}.")
     return errors

@@ -85,7 +85,7 @@ class Pair:
         """With the kernel that `load` would choose if its check passed."""
         model = jax.eval_shape(lambda: shapes.random_model(name, storage, layers))
         heads = storage.attention_shape(model.config, storage.dtype)
-        suits = attention != "xla" and not fused.objection("cudnn", heads, self.device)
+        suits = attention != "xla" and not fused.why_unsuited("cudnn", heads, self.device)
         specs = storage.layout and storage.layout.all_specs(model.weights)
         weights = self._placed(model.weights, specs)
         return replace(model, weights=weights, attention="cudnn" if suits else None)

@@ -16,6 +16,7 @@ from specjax.errors import OptionError
 from specjax.files import read_json
 from specjax.generation.policies import POLICIES
 from specjax.generation.settings import default_num_draft
+from specjax.ops.formats import FORMATS
 
 
 def flag(panel: str, text: str, default: object = None, name: str = "", **more: Any) -> OptionInfo:
@@ -29,6 +30,7 @@ def flag(panel: str, text: str, default: object = None, name: str = "", **more: 
 
 _model, _decoding = functools.partial(flag, "Models"), functools.partial(flag, "Decoding")
 _NUM_DRAFT_HELP = f"Tokens drafted in each round, or a policy to choose: {', '.join(POLICIES)}."
+_FORMATS = ", ".join(FORMATS)
 _VERIFIER_HELP = "Exact: block, rejection, coupled. Lossy: top-k:K, lenience:L, gap:D, typical:E."
 
 Target = Annotated[str, _model("The model whose output you want: a hub id or a folder.")]
@@ -56,9 +58,9 @@ class Models:
     dtype: Annotated[
         str | None, _model("float32, bfloat16 or float16. By default each checkpoint's own.")
     ] = None
-    quantize: Annotated[str, _model("int8, which changes the output, or none.")] = "none"
+    quantize: Annotated[str, _model(f"{_FORMATS}, which changes the output, or none.")] = "none"
     draft_quantize: Annotated[
-        str, _model("int8, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
+        str, _model(f"{_FORMATS}, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
     ] = "auto"
     backend: Annotated[str | None, _model("auto, jax, native, or an instruction set.")] = None
     attention: Annotated[str | None, _model("xla, pallas (TPU) or cudnn (GPU).")] = None

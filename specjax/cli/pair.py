@@ -15,6 +15,7 @@ from specjax.generation.settings import is_lossy
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
+from specjax.ops.formats import FORMATS
 from specjax.text.chat import Messages, as_chat
 from specjax.text.prompts import Example
 
@@ -46,8 +47,8 @@ class Pair:
         """Checks the flags, and the models' configurations and tokenizers."""
 
         def storage(flag: str, value: str, replicate: bool = False) -> Storage:
-            if value not in ("int8", "none"):
-                raise OptionError(f"{flag} must be int8 or none, not {value!r}.")
+            if value not in (*FORMATS, "none"):
+                raise OptionError(f"{flag} must be {', '.join(FORMATS)} or none, not {value!r}.")
             held = given.dtype, None if value == "none" else value, given.backend
             return Storage.choose(*held, given.mesh, replicate, given.attention)
 
@@ -107,8 +108,8 @@ class Pair:
     def load_draft(self) -> Choice:
         if self.draft is None:
             return LOOKUP if self.lookup else None
-        if self.draft.storage.quantize:
-            note("Loading the draft as int8, which is faster and takes nothing from exactness.")
+        if name := self.draft.storage.quantize:
+            note(f"Loading the draft as {name}, which is faster and takes nothing from exactness.")
         draft = read_model(*self.draft)
         return [draft, LOOKUP] if self.lookup else draft
 

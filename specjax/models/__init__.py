@@ -1,4 +1,4 @@
-"""One decoder, an adapter for each family of checkpoints, heads, and loading."""
+"""One decoder, the families of checkpoints that run on it, heads, and loading."""
 
 from specjax.models.heads import Head
 from specjax.models.loading import load

@@ -1,14 +1,13 @@
 """A checkpoint that has been found and checked, but whose weights are not yet in memory."""
 
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,35 +15,28 @@ import numpy as np
 from specjax.errors import ModelError, SpecjaxError
 from specjax.files import read_json
 from specjax.models import lora
+from specjax.models.config import Config
 from specjax.models.families import Family, Fields, Source, read_fields
 from specjax.models.hub import Location, locate
 from specjax.models.model import Description
-from specjax.models.tensors import (
-    DTYPES,
-    Stored,
-    Tensor,
-    has_weights,
-    list_tensors,
-    main_dtype,
-    weight_files,
-)
+from specjax.models.tensors import DTYPES, Stored, Tensor, list_tensors, main_dtype, weight_files
 from specjax.text.loading import read_tokenizer
 
 HEAD = "lm_head.weight"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Checkpoint:
-    """Opening one is quick, so that a request can be refused before any long download."""
+    """A checkpoint's files. Opening one is quick, so that a request can be refused early."""
 
     location: Location
     family: Family
     description: Description
     dtype: str
-    """As the weights are stored or, until they are downloaded, as the config says."""
+    """The dtype that the weights are stored in or, until they are downloaded, the config's."""
     adapter: lora.Adapter | None = None
     tensors: dict[str, Tensor] | None = None
-    """By the names that `sources` uses. None until they are downloaded."""
+    """The tensors by the names that `sources` uses. None until they are downloaded."""
 
     @classmethod
     def open(cls, name: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -52,16 +44,19 @@ class Checkpoint:
         location, adapter = _locate(name, revision)
         folder = location.folder
         folders = (folder, adapter.location.folder) if adapter else (folder,)
-        with _blaming_the_base(adapter):
+        with _errors_name_the_adapter(adapter):
             fields, family = read_fields(folder, location.name if adapter else str(name))
             config = family.config(fields)
         tokenizer, stops = read_tokenizer(*folders), _stop_tokens(folders, fields)
         if adapter and tokenizer:  # PEFT saves no config, so a new end token is named only there
             stops = tuple(dict.fromkeys(stops + tokenizer.end_tokens))
+        if adapter:
+            config = replace(config, vocab_size=_adapted_vocab_size(adapter, family, config))
+        stops = tuple(token for token in stops if 0 <= token < config.vocab_size)
         description = Description(str(name), config, tokenizer, stops, folders)
         dtype = fields.get("dtype", fields.get("torch_dtype"))
         dtype = dtype if dtype in DTYPES.values() else "float32"
-        checkpoint = cls(location, family, description, dtype, adapter)._settle_vocabulary()
+        checkpoint = cls(location, family, description, dtype, adapter)
         on_disk = all((folder / file).exists() for file in weight_files(folder))
         return checkpoint.fetched() if on_disk or not location.repository else checkpoint
 
@@ -82,7 +77,7 @@ class Checkpoint:
     def stored(self) -> list[Stored]:
         """Every tensor in its files, used or not."""
         folder = self.location.folder
-        return list_tensors([folder / file for file in weight_files(folder)])
+        return [tensor for file in weight_files(folder) for tensor in list_tensors(folder / file)]
 
     def fetched(self) -> "Checkpoint":
         """This checkpoint with its weights on disk, and checked against its config."""
@@ -94,23 +89,28 @@ class Checkpoint:
             for tensor in self.stored
             if not re.fullmatch(self.family.unused, tensor.name)
         }
-        if self.description.config.tied and (head := tensors.get(HEAD)):
-            tensors.setdefault(self._embedding, head)
+        config = self.description.config
+        if config.tied and HEAD in tensors:
+            tensors.setdefault(_embedding_name(self.family, config), tensors[HEAD])
         if self.adapter:
-            self._adapt(self.adapter, tensors)
-        checkpoint = self._with(**vars(self.family.settle(self.description.config, tensors)))
-        checkpoint = checkpoint._settle_head(tensors)
+            self._merge_adapter(self.adapter, tensors)
+        config = self.family.from_tensors(config, tensors)
+        if config.tied:
+            config = _resolve_tie(config, tensors, _embedding_name(self.family, config))
+        checkpoint = replace(self, description=replace(self.description, config=config))
         checkpoint._check(tensors)
-        dtype = main_dtype(list(tensors.values()))
-        return dataclasses.replace(checkpoint, tensors=tensors, dtype=dtype)._marked()
+        (norm,) = checkpoint.sources["norm.weight"].parts
+        fingerprint = hashlib.sha256(tensors[norm].read().astype(jnp.bfloat16).tobytes())
+        description = replace(checkpoint.description, norm_fingerprint=fingerprint.hexdigest()[:16])
+        return replace(
+            self, description=description, dtype=main_dtype(tensors.values()), tensors=tensors
+        )
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart wherever they are, by their settings and part of each tensor."""
-        tokenizer, tensors = self.description.tokenizer, self.stored
-        digest = hashlib.sha256(tokenizer.digest if tokenizer else b"")
-        digest.update(
-            f"{self.description.config.essentials}{self.description.stop_tokens}".encode()
-        )
+        description, tensors = self.description, self.stored
+        digest = hashlib.sha256(description.tokenizer.digest if description.tokenizer else b"")
+        digest.update(f"{description.config.essentials}{description.stop_tokens}".encode())
         if self.adapter:
             digest.update(repr(self.adapter.scales).encode())
             tensors += [t for parts in self.adapter.modules.values() for t in parts.values()]
@@ -118,48 +118,20 @@ class Checkpoint:
             digest.update(tensor.sample() if tensor.dtype in DTYPES else b"")
         return digest.hexdigest()[:16]
 
-    def read(self, source: Source) -> np.ndarray:
-        """One of the decoder's tensors, in its stored dtype or wider."""
-        return np.concatenate(self.blocks(source))
-
     def blocks(self, source: Source) -> list[np.ndarray]:
-        """The same as blocks of rows, which may be views of the files."""
+        """One of the decoder's tensors as blocks of rows, which may be views of the files."""
         assert self.tensors is not None
         parts = [self.tensors[name].read() for name in source.parts]
         parts = [part.T for part in parts] if source.transposed else parts
         return [x.astype(np.float32) + source.offset for x in parts] if source.offset else parts
 
-    @property
-    def _embedding(self) -> str:
-        return next(iter(self.sources["embedding.weight"].parts))
-
-    def _with(self, **changes: Any) -> "Checkpoint":
-        config = dataclasses.replace(self.description.config, **changes)
-        stops = tuple(t for t in self.description.stop_tokens if 0 <= t < config.vocab_size)
-        description = dataclasses.replace(self.description, config=config, stop_tokens=stops)
-        return dataclasses.replace(self, description=description)
-
-    def _marked(self) -> "Checkpoint":
-        scale = self.read(self.sources["norm.weight"]._replace(offset=0)).astype(jnp.bfloat16)
-        mark = hashlib.sha256(scale.tobytes()).hexdigest()[:16]
-        return dataclasses.replace(
-            self, description=dataclasses.replace(self.description, norm_fingerprint=mark)
-        )
-
-    def _settle_vocabulary(self) -> "Checkpoint":
-        """An adapter that was trained with new tokens holds the whole of the longer embedding."""
-        for module, parts in self.adapter.modules.items() if self.adapter else ():
-            named = self.family.short_name(f"{module}.weight") == self._embedding
-            if named and "weight" in parts and parts["weight"].shape:
-                return self._with(vocab_size=parts["weight"].shape[0])
-        return self._with()
-
-    def _adapt(self, adapter: lora.Adapter, tensors: dict[str, Tensor]) -> None:
+    def _merge_adapter(self, adapter: lora.Adapter, tensors: dict[str, Tensor]) -> None:
         """A tied head and embedding are adapted each on its own, as they were in training."""
-        if self.description.config.tied and self._embedding in tensors:
+        embedding = _embedding_name(self.family, self.description.config)
+        if self.description.config.tied and embedding in tensors:
             adapter.fields.choice("ensure_weight_tying", False)
-            tensors.setdefault(HEAD, tensors[self._embedding])
-        flipped = {self._embedding, *self.sources.get("positions.weight", Source({})).parts}
+            tensors.setdefault(HEAD, tensors[embedding])
+        flipped = {embedding, *self.sources.get("positions.weight", Source({})).parts}
         flipped |= {name for s in self.sources.values() if s.transposed for name in s.parts}
         for module, kind in itertools.product(adapter.modules, ("weight", "bias")):
             name = self.family.short_name(full := f"{module}.{kind}")
@@ -167,18 +139,6 @@ class Checkpoint:
                 continue
             if merged := adapter.merge(module, kind, tensors.get(name), name in flipped):
                 tensors[name] = merged
-
-    def _settle_head(self, tensors: dict[str, Tensor]) -> "Checkpoint":
-        """A tied head may be stored too. If it differs, it was trained on its own."""
-        if not self.description.config.tied:
-            return self
-        head, embedding = tensors.get(HEAD), tensors.get(self._embedding)
-        if not (head and embedding and head.dtype in DTYPES):
-            return self
-        if head is embedding or np.array_equal(embedding.read(), head.read()):
-            del tensors[HEAD]
-            return self
-        return self._with(tied=False)
 
     def _check(self, tensors: dict[str, Tensor]) -> None:
         expected = {n: s for source in self.sources.values() for n, s in source.parts.items()}
@@ -197,14 +157,37 @@ class Checkpoint:
             raise ModelError(f"{mismatch}: it has no place for the tensor {unknown[0]}.")
 
 
+def _embedding_name(family: Family, config: Config) -> str:
+    return next(iter(family.sources(config)["embedding.weight"].parts))
+
+
+def _adapted_vocab_size(adapter: lora.Adapter, family: Family, config: Config) -> int:
+    """An adapter that was trained with new tokens holds the whole of the longer embedding."""
+    for module, parts in adapter.modules.items():
+        named = family.short_name(f"{module}.weight") == _embedding_name(family, config)
+        if named and "weight" in parts and parts["weight"].shape:
+            return parts["weight"].shape[0]
+    return config.vocab_size
+
+
+def _resolve_tie(config: Config, tensors: dict[str, Tensor], embedding_name: str) -> Config:
+    """A tied head may be stored too. A copy is dropped, but one that differs was trained alone."""
+    head, embedding = tensors.get(HEAD), tensors.get(embedding_name)
+    if head and embedding and head.dtype in DTYPES:
+        if head is not embedding and not np.array_equal(embedding.read(), head.read()):
+            return replace(config, tied=False)
+        del tensors[HEAD]
+    return config
+
+
 def _locate(name: str | Path, revision: str | None) -> tuple[Location, lora.Adapter | None]:
     """Where the model's own weights are, and the adapter to merge into them."""
     location, adapter = locate(name, revision), None
     if (location.folder / lora.CONFIG).exists():
         adapter = lora.Adapter.open(location, str(name))
         # As in transformers. Weights beside an adapter on the hub tend to be the merged ones.
-        if location.repository or not has_weights(location.folder):
-            with _blaming_the_base(adapter):
+        if location.repository or not any(location.folder.glob("model.safetensors*")):
+            with _errors_name_the_adapter(adapter):
                 location = locate(*adapter.base)
             name = f"{adapter.base[0]}, the base of {name},"
     if not (location.folder / "config.json").exists():
@@ -213,7 +196,7 @@ def _locate(name: str | Path, revision: str | None) -> tuple[Location, lora.Adap
 
 
 @contextlib.contextmanager
-def _blaming_the_base(adapter: lora.Adapter | None) -> Iterator[None]:
+def _errors_name_the_adapter(adapter: lora.Adapter | None) -> Iterator[None]:
     try:
         yield
     except SpecjaxError as error:
@@ -231,7 +214,7 @@ def _stop_tokens(folders: Sequence[Path], fields: Fields) -> tuple[int, ...]:
         generation = read_json(folder / "generation_config.json", optional=True)
         if generation.get("eos_token_id") is not None:
             source = Fields(generation, fields.origin)
-    value: Any = source.get("eos_token_id", [])
+    value = source.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in tokens):
         source.refuse("eos_token_id", "it must be a token id or a list of them")

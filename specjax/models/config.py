@@ -24,7 +24,8 @@ class Rotary:
     theta: float
     factor: float = 1.0
     ramp: tuple[int, float, float] | None = None
-    """The original context, `low` and `high`."""
+    """The original context, `low` and `high`. It stays a plain tuple, since its `repr` is part of
+    stored fingerprints."""
 
     def frequencies(self, size: int) -> np.ndarray:
         """Radians for each position, for each pair of a head's features."""
@@ -54,7 +55,7 @@ class Config:
     epsilon: float
     activation: Activation
     rotary: Rotary | None
-    """None for learned positions."""
+    """The rotary embedding, or None if the positions are learned."""
     tied: bool
     """Whether the embedding is also the output head."""
     qkv_bias: bool = False
@@ -77,7 +78,7 @@ class Config:
 
     @property
     def essentials(self) -> dict[str, object]:
-        """For fingerprints. Without the defaults, so that a release may add a field."""
+        """The fields that fingerprints cover. Defaults are left out, so a release may add one."""
         values = ((part, getattr(self, part.name)) for part in fields(self) if part.compare)
         return {part.name: value for part, value in values if value != part.default}
 

@@ -1,21 +1,28 @@
 """The decoder-only transformer that every family runs on."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, PyTree
 
 from specjax import ops
 from specjax.models.config import Config
+from specjax.ops.block import Block, Tokens
+from specjax.ops.caches import LayerCache
+from specjax.ops.definition import Attention
+from specjax.ops.pointwise import Fused
 
-Cache = tuple[Any, ...]
+Cache = tuple[LayerCache, ...]
 """For each layer, what `ops.empty_cache` makes in decoding and `ops.Segments` in training."""
-Weights = Mapping[str, Any]
+Weights = Mapping[str, ops.Weight]
+States = Float[Array, "batch tokens width"]
+Live = Bool[Array, "batch tokens"]
+"""Which tokens are not padding."""
+LayerOutput = tuple[States, LayerCache]
 
 
-def _value(parameter: nnx.Param | None) -> Any:
+def _value(parameter: nnx.Param | None) -> PyTree:
     return None if parameter is None else parameter.get_value()
 
 
@@ -38,20 +45,10 @@ class Norm(Affine):
 class Linear(Affine):
     """A linear layer, or by `take` an embedding."""
 
-    def __call__(
-        self,
-        x: Float[Array, "batch tokens features"],
-        live: Bool[Array, "batch tokens"],
-        before: ops.Norm | ops.Activation | None = None,
-        after: ops.Norm | None = None,
-        residual: Array | None = None,
-    ) -> Float[Array, "batch tokens outputs"]:
-        weight, bias = _value(self.weight), _value(self.bias)
-        return ops.linear(
-            x, weight, live=live, before=before, bias=bias, after=after, residual=residual
-        )
+    def __call__(self, x: Array, live: Live, fused: Fused = Fused()) -> Array:  # noqa: B008
+        return ops.linear(x, _value(self.weight), live, fused._replace(bias=_value(self.bias)))
 
-    def take(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
+    def take(self, ids: Tokens) -> States:
         return ops.take_rows(_value(self.weight), ids)
 
 
@@ -77,34 +74,29 @@ class Layer(nnx.Module):
         self.down = Linear(weights, f"{name}.down")
         self.mlp_post_norm = optional_norm(config.post_norms, "mlp_post_norm")
 
-    def __call__(
-        self,
-        x: Float[Array, "batch tokens width"],
-        positions: Int[Array, "batch tokens"],
-        live: Bool[Array, "batch tokens"],
-        cache: Any,
-    ) -> tuple[Float[Array, "batch tokens width"], Any]:
-        qkv = self.qkv(x, live, before=self._norm(self.attention_norm))
-        return self.finish(x, qkv, positions, live, cache)
+    def __call__(self, x: States, block: Block, live: Live, cache: LayerCache) -> LayerOutput:
+        qkv = self.qkv(x, live, Fused(before=self._norm(self.attention_norm)))
+        return self.finish(x, qkv, block, live, cache)
 
     def finish(
-        self, x: Array, qkv: Array, positions: Array, live: Array, cache: Any
-    ) -> tuple[Array, Any]:
-        """The layer, from its projections on."""
+        self, x: States, qkv: Array, block: Block, live: Live, cache: LayerCache
+    ) -> LayerOutput:
+        """The rest of the layer, once the queries, keys and values have been projected."""
         with jax.named_scope("attention"):
-            mixed, cache = ops.attention(qkv, positions, cache, self._heads())
-            x = self.output(mixed, live, after=self._norm(self.attention_post_norm), residual=x)
+            attended, cache = cache.attend(qkv, block, self._attention())
+            after = self._norm(self.attention_post_norm)
+            x = self.output(attended, live, Fused(after=after, residual=x))
         with jax.named_scope("mlp"):
-            hidden = self.up(x, live, before=self._norm(self.mlp_norm))
+            hidden = self.up(x, live, Fused(before=self._norm(self.mlp_norm)))
             after = self._norm(self.mlp_post_norm)
-            return self.down(hidden, live, self.config.activation, after, residual=x), cache
+            return self.down(hidden, live, Fused(self.config.activation, after, x)), cache
 
     def _norm(self, norm: Norm | None) -> ops.Norm | None:
         return None if norm is None else norm.operation(self.config)
 
-    def _heads(self) -> ops.Heads:
+    def _attention(self) -> Attention:
         config = self.config
-        return ops.Heads(
+        return Attention(
             scale=config.attention_scale or config.head_size**-0.5,
             frequencies=config.frequencies(self.first_alike),
             window=config.window(self.first_alike),
@@ -129,37 +121,28 @@ class Decoder(nnx.Module):
         self.head = None if config.tied else Linear(weights, "head")
 
     def __call__(
-        self,
-        tokens: Int[Array, "batch tokens"],
-        positions: Int[Array, "batch tokens"],
-        cache: Cache,
-        remat: bool = False,
-    ) -> tuple[list[Float[Array, "batch tokens width"]], Cache]:
+        self, block: Block, cache: Cache, remat: bool = False
+    ) -> tuple[list[States], Cache]:
         """The residual stream as it enters each layer and as it leaves the last.
 
         With `remat`, a backward pass computes each layer again instead of storing its values.
         """
-        live = positions < ops.PADDING
-        x = self.embedding.take(tokens) * self.config.embedding_scale
-        stream = [x if self.positions is None else x + self.positions.take(positions)]
+        live = block.positions < ops.PADDING
+        x = self.embedding.take(block.tokens) * self.config.embedding_scale
+        stream = [x if self.positions is None else x + self.positions.take(block.positions)]
         call, updated = jax.checkpoint(_run_layer) if remat else _run_layer, []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache = call(layer, stream[-1], positions, live, layer_cache)
+            x, layer_cache = call(layer, stream[-1], block, live, layer_cache)
             stream.append(x)
             updated.append(layer_cache)
         return stream, tuple(updated)
 
-    @property
-    def head_weight(self) -> ops.Weight:
-        return _value((self.embedding if self.head is None else self.head).weight)
+    def logits(self, x: States, live: Live, head: ops.Weight | None = None) -> Array:
+        """Applies the output head to the stream that left the last layer.
 
-    def logits(
-        self,
-        x: Float[Array, "*tokens width"],
-        live: Bool[Array, "*tokens"],
-        head: ops.Weight | None = None,
-    ) -> Float[Array, "*tokens vocab"]:
-        """The output head, or some of its rows, on the stream that left the last layer."""
-        head = self.head_weight if head is None else head
-        logits = ops.linear(x, head, live=live, before=self.norm.operation(self.config))
+        `head` is some of its rows, to use in its place.
+        """
+        if head is None:
+            head = _value((self.embedding if self.head is None else self.head).weight)
+        logits = ops.linear(x, head, live, Fused(before=self.norm.operation(self.config)))
         return ops.soft_cap(logits, self.config.logit_cap)

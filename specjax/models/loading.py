@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from specjax import ops
 from specjax.errors import OptionError
-from specjax.machine import default_device, require_memory
-from specjax.mesh import MeshLike, shardings
+from specjax.machine import require_memory
+from specjax.mesh import MeshLike
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.config import Config, HeadConfig
 from specjax.models.heads import Head
@@ -21,8 +21,10 @@ from specjax.models.sharding import Layout
 from specjax.models.shortlist import read_head_tokens, read_shortlist
 from specjax.models.tensors import DTYPES
 from specjax.ops import fused
+from specjax.ops.formats import FORMATS
+from specjax.ops.linear import dtype_in_memory
 from specjax.ops.native import choose_backend
-from specjax.ops.weights import Arena, held_as, quantize
+from specjax.ops.packed import Arena
 from specjax.placement import Placement
 
 
@@ -37,13 +39,17 @@ def load(
     replicate: bool = False,
     attention: str | None = None,
 ) -> Pretrained | Any:
-    """Loads a model and its tokenizer, or an EAGLE-3 head.
+    """Loads a model and its tokenizer, or a head that drafts from a target's hidden states.
+
+    The config, the tensors' names and shapes, and the free memory are checked before any weight is
+    read. The weights are then read one matrix at a time.
 
     Args:
         name: A Hugging Face hub id, or a folder with config.json and safetensors. A PEFT LoRA
             adapter is merged into its base.
         dtype: "float32", "bfloat16" or "float16". By default the checkpoint's own.
-        quantize: "int8" rounds the matrices to 8 bits.
+        quantize: The format to round the matrices to. "int8" is 8 bits, with a scale for each
+            output.
         revision: A branch, tag or commit on the hub.
         backend: "jax" for plain arrays, which can be differentiated and exported; "native" for the
             CPU kernels. By default the kernels on a CPU where they were built, and else "jax".
@@ -54,6 +60,23 @@ def load(
         attention: "xla", or a fused kernel: "cudnn" on a GPU or "pallas" on a TPU. By default the
             kernel, if it suits the model and passes a check on the device. "pallas" cannot be
             differentiated.
+
+    Returns:
+        A `Pretrained`, which can be a target or a draft. A head's checkpoint gives a `Head`, which
+        can only be a draft. Both are pytrees whose leaves are the weights.
+
+    Raises:
+        ModelError: If the checkpoint cannot be found, is damaged or unsupported, or does not fit in
+            memory.
+        OptionError: If an argument is not valid, or does not suit the model or the machine.
+
+    Examples:
+        >>> import specjax
+        >>> model = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="int8")
+        >>> model
+        <HuggingFaceTB/SmolLM2-135M-Instruct: int8 on ...>
+        >>> model.tokenizer.decode(model.tokenizer.encode("Hello"))
+        'Hello'
     """
     storage = Storage.choose(dtype, quantize, backend, mesh, replicate, attention)
     checkpoint = Checkpoint.open(name, revision)
@@ -83,8 +106,9 @@ class Storage:
         attention: str | None = None,
     ) -> "Storage":
         """Checks the arguments of `load`."""
-        if quantize not in (None, "int8"):
-            raise OptionError(f"quantize must be 'int8' or None, not {quantize!r}.")
+        if quantize not in (None, *FORMATS):
+            names = ", ".join(map(repr, FORMATS))
+            raise OptionError(f"quantize must be {names} or None, not {quantize!r}.")
         if attention not in (None, "xla", "pallas", "cudnn"):
             raise OptionError(f"attention must be xla, pallas or cudnn, not {attention!r}.")
         placement = Placement.on(mesh, replicate)
@@ -100,10 +124,9 @@ class Storage:
         return Layout.of(self.placement)
 
     def attention_shape(self, config: Config, dtype: str) -> fused.Shape:
-        heads = (
-            config.heads // self.placement.shards,
-            max(1, config.kv_heads // self.placement.shards),
-        )
+        """The model's attention as one device sees it."""
+        shards = self.placement.shards
+        heads = config.heads // shards, max(1, config.kv_heads // shards)
         windows = tuple(dict.fromkeys(config.windows or [None]))
         return fused.Shape(*heads, config.head_size, dtype, config.attention_cap, windows)
 
@@ -116,8 +139,9 @@ class Storage:
     def size(self, checkpoint: Checkpoint, tokens: int) -> int:
         """Bytes that the weights will take on a device, with a cache of so many tokens."""
         dtype, config = self.dtype or checkpoint.dtype, checkpoint.description.config
-        held = held_as(self.quantize or dtype, self.backend, self.placement.device)
-        weights = checkpoint.parameters * held.itemsize
+        held = dtype_in_memory(dtype, self.backend, self.placement.platform)
+        bits = FORMATS[self.quantize].bits if self.quantize else 8 * held.itemsize
+        weights = int(checkpoint.parameters * bits / 8)
         cached = 2 * config.layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
         cached //= min(self.placement.shards, config.kv_heads)
         return weights // self.placement.shards + cached * min(tokens, config.context_length)
@@ -140,7 +164,7 @@ def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
 
 def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     """Downloads the weights if need be, and reads them one matrix at a time."""
-    hosts = storage.placement.hosts
+    placement, hosts = storage.placement, storage.placement.hosts
     hosts.each(require_room, (checkpoint, storage))
     kept = read_shortlist(checkpoint.description)
     checkpoint = checkpoint.fetched()
@@ -150,39 +174,31 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     attention = storage.fused_attention(checkpoint.description, dtype)
 
     def convert(name: str, *blocks: np.ndarray) -> ops.Weight:
+        """Vectors are held in float32, and learned positions are never quantised."""
         vector = blocks[0].ndim == 1
-        int8 = storage.quantize == "int8" and name != "positions.weight" and not vector
+        quantize = None if vector or name == "positions.weight" else storage.quantize
         if layout:
             weight = layout.read(config, name, blocks, np.float32 if vector else dtype)
-            return _held(layout, name, weight, int8)
+            if quantize:
+                return layout.quantize(name, weight, FORMATS[quantize])
+            return weight.astype(dtype_in_memory(weight.dtype, "jax", placement.platform))
         if vector:
             return jax.device_put(np.concatenate(blocks).astype(np.float32))
         rows = [block.astype(dtype, copy=False) for block in blocks]
-        return ops.prepare(rows, storage.backend, int8=int8, arena=arena)
+        return ops.prepare(rows, storage.backend, quantize, arena)
 
     sources = checkpoint.sources
     weights = {name: convert(name, *checkpoint.blocks(sources[name])) for name in sources}
     held = storage.backend, dtype, storage.quantize
     if isinstance(config, HeadConfig):
-        tokens = storage.placement.put(
-            jnp.asarray(read_head_tokens(checkpoint, config.draft_vocab))
-        )
-        return Head(weights, tokens, checkpoint.description, *held, storage.placement, attention)
+        tokens = placement.put(jnp.asarray(read_head_tokens(checkpoint, config.draft_vocab)))
+        return Head(weights, checkpoint.description, *held, placement, attention, tokens=tokens)
     model = Pretrained.build(checkpoint.description, weights, *held)
-    model = replace(model, placement=storage.placement, attention=attention)
+    model = replace(model, placement=placement, attention=attention)
     if kept is None:
         return model
-    head = checkpoint.read(sources[model.config.head_name])
-    tokens = model.placement.put(jnp.asarray(kept))
-    return replace(model, shortlist=Shortlist(tokens, convert("shortlist.weight", head[kept])))
-
-
-def _held(layout: Layout, name: str, weight: jax.Array, int8: bool) -> ops.Weight:
-    """Rounded where it lies, since a row's scale may depend on several devices."""
-    if not int8:
-        return weight.astype(held_as(weight.dtype, "jax", default_device(layout.mesh)))
-    specs = layout.specs(name, jax.eval_shape(quantize, weight))
-    return jax.jit(quantize, out_shardings=shardings(layout.mesh, specs))(weight)
+    head = convert("shortlist.weight", checkpoint.blocks(sources[config.head_name])[0][kept])
+    return replace(model, shortlist=Shortlist(placement.put(jnp.asarray(kept)), head))
 
 
 def _dtype_name(dtype: DTypeLike) -> str:

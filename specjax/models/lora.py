@@ -3,9 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from specjax.errors import ModelError
 from specjax.files import read_json
 from specjax.models.families import Fields
 from specjax.models.hub import Location
-from specjax.models.tensors import DTYPES, Stored, Tensor, list_tensors
+from specjax.models.tensors import DTYPES, Merged, Stored, Tensor, list_tensors
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -40,16 +38,10 @@ Parts = dict[str, Stored]
 """What an adapter holds for one module, by role."""
 
 
-class Merged(NamedTuple):
-    """A tensor that is computed, in float32, when it is read."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    read: Callable[[], np.ndarray]
-
-
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's config, and its tensors by the module of the base that each one changes."""
+
     location: Location
     fields: Fields
     modules: dict[str, Parts]
@@ -65,9 +57,8 @@ class Adapter:
             fields.refuse(option, "specjax cannot merge that. Use PEFT's merge_and_unload")
         location.fetch([_WEIGHTS])
         modules: dict[str, Parts] = defaultdict(dict)
-        for tensor in sorted(
-            list_tensors([location.folder / _WEIGHTS]), key=lambda t: "original_module" in t.name
-        ):
+        tensors = list_tensors(location.folder / _WEIGHTS)
+        for tensor in sorted(tensors, key=lambda tensor: "original_module" in tensor.name):
             if not (match := _NAME.fullmatch(tensor.name)) or tensor.dtype not in DTYPES:
                 raise ModelError(f"specjax cannot merge the tensor {tensor.name} of {name}.")
             role = match["role"].removesuffix(".weight").replace("_embedding", "")
@@ -94,11 +85,11 @@ class Adapter:
         return [self._rank_and_scale(module)[1] for module in sorted(self.modules)]
 
     def merge(self, module: str, kind: str, base: Tensor | None, transposed: bool) -> Tensor | None:
-        """A module's "weight" or "bias". `transposed` weights are [inputs, outputs]."""
+        """A module's "weight" or "bias" with its update. `transposed` means [inputs, outputs]."""
         parts = self.modules[module]
         if (base := parts.get(kind, base)) is None:
             if kind == "weight" or "lora_B.bias" in parts:
-                raise self._misfit(module, f"the base has no such {kind}")
+                raise self._mismatch(module, f"the base has no such {kind}")
             return None
         if kind == "bias":
             return self._bias(module, base) if "lora_B.bias" in parts else base
@@ -107,7 +98,7 @@ class Adapter:
     def _weight(self, module: str, base: Tensor, transposed: bool) -> Merged:
         parts, (rank, scale) = self.modules[module], self._rank_and_scale(module)
         if len(base.shape) != 2:
-            raise self._misfit(module, "that is not a matrix")
+            raise self._mismatch(module, "that is not a matrix")
         shape = base.shape[::-1] if transposed else base.shape
         expected: Shapes = {"lora_A": (rank, shape[-1]), "lora_B": (shape[0], rank)}
         if dora := self.fields.flag("use_dora", False) or "lora_magnitude_vector" in parts:
@@ -115,10 +106,10 @@ class Adapter:
         self._check(module, expected)
 
         def read() -> np.ndarray:
-            weight = _wide(base).T if transposed else _wide(base)
-            weight = weight + scale * (_wide(parts["lora_B"]) @ _wide(parts["lora_A"]))
+            weight = _float32(base).T if transposed else _float32(base)
+            weight = weight + scale * (_float32(parts["lora_B"]) @ _float32(parts["lora_A"]))
             if dora:
-                lengths = _wide(parts["lora_magnitude_vector"]) / np.linalg.norm(weight, axis=1)
+                lengths = _float32(parts["lora_magnitude_vector"]) / np.linalg.norm(weight, axis=1)
                 weight *= lengths[:, None]
             return weight.T if transposed else weight
 
@@ -127,7 +118,7 @@ class Adapter:
     def _bias(self, module: str, base: Tensor) -> Merged:
         self._check(module, {"lora_B.bias": base.shape})
         extra, (_, scale) = self.modules[module]["lora_B.bias"], self._rank_and_scale(module)
-        return Merged(base.shape, base.dtype, lambda: _wide(base) + scale * _wide(extra))
+        return Merged(base.shape, base.dtype, lambda: _float32(base) + scale * _float32(extra))
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
         rank = self._for_module(module, "r", "rank_pattern").count("r", 8)
@@ -135,6 +126,7 @@ class Adapter:
         return rank, alpha / (math.sqrt(rank) if self.fields.flag("use_rslora", False) else rank)
 
     def _for_module(self, module: str, name: str, patterns: str) -> Fields:
+        """The config, with `name` set by the first of its `patterns` that matches the module."""
         try:
             for pattern, value in self.fields.section(patterns).items():
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):
@@ -146,14 +138,14 @@ class Adapter:
     def _check(self, module: str, expected: Shapes) -> None:
         for role, shape in expected.items():
             if (found := getattr(self.modules[module].get(role), "shape", "missing")) != shape:
-                raise self._misfit(module, f"its {role} is {found}, but should be {shape}")
+                raise self._mismatch(module, f"its {role} is {found}, but should be {shape}")
 
-    def _misfit(self, module: str, reason: str) -> ModelError:
+    def _mismatch(self, module: str, reason: str) -> ModelError:
         return ModelError(
             f"The adapter {self.fields.origin} does not fit its base at {module}: {reason}. "
             f"Check r and base_model_name_or_path in {CONFIG}."
         )
 
 
-def _wide(tensor: Tensor) -> np.ndarray:
+def _float32(tensor: Tensor) -> np.ndarray:
     return tensor.read().astype(np.float32)

@@ -1,34 +1,42 @@
 """The model that `load` returns."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
 
 from specjax import ops
 from specjax.errors import ModelError
+from specjax.mesh import row_specs
 from specjax.models.config import Config, HeadConfig
-from specjax.models.decoder import Cache, Decoder, Weights
+from specjax.models.decoder import Cache, Decoder, States, Weights
 from specjax.models.sharding import Layout
+from specjax.ops.block import Block, Positions, Tokens
+from specjax.ops.caches import CacheShape
 from specjax.placement import Placement, fetch
 from specjax.text.tokenizer import Tokenizer
 
-_BLOCK = 8192
-"""Rows of a sharded matrix that are gathered at once."""
+_GATHERED_ROWS = 8192
+"""The rows of a sharded matrix that are gathered at once, so that no device needs room for all."""
+_GPU_ROWS = 8
+"""On a GPU, XLA pads the rows of each product to a multiple of this, which takes five more kernels
+a layer. So a small batch's block is padded once, before the first layer."""
+
+Logits = Float[Array, "batch tokens vocab"]
 
 
 class Output(NamedTuple):
     """What a model makes of a block."""
 
-    logits: Float[Array, "batch tokens vocab"]
-    hidden: tuple[Float[Array, "batch tokens width"], ...]
+    logits: Logits
+    hidden: tuple[States, ...]
     """The hidden states that were asked for."""
     cache: PyTree
 
@@ -63,20 +71,24 @@ class Description:
         return isinstance(self.config, HeadConfig)
 
     def require_model(self) -> None:
+        """Refuses a head where a whole model is needed."""
         if isinstance(self.config, HeadConfig):
             raise ModelError(
                 f"{self.name} is {self.config.title}: it can be a draft, but no target."
             )
 
-    require_whole = require_model
 
-
+@dataclass(frozen=True, eq=False, repr=False)
 class Loaded:
-    """What models and heads share."""
+    """What models and heads share: their weights, and how and where those are held."""
 
-    weights: dict[str, Any]
-    description: Description
-    placement: Placement
+    weights: dict[str, PyTree]
+    description: Description = field(metadata={"static": True})
+    backend: str = field(metadata={"static": True})
+    dtype: str = field(metadata={"static": True})
+    quantize: str | None = field(default=None, metadata={"static": True})
+    placement: Placement = field(default_factory=Placement.on, metadata={"static": True})
+    attention: str | None = field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "placement", self.placement.following(self.weights))
@@ -93,6 +105,22 @@ class Loaded:
     def platform(self) -> str:
         return self.placement.platform
 
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        """Makes an empty cache.
+
+        Args:
+            batch: The number of rows.
+            capacity: The number of tokens that each row has room for.
+
+        Returns:
+            A pytree with an entry for each layer, whose format suits the back end.
+        """
+        config, placement = self.description.config, self.placement
+        heads = max(config.kv_heads, placement.shards)
+        shape = CacheShape(batch, heads, capacity, config.head_size, self.dtype, placement.shards)
+        empty = _empty_cache if self.mesh is None else _empty_cache_on_mesh
+        return empty(shape, config.layers, self.attention or self.backend, placement)
+
 
 class Shortlist(NamedTuple):
     """The only tokens that a model proposes when it drafts, and their rows of its head."""
@@ -102,24 +130,35 @@ class Shortlist(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Pretrained(Loaded):
     """A loaded checkpoint: a `Model` whose leaves are its weights, with its tokenizer.
 
-    The NNX module is split once, here, so that passing a model to `jax.jit` walks no object graph.
+    It is a pytree, so it can be passed to `jax.jit` and moved with `jax.device_put`. Its Flax
+    module is split once, when it is loaded, so that a call walks no object graph.
+
+    Attributes:
+        weights: A nested dict of the module's parameters.
+        description: The checkpoint's name, config, tokenizer and stop tokens.
+        backend: "jax", or the instruction set of the CPU kernels.
+        dtype: The precision of the cache, and of the matrices unless they are quantised.
+        quantize: The format that the matrices were rounded to, if any.
+        placement: The platform and the mesh that it runs on.
+        attention: "cudnn" or "pallas" for an accelerator's fused kernel, and otherwise None.
+        graph: The structure of the Flax module.
+        shortlist: The only tokens that it proposes as a draft, if its vocabulary was trimmed.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> model = specjax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> tokens, positions = jnp.array([[5, 6, 7]]), jnp.array([[0, 1, 2]])
+        >>> logits, cache = model(tokens, positions, model.init_cache(1, 16))
+        >>> logits.shape == (1, 3, model.vocab_size)
+        True
     """
 
-    weights: dict[str, Any]
     graph: nnx.GraphDef = field(metadata={"static": True})
-    description: Description = field(metadata={"static": True})
-    backend: str = field(metadata={"static": True})
-    """"jax", or the instruction set of the CPU kernels."""
-    dtype: str = field(metadata={"static": True})
-    quantize: str | None = field(metadata={"static": True})
     shortlist: Shortlist | None = None
-    placement: Placement = field(default_factory=Placement.on, metadata={"static": True})
-    attention: str | None = field(default=None, metadata={"static": True})
-    """"cudnn" or "pallas", for an accelerator's fused kernel."""
 
     rewinds = True
     """The cache is indexed by position, so it can go back to any earlier length."""
@@ -133,9 +172,9 @@ class Pretrained(Loaded):
         dtype: str,
         quantize: str | None = None,
     ) -> "Pretrained":
-        """From weights under the decoder's own names."""
+        """Makes a model from weights under the decoder's own names, as `tensors` gives them."""
         graph, state = nnx.split(Decoder(description.config, weights))
-        return cls(nnx.to_pure_dict(state), graph, description, backend, dtype, quantize)
+        return cls(nnx.to_pure_dict(state), description, backend, dtype, quantize, graph=graph)
 
     @property
     def config(self) -> Config:
@@ -171,11 +210,11 @@ class Pretrained(Loaded):
         weight = self.tensors()[name]
         if self.layout is None or self.layout.shards == 1:
             return np.asarray(ops.unpack(weight, stride))
-        places = self.layout.places(self.config, name, weight.shape[0])
+        places = self.layout.stored_rows(self.config, name, weight.shape[0])
         if len(weight.shape) == 1:
             return np.asarray(fetch(weight))[places]
         ids = places[::stride]
-        blocks = np.split(ids, range(_BLOCK, len(ids), _BLOCK))
+        blocks = np.split(ids, range(_GATHERED_ROWS, len(ids), _GATHERED_ROWS))
         return np.concatenate([fetch(_take_rows(weight, block)) for block in blocks])
 
     def tensors(self) -> dict[str, ops.Weight]:
@@ -187,83 +226,89 @@ class Pretrained(Loaded):
         """The Flax module, over these weights."""
         return nnx.merge(self.graph, self.weights)
 
-    def init_cache(self, batch: int, capacity: int) -> Cache:
-        """An empty cache for `capacity` positions in each of `batch` rows."""
-        empty = empty_cache if self.layout is None else _empty_cache_on_mesh
-        kernel = self.attention or self.backend
-        return empty(self.config, self.placement, batch, capacity, self.dtype, kernel)
+    def __call__(self, tokens: Tokens, positions: Positions, cache: Cache) -> tuple[Logits, Cache]:
+        """Reads tokens, each of which sees the cache up to its own position.
 
-    def read_block(self, block: ops.Block, cache: Cache, layers: tuple[int, ...] = ()) -> Output:
-        """One pass, with the hidden states that enter some `layers`."""
-        logits, hidden, cache = self.with_hidden(block.tokens, block.positions, cache)
-        return Output(logits, tuple(hidden[layer] for layer in layers), cache)
+        Args:
+            tokens: The token ids.
+            positions: Where each token is stored. One at `specjax.PADDING` is not stored.
+            cache: From `init_cache`, or from an earlier call.
 
-    def commit_block(self, cache: Cache, kept: ops.Block) -> Cache:
-        """The cache as if only the kept tokens of the last pass had been read."""
+        Returns:
+            The float32 logits of the token after each one, and the cache with these tokens in it.
+        """
+        output = self.read_block(Block(tokens, positions), cache)
+        return output.logits, output.cache
+
+    def with_hidden(self, tokens: Tokens, positions: Positions, cache: Cache) -> Output:
+        """The same call, which also gives each layer's input and the last layer's output."""
+        layers = tuple(range(self.config.layers + 1))
+        return self.read_block(Block(tokens, positions), cache, layers)
+
+    def read_block(
+        self, block: Block, cache: Cache, layers: Sequence[int] = (), head: ops.Weight | None = None
+    ) -> Output:
+        """Runs one pass.
+
+        Args:
+            block: The tokens, where each is stored, and which tokens each one sees.
+            cache: From `init_cache`, or from an earlier pass.
+            layers: The hidden states to return: 0 is the embedding, and i the output of layer i.
+            head: Some rows of the output head, to use in its place.
+
+        Returns:
+            The logits, those hidden states, and the cache with the block's tokens in it.
+
+        Raises:
+            ModelError: If the block is no chain, and attention runs in a kernel.
+        """
+        if self.mesh is None:
+            output = self._forward(self.weights, head, block, cache)
+        else:
+            output = _forward_on_mesh(self, head, block, cache)
+        return output._replace(hidden=tuple(output.hidden[layer] for layer in layers))
+
+    def commit_block(self, cache: Cache, kept: Block) -> Cache:
+        """The cache as if only the kept tokens of the last pass had been read.
+
+        A chain's are at their positions already, and the next pass writes over the others.
+        """
+        kept.chain_positions("commit_block")
         return cache
 
-    def __call__(
-        self,
-        tokens: Int[Array, "batch tokens"],
-        positions: Int[Array, "batch tokens"],
-        cache: Cache,
-    ) -> tuple[Float[Array, "batch tokens vocab"], Cache]:
-        """Float32 logits for the token after each one, and the cache with these tokens in it."""
-        logits, _, cache = self.with_hidden(tokens, positions, cache)
-        return logits, cache
-
-    def with_hidden(
-        self,
-        tokens: Int[Array, "batch tokens"],
-        positions: Int[Array, "batch tokens"],
-        cache: Cache,
-        head: ops.Weight | None = None,
-    ) -> tuple[Float[Array, "batch tokens vocab"], list[Array], Cache]:
-        """The same call, also giving each layer's input and the last layer's output.
-
-        `head` is some rows of the output head, to use in its place.
-        """
-        if self.layout is None:
-            return self._forward(self.weights, head, tokens, positions, cache)
-        return _forward_on_mesh(self, head, tokens, positions, cache)
-
-    def _forward(
-        self, weights: Any, head: ops.Weight | None, tokens: Array, positions: Array, cache: Cache
-    ) -> tuple[Array, list[Array], Cache]:
-        decoder, inputs = nnx.merge(self.graph, weights), (tokens, positions)
-        hidden, cache = decoder(*(_in_eights(*inputs) if self.platform == "gpu" else inputs), cache)
-        hidden = [x[:, : tokens.shape[1]] for x in hidden]
-        return decoder.logits(hidden[-1], positions < ops.PADDING, head), hidden, cache
+    def _forward(self, weights: PyTree, head: PyTree, block: Block, cache: Cache) -> Output:
+        decoder, (batch, width) = nnx.merge(self.graph, weights), block.tokens.shape
+        spare = -width % (_GPU_ROWS // math.gcd(batch, _GPU_ROWS)) if batch < _GPU_ROWS else 0
+        stream, cache = decoder(block.padded(spare) if self.platform == "gpu" else block, cache)
+        hidden = tuple(x[:, :width] for x in stream)
+        logits = decoder.logits(hidden[-1], block.positions < ops.PADDING, head)
+        return Output(logits, hidden, cache)
 
     def __repr__(self) -> str:
-        spread = (
-            "".join(f", {n}={size}" for n, size in self.mesh.shape.items()) if self.mesh else ""
-        )
+        sizes = self.mesh.shape.items() if self.mesh else ()
+        spread = "".join(f", {axis}={size}" for axis, size in sizes)
         return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}{spread}>"
 
 
-def _in_eights(tokens: Array, positions: Array) -> tuple[Array, Array]:
-    """Pads a small batch to a multiple of 8 tokens. On a GPU, XLA would otherwise pad the rows of
-    each product, which takes five more kernels a layer."""
-    batch, width = tokens.shape
-    more = (0, 0), (0, -width % (8 // math.gcd(batch, 8)) if batch < 8 else 0)
-    return jnp.pad(tokens, more), jnp.pad(positions, more, constant_values=ops.PADDING)
+def _empty_cache(shape: CacheShape, layers: int, kernel: str, placement: Placement) -> Cache:
+    shapes = [shape._replace(last_layer=False)] * (layers - 1) + [shape]
+    return placement.by_rows(tuple(ops.empty_cache(s, kernel, placement.platform) for s in shapes))
 
 
-def empty_cache(
-    config: Config, placement: Placement, batch: int, capacity: int, dtype: str, kernel: str
-) -> Cache:
-    shape = batch, max(config.kv_heads, placement.shards), capacity, config.head_size
-    kind = dtype, kernel, placement.platform, placement.shards
-    *inner, last = (ops.empty_cache(*shape, *kind) for _ in range(config.layers))
-    return placement.by_rows((*map(ops.inner_layer, inner), last))
-
-
-_empty_cache_on_mesh = jax.jit(empty_cache, static_argnums=range(6))
+_empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(4))
 _take_rows = jax.jit(ops.take_rows)
 
 
 @jax.jit
-def _forward_on_mesh(model: Pretrained, head: ops.Weight | None, *inputs: Any) -> Any:
-    assert model.layout is not None
-    return model.layout.run(model.config, model._forward, model.weights, head, *inputs)
+def _forward_on_mesh(model: Pretrained, head: PyTree, block: Block, cache: Cache) -> Output:
+    """Runs the decoder on each device's part of the weights, of the batch and of the cache."""
+    layout = model.layout
+    assert layout is not None
+    block_specs, cache_specs = row_specs(layout.mesh, (block, cache))
+    return jax.shard_map(
+        lambda weights, *rest: model._forward(layout.parallel(model.config, weights), *rest),
+        mesh=layout.mesh,
+        in_specs=(layout.all_specs(model.weights), PartitionSpec(), block_specs, cache_specs),
+        out_specs=Output(block_specs.tokens, block_specs.tokens, cache_specs),
+        check_vma=False,
+    )(model.weights, head, block, cache)

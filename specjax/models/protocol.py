@@ -1,16 +1,16 @@
 """What decoding asks of a model, and the one place where a user's model is adapted to it."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import jax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import PyTree
 
 from specjax.errors import ModelError, OptionError
 from specjax.machine import default_device
 from specjax.models.heads import Head
-from specjax.models.model import Output, Pretrained
-from specjax.ops import Block
+from specjax.models.model import Logits, Output, Pretrained
+from specjax.ops.block import Block, Positions, Tokens
 from specjax.placement import Placement
 from specjax.text.tokenizer import Tokenizer
 
@@ -61,22 +61,19 @@ class Model(Protocol):
         """An empty cache with room for `capacity` positions in each of `batch` rows."""
 
     def __call__(
-        self,
-        tokens: Int[Array, "batch tokens"],
-        positions: Int[Array, "batch tokens"],
-        cache: PyTree,
-    ) -> tuple[Float[Array, "batch tokens vocab"], PyTree]:
+        self, tokens: Tokens, positions: Positions, cache: PyTree
+    ) -> tuple[Logits, PyTree]:
         """The logits of the token after each one, and the cache with these tokens stored."""
 
 
-@jax.tree_util.register_dataclass
+M = TypeVar("M", bound=Model)
+
+
 @dataclass(frozen=True)
-class UserModel:
-    """A user's `Model` with all that `Pretrained` offers decoding. Defaults fill what it lacks."""
+class Wrapper(Generic[M]):
+    """A `Model` that is made from another, and has its vocabulary, its context and its cache."""
 
-    model: Model
-
-    accepts_row_views = False
+    model: M
 
     @property
     def vocab_size(self) -> int:
@@ -85,6 +82,17 @@ class UserModel:
     @property
     def context_length(self) -> int:
         return self.model.context_length
+
+    def init_cache(self, batch: int, capacity: int) -> PyTree:
+        return self.model.init_cache(batch, capacity)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class UserModel(Wrapper[Model]):
+    """A user's `Model` with all that `Pretrained` offers decoding. Defaults fill what it lacks."""
+
+    accepts_row_views = False
 
     @property
     def name(self) -> str:
@@ -111,21 +119,21 @@ class UserModel:
     def rewinds(self) -> bool:
         return getattr(self.model, "rewinds", not hasattr(self.model, "commit_block"))
 
-    def init_cache(self, batch: int, capacity: int) -> PyTree:
-        return self.model.init_cache(batch, capacity)
-
-    def __call__(self, tokens: Array, positions: Array, cache: PyTree) -> tuple[Array, PyTree]:
+    def __call__(
+        self, tokens: Tokens, positions: Positions, cache: PyTree
+    ) -> tuple[Logits, PyTree]:
         return self.model(tokens, positions, cache)
 
     def read_block(self, block: Block, cache: PyTree, layers: tuple[int, ...] = ()) -> Output:
+        positions = block.chain_positions(f"The model {self.name}")
         if not layers:
-            logits, cache = self.model(block.tokens, block.positions, cache)
+            logits, cache = self.model(block.tokens, positions, cache)
             return Output(logits, (), cache)
         if not hasattr(self.model, "with_hidden"):
             raise ModelError(
                 "The drafter reads hidden states, but the target has no `with_hidden`."
             )
-        logits, hidden, cache = self.model.with_hidden(block.tokens, block.positions, cache)
+        logits, hidden, cache = self.model.with_hidden(block.tokens, positions, cache)
         return Output(logits, tuple(hidden[layer] for layer in layers), cache)
 
     def commit_block(self, cache: PyTree, kept: Block) -> PyTree:

@@ -7,22 +7,25 @@ caches never move.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
-from specjax import ops
 from specjax.errors import OptionError
-from specjax.mesh import row_specs, spec
+from specjax.mesh import MODEL, Axes, shardings, spec
 from specjax.models.config import Config
+from specjax.ops.linear import multiply, take_rows
 from specjax.ops.pointwise import GATED
+from specjax.ops.weights import Matrix, Quantized
 from specjax.placement import Placement
 
-_TENSORS: dict[str, tuple[str | None, str | None]] = {
+_TENSORS: dict[str, Axes] = {
     "embedding": ("vocab", None),
     "head": ("vocab", None),
     "qkv": ("heads", None),
@@ -30,12 +33,48 @@ _TENSORS: dict[str, tuple[str | None, str | None]] = {
     "up": ("mlp", None),
     "down": (None, "mlp"),
 }
-"""The logical axes of each matrix. A bias or a scale follows the first. The rest are whole."""
+"""The logical axes of each matrix's outputs and inputs. A bias is cut as the outputs are, and
+tensors that are not listed stay whole."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RowParallel(Matrix):
+    """Inside `jax.shard_map`: this device's share of a matrix's inputs. The products are summed."""
+
+    part: Array | Quantized
+
+    def multiply(self, x: Array) -> Array:
+        return jax.lax.psum(multiply(x, self.part), MODEL)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ColumnParallel(Matrix):
+    """Inside `jax.shard_map`: this device's share of a matrix's outputs. The products are gathered.
+
+    The shares together may have more rows than the matrix's own `outputs`.
+    """
+
+    part: Array | Quantized
+    outputs: int = field(metadata={"static": True})
+
+    def multiply(self, x: Array) -> Array:
+        y = jax.lax.all_gather(multiply(x, self.part), MODEL, axis=x.ndim - 1, tiled=True)
+        return y[..., : self.outputs]
+
+    def take_rows(self, ids: Array) -> Array:
+        owner, row = jnp.divmod(ids.clip(0, self.outputs - 1), self.part.shape[0])
+        mine = (owner == jax.lax.axis_index(MODEL))[..., None]
+        return jax.lax.psum(jnp.where(mine, take_rows(self.part, row), 0), MODEL)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A model's place on a mesh. With one shard, every device has all of it."""
+    """How a model is cut over a mesh. With one shard, every device has all of it.
+
+    Its `repr` is part of the key of stored calibrations.
+    """
 
     mesh: Mesh
     shards: int
@@ -53,8 +92,9 @@ class Layout:
                 f"sizes do: {', '.join(sizes)}."
             )
 
-    def axes(self, name: str) -> tuple[str | None, ...]:
-        return _TENSORS.get(name.split(".")[-2], ()) if self.shards > 1 else ()
+    def axes(self, name: str) -> Axes:
+        whole = None, None
+        return _TENSORS.get(name.split(".")[-2], whole) if self.shards > 1 else whole
 
     def order(self, config: Config, name: str, rows: int) -> np.ndarray:
         """Which of a tensor's rows each stored row is.
@@ -62,7 +102,7 @@ class Layout:
         A shard needs its part of each stacked projection. Key-value heads that are fewer than the
         shards are repeated, and the vocabulary is padded with its last row.
         """
-        axis = (*self.axes(name), None)[0]
+        axis = self.axes(name)[0]
         if axis == "vocab":
             return np.minimum(np.arange(rows + -rows % self.shards), rows - 1)
         if axis == "mlp":
@@ -75,23 +115,20 @@ class Layout:
             return np.concatenate([x.reshape(self.shards, -1) for x in wide], 1).ravel()
         return np.arange(rows)
 
-    def places(self, config: Config, name: str, stored: int) -> np.ndarray:
-        """The other way: where each of a tensor's rows is stored."""
-        own = {
-            "vocab": config.vocab_size,
-            "heads": (config.heads + 2 * config.kv_heads) * config.head_size,
-        }
-        rows = own.get(str((*self.axes(name), None)[0]), stored)
+    def stored_rows(self, config: Config, name: str, stored: int) -> np.ndarray:
+        """The inverse of `order`: where each of a tensor's own rows is among those `stored`."""
+        qkv = (config.heads + 2 * config.kv_heads) * config.head_size
+        rows = {"vocab": config.vocab_size, "heads": qkv}.get(str(self.axes(name)[0]), stored)
         return np.unique(self.order(config, name, rows), return_index=True)[1]
 
     def read(
-        self, config: Config, name: str, blocks: Sequence[np.ndarray], dtype: Any
-    ) -> jax.Array:
-        """From blocks of rows, which may be views of files. Only this host's shards are read."""
+        self, config: Config, name: str, blocks: Sequence[np.ndarray], dtype: DTypeLike
+    ) -> Array:
+        """Shards a tensor that is given as blocks of rows. Only this host's shards are read."""
         starts = np.cumsum([0, *map(len, blocks)])
         order = self.order(config, name, starts[-1])
 
-        def shard(index: Any) -> np.ndarray:
+        def shard(index: PyTree) -> np.ndarray:
             rows = order[index[0]]
             owners = np.searchsorted(starts, rows, "right") - 1
             used = np.unique(owners)
@@ -102,35 +139,30 @@ class Layout:
         sharding = NamedSharding(self.mesh, spec(self.mesh, self.axes(name), shape))
         return jax.make_array_from_callback(shape, sharding, shard)
 
-    def specs(self, name: str, weight: Any) -> Any:
-        return jax.tree.map(lambda x: spec(self.mesh, self.axes(name), x.shape), weight)
+    def quantize(self, name: str, matrix: Array, kind: type[Quantized]) -> Quantized:
+        """Rounds a sharded matrix where it lies, since a scale may depend on several devices."""
+        specs = self.specs(name, jax.eval_shape(kind.pack, matrix))
+        return jax.jit(kind.pack, out_shardings=shardings(self.mesh, specs))(matrix)
 
-    def all_specs(self, weights: Any) -> Any:
+    def specs(self, name: str, weight: Array | Quantized) -> PyTree:
+        """How one tensor's arrays are cut."""
+        if isinstance(weight, Quantized):
+            return weight.specs(self.mesh, self.axes(name))
+        return spec(self.mesh, self.axes(name), weight.shape)
+
+    def all_specs(self, weights: PyTree) -> PyTree:
         return _by_name(self.specs, weights)
 
-    def run(
-        self, config: Config, forward: Callable[..., Any], weights: Any, head: Any, *inputs: Any
-    ) -> Any:
-        """`forward(weights, head, tokens, positions, cache)` on each device's part."""
+    def parallel(self, config: Config, weights: PyTree) -> PyTree:
+        """One device's weights, with those matrices wrapped whose products need the others."""
 
-        def local(weights: Any, *rest: Any) -> Any:
-            return forward(_by_name(lambda n, w: self._marked(config, n, w), weights), *rest)
+        def wrap(name: str, weight: Array | Quantized) -> Array | Matrix:
+            outputs, inputs = self.axes(name)
+            if outputs == "vocab":
+                return ColumnParallel(weight, config.vocab_size)
+            return RowParallel(weight) if inputs and name.endswith("weight") else weight
 
-        rows, _, cache = specs = row_specs(self.mesh, inputs)
-        return jax.shard_map(
-            local,
-            mesh=self.mesh,
-            in_specs=(self.all_specs(weights), PartitionSpec(), *specs),
-            out_specs=(rows, rows, cache),
-            check_vma=False,
-        )(weights, head, *inputs)
-
-    def _marked(self, config: Config, name: str, weight: Any) -> Any:
-        """The matrices whose products need the other devices."""
-        outputs, inputs = self.axes(name) or (None, None)
-        if outputs == "vocab":
-            return ops.SomeOutputs(weight, config.vocab_size)
-        return ops.SomeInputs(weight) if inputs and name.endswith("weight") else weight
+        return _by_name(wrap, weights)
 
 
 def _divides(config: Config, shards: int) -> bool:
@@ -138,7 +170,7 @@ def _divides(config: Config, shards: int) -> bool:
     return grouped and config.heads % shards == 0 and config.mlp_width % shards == 0
 
 
-def _by_name(function: Callable[[str, Any], Any], weights: Any) -> Any:
+def _by_name(function: Callable[[str, PyTree], PyTree], weights: PyTree) -> PyTree:
     flat = traverse_util.flatten_dict(weights).items()
     named = {path: function(".".join(map(str, path)), weight) for path, weight in flat}
     return traverse_util.unflatten_dict(named)

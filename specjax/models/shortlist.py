@@ -13,7 +13,8 @@ from specjax.files import check_version, read_json, write_json
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.decoder import Cache
 from specjax.models.model import Description, Pretrained
-from specjax.models.protocol import Model
+from specjax.models.protocol import Model, Wrapper
+from specjax.ops import Block
 
 FILE = "draft_vocab.json"
 FORMAT_VERSION = 1
@@ -21,36 +22,24 @@ FORMAT_VERSION = 1
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Trimmed:
+class Trimmed(Wrapper[Pretrained]):
     """A model that gives every token outside its shortlist no probability, and saves their cost."""
-
-    model: Pretrained
-
-    @property
-    def vocab_size(self) -> int:
-        return self.model.vocab_size
-
-    @property
-    def context_length(self) -> int:
-        return self.model.context_length
-
-    def init_cache(self, batch: int, capacity: int) -> Cache:
-        return self.model.init_cache(batch, capacity)
 
     def __call__(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
         assert self.model.shortlist is not None
         kept, head = self.model.shortlist
-        logits, _, cache = self.model.with_hidden(tokens, positions, cache, head)
-        return over_vocabulary(logits, kept, self.vocab_size), cache
+        output = self.model.read_block(Block(tokens, positions), cache, head=head)
+        return over_vocabulary(output.logits, kept, self.vocab_size), output.cache
 
 
 def over_vocabulary(logits: Array, kept: Array, vocab_size: int) -> Array:
-    """The logits of some ids, which are in order, as those of all."""
+    """Spreads the logits of the sorted ids `kept` over the vocabulary. All others are -inf."""
     whole = jnp.full((*logits.shape[:-1], vocab_size), -jnp.inf)
     return whole.at[..., kept].set(logits, indices_are_sorted=True, unique_indices=True)
 
 
 def for_drafting(model: Model) -> Model:
+    """The model with its shortlist applied, if it has one."""
     return Trimmed(model) if isinstance(model, Pretrained) and model.shortlist else model
 
 
@@ -68,7 +57,7 @@ def read_shortlist(description: Description) -> np.ndarray | None:
 
 
 def read_head_tokens(checkpoint: Checkpoint, count: int) -> np.ndarray:
-    """The ids that an EAGLE-3 head drafts. Its `d2t` holds their offsets, and `t2d` their mask."""
+    """The ids that a head drafts. Its `d2t` holds their offsets, and `t2d` their mask."""
     stored, vocab = {t.name: t for t in checkpoint.stored}, checkpoint.description.vocab_size
     fault = f"The head {checkpoint.description.name} is damaged:"
     tokens, offsets = np.arange(count), stored.get("d2t")

@@ -3,10 +3,10 @@
 import collections
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,21 +18,8 @@ from specjax.files import read_json
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
-class Tensor(Protocol):
-    """A tensor whose values are not in memory yet."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> str: ...
-
-    @property
-    def read(self) -> Callable[[], np.ndarray]: ...
-
-
 class Stored(NamedTuple):
-    """One tensor in one file."""
+    """One tensor in one file. Its values are not in memory until it is read."""
 
     path: Path
     name: str
@@ -50,12 +37,22 @@ class Stored(NamedTuple):
             return file.get_tensor(self.name)
 
     def sample(self) -> bytes:
-        """A vector, or three rows of a matrix."""
-        if len(self.shape) < 2 or not math.prod(self.shape):
-            return self.read().tobytes()
-        with _open(self.path) as file:
-            view, last = file.get_slice(self.name), self.shape[0] - 1
-            return b"".join(view[row : row + 1].tobytes() for row in (0, last // 2, last))
+        """For fingerprints: the bytes of a vector, or of a matrix's first, middle and last rows."""
+        values = self.read()
+        if values.ndim < 2 or not values.size:
+            return values.tobytes()
+        return values[[0, (len(values) - 1) // 2, -1]].tobytes()
+
+
+class Merged(NamedTuple):
+    """A tensor with an adapter's update. It is computed, in float32, when it is read."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
+
+
+Tensor = Stored | Merged
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -69,32 +66,22 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def has_weights(folder: Path) -> bool:
-    return any(folder.glob("model.safetensors*"))
+def list_tensors(path: Path) -> list[Stored]:
+    """The tensors of one file, from its header.
 
-
-def list_tensors(paths: Sequence[Path]) -> list[Stored]:
-    """Reads the files' headers, which also shows whether the files are whole."""
-    tensors = []
-    for path in paths:
-        with _open(path) as file:
-            offsets = _offsets(path)
-            for name in file.keys():  # noqa: SIM118
-                view = file.get_slice(name)
-                shape = tuple(view.get_shape())
-                tensors.append(Stored(path, name, shape, view.get_dtype(), offsets[name]))
-    return tensors
-
-
-def _offsets(path: Path) -> dict[str, int]:
-    """Where each tensor starts, in a file that the library has checked. It only gives copies."""
-    with path.open("rb") as file:
+    The library checks that the file is whole, but does not tell where each tensor starts.
+    """
+    with _open(path), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
+        start = file.tell()
+    return [
+        Stored(path, name, tuple(entry["shape"]), entry["dtype"], start + entry["data_offsets"][0])
+        for name, entry in sorted(header.items())
+        if name != "__metadata__"
+    ]
 
 
-def main_dtype(tensors: Sequence[Tensor]) -> str:
+def main_dtype(tensors: Collection[Tensor]) -> str:
     """The dtype of most of the weights."""
     sizes: collections.Counter[str] = collections.Counter()
     for tensor in tensors:
@@ -103,7 +90,7 @@ def main_dtype(tensors: Sequence[Tensor]) -> str:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Iterator[safe_open]:
     if not path.is_file():
         raise ModelError(
             f"{path} is missing. specjax reads weights in the safetensors format only: "

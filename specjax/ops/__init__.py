@@ -1,32 +1,23 @@
-"""Linear layers and attention: their definition in JAX, and the CPU kernels that stand in for it.
+"""Linear layers and attention: their definition in JAX, and the kernels that stand in for it.
 
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import attention, empty_cache, inner_layer, lend_row, return_row
-from specjax.ops.block import Block
+from specjax.ops.attention import empty_cache, lend_row, return_row
+from specjax.ops.block import PADDING, Block
 from specjax.ops.caches import Segments
-from specjax.ops.heads import PADDING, Heads
-from specjax.ops.linear import linear, take_rows, unpack
-from specjax.ops.peaks import peak
-from specjax.ops.pointwise import Activation, Norm, soft_cap
-from specjax.ops.weights import Packed, Quantized, SomeInputs, SomeOutputs, Weight, prepare
+from specjax.ops.linear import linear, prepare, take_rows, unpack
+from specjax.ops.pointwise import Activation, Norm, peak, soft_cap
+from specjax.ops.weights import Weight
 
 __all__ = [
     "PADDING",
     "Activation",
     "Block",
-    "Heads",
     "Norm",
-    "Packed",
-    "Quantized",
     "Segments",
-    "SomeInputs",
-    "SomeOutputs",
     "Weight",
-    "attention",
     "empty_cache",
-    "inner_layer",
     "lend_row",
     "linear",
     "peak",

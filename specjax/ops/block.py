@@ -2,11 +2,83 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Int
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specjax.errors import ModelError
+
+PADDING = 2**30
+"""The position of a token that only fills a static shape. It lies past the end of every cache, so
+JAX's own indexing drops the write."""
+
+Tokens = Int[Array, "batch tokens"]
+Positions = Int[Array, "batch tokens"]
+Mask = Bool[Array, "batch queries keys"]
 
 
 class Block(NamedTuple):
-    """The tokens of one pass, and the position of each. One at `PADDING` only fills the shape."""
+    """The tokens of one pass, where each is stored, and which tokens each one sees.
 
-    tokens: Int[Array, "batch tokens"]
-    positions: Int[Array, "batch tokens"]
+    By default the block is a chain: each token is stored at its position, and sees the cache up to
+    there. With `indices` or a `mask`, a token sees the context, which is the cache below the
+    block's lowest index, and those tokens of the block that the mask shows it. A sliding window is
+    measured in positions, and takes the context to be stored at its positions.
+
+    Attributes:
+        tokens: The token ids.
+        positions: Each token's place in the text, which its position embedding encodes. A token at
+            `PADDING` only fills the shape: it is not stored, and no other token sees it.
+        indices: Each token's index in the cache, distinct within a row. By default its position.
+        mask: `mask[row, i, j]` says whether token i sees token j of the block. By default a token
+            sees itself and the tokens at lower indices.
+    """
+
+    tokens: Tokens
+    positions: Positions
+    indices: Positions | None = None
+    mask: Mask | None = None
+
+    @property
+    def is_chain(self) -> bool:
+        return self.indices is None and self.mask is None
+
+    @property
+    def cache_indices(self) -> Positions:
+        """Where each token is stored. Padding is at `PADDING`, whatever `indices` says of it."""
+        if self.indices is None:
+            return self.positions
+        return jnp.where(self.positions < PADDING, self.indices, PADDING)
+
+    def chain_positions(self, reader: str) -> Positions:
+        """The positions, for a `reader` that can take only a chain. Any other block is refused."""
+        if not self.is_chain:
+            raise ModelError(f"{reader} cannot take a block with its own cache indices or mask.")
+        return self.positions
+
+    def sees(self, length: int, window: int | None) -> Mask:
+        """Which of the first `length` entries of the cache each token sees, once all are stored."""
+        at, cached = self.cache_indices, jnp.arange(length)[None]
+        reach = self.positions[..., None] - (window or PADDING)
+        context = (cached < at.min(-1, keepdims=True))[:, None] & (cached[:, None] > reach)
+        own = visible(at, at, None) if self.mask is None else self.mask
+        own &= self.positions[:, None] > reach
+        seen = jax.vmap(lambda row, at, own: row.at[:, at].set(own, mode="drop"))(context, at, own)
+        return seen | (at >= PADDING)[..., None]  # or padding's softmax would be NaN
+
+    def padded(self, count: int) -> "Block":
+        """This block with `count` tokens of padding at the end of each row."""
+
+        def pad(x: Array, value: int = 0) -> Array:
+            return jnp.pad(x, [(0, 0), *[(0, count)] * (x.ndim - 1)], constant_values=value)
+
+        tokens, positions = pad(self.tokens), pad(self.positions, PADDING)
+        return Block(tokens, positions, *jax.tree.map(pad, (self.indices, self.mask)))
+
+
+def visible(queries: Positions, keys: Positions, window: int | None) -> Mask:
+    """Who sees whom in a chain, by position. Padding sees all, or its softmax would be NaN."""
+    age = queries[..., None] - keys[:, None]
+    if window is None:
+        return age >= 0
+    return (age >= 0) & ((age < window) | (queries[..., None] >= PADDING))

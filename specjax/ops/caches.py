@@ -1,10 +1,11 @@
-"""The plain formats of a layer's cache, and how to write to one."""
+"""What a layer's cache is, the formats that plain JAX uses, and how to write to one."""
 
 import functools
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,96 +13,123 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specjax.ops.heads import PADDING, Heads, Mixed, PerHead, Positions, attend_causally, split
+from specjax.mesh import Axes
+from specjax.ops.block import PADDING, Block, Mask, Positions, visible
+from specjax.ops.definition import (
+    Attended,
+    Attention,
+    PerHead,
+    Projections,
+    attend,
+    attend_to_cache,
+    split,
+)
 
 _SHORTEST = 512
-"""The least of a cache that plain JAX reads. Each doubling from there is one more branch."""
+"""The shortest prefix of a cache that plain JAX reads. Each doubling is one more branch."""
+
+
+class CacheShape(NamedTuple):
+    """What an empty cache is made from, in any format."""
+
+    batch: int
+    heads: int
+    """The key-value heads of all shards together."""
+    capacity: int
+    head_size: int
+    dtype: DTypeLike
+    shards: int = 1
+    last_layer: bool = True
+
+    def axes(self, heads_at: int) -> Axes:
+        """The logical axes of a cache's arrays, given which of their axes holds the heads."""
+        return "batch", *[None] * (heads_at - 1), "heads" if self.shards > 1 else None
+
+
+class LayerCache(ABC):
+    """A pytree that holds one layer's keys and values, and runs attention on them.
+
+    On a mesh, its arrays are sharded by its `logical_axes`.
+    """
+
+    @abstractmethod
+    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
+        """Stores each token's key and value, and then attends to all that the token sees.
+
+        `qkv` is [batch, tokens, features]: the queries' heads, then the keys' and the values'.
+        """
+
+    def row_view(self, row: Array) -> "LayerCache | None":
+        """One row as the cache of a batch of one, if that is cheaper here than a copy."""
+        return None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class KeyValues:
+class KeyValues(LayerCache):
     """One layer's cache on a CPU or a TPU."""
 
     keys: Float[Array, "batch heads capacity size"]
     values: Float[Array, "batch heads capacity size"]
-    sharded: bool = field(default=False, metadata={"static": True})
+    logical_axes: Axes = field(metadata={"static": True})
 
     @classmethod
-    def empty(
-        cls, batch: int, heads: int, capacity: int, size: int, dtype: DTypeLike, shards: int
-    ) -> "KeyValues":
-        shape = batch, heads, capacity, size
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), shards > 1)
+    def empty(cls, shape: CacheShape) -> Self:
+        sizes = shape.batch, shape.heads, shape.capacity, shape.head_size
+        return cls(jnp.zeros(sizes, shape.dtype), jnp.zeros(sizes, shape.dtype), shape.axes(1))
 
-    @property
-    def logical_axes(self) -> tuple[str | None, ...]:
-        return "batch", "heads" if self.sharded else None
+    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
+        (_, kv_heads, capacity, size), at = self.keys.shape, block.cache_indices
+        new = _finite_values(split(qkv, block.positions, kv_heads, size, how), self.values.dtype)
+        keys, values = _write(self.keys, new.keys, at), _write(self.values, new.values, at)
 
-    def attend(self, qkv: Array, positions: Positions, heads: Heads) -> tuple[Mixed, "KeyValues"]:
-        _, kv_heads, capacity, size = self.keys.shape
-        parts = split(qkv, positions, kv_heads, size, heads)
-        queries, keys, values = _storable(*parts, self.values.dtype)
-        keys, values = _write(self.keys, keys, positions), _write(self.values, values, positions)
-
-        def over(length: int) -> Mixed:
+        def over(length: int) -> Attended:
             prefixes = [keys[:, :, :length]], [values[:, :, :length]]
-            return attend_causally(queries, *prefixes, positions, heads)
+            return attend_to_cache(new.queries, *prefixes, block, how)
 
-        return _shortest(over, _prefixes(capacity), positions), replace(
-            self, keys=keys, values=values
-        )
+        return _over_prefix(over, _prefixes(capacity), at), replace(self, keys=keys, values=values)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Pieces:
-    """One layer's cache on a GPU: positions up to 512, up to 1,024, and so on, each an array.
+class Pieces(LayerCache):
+    """One layer's cache on a GPU: indices up to 512, up to 1,024, and so on, each an array.
 
     A GPU's compiler copies a slice before it multiplies it, and this way no prefix is a slice.
     """
 
     keys: tuple[PerHead, ...]
     values: tuple[PerHead, ...]
-    sharded: bool = field(default=False, metadata={"static": True})
+    logical_axes: Axes = field(metadata={"static": True})
 
     @classmethod
-    def empty(
-        cls, batch: int, heads: int, capacity: int, size: int, dtype: DTypeLike, shards: int
-    ) -> "Pieces":
-        spans = itertools.pairwise([0, *_prefixes(capacity)])
-        shapes = [(batch, heads, end - start, size) for start, end in spans]
-        keys, values = (tuple(jnp.zeros(shape, dtype) for shape in shapes) for _ in range(2))
-        return cls(keys, values, shards > 1)
+    def empty(cls, shape: CacheShape) -> Self:
+        spans = itertools.pairwise([0, *_prefixes(shape.capacity)])
+        sizes = [(shape.batch, shape.heads, end - start, shape.head_size) for start, end in spans]
+        keys, values = (tuple(jnp.zeros(s, shape.dtype) for s in sizes) for _ in range(2))
+        return cls(keys, values, shape.axes(1))
 
-    @property
-    def logical_axes(self) -> tuple[str | None, ...]:
-        return "batch", "heads" if self.sharded else None
-
-    def attend(self, qkv: Array, positions: Positions, heads: Heads) -> tuple[Mixed, "Pieces"]:
-        _, kv_heads, _, size = self.keys[0].shape
-        parts = split(qkv, positions, kv_heads, size, heads)
-        queries, new_keys, new_values = _storable(*parts, self.values[0].dtype)
+    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
+        (_, kv_heads, _, size), at = self.keys[0].shape, block.cache_indices
+        new = _finite_values(split(qkv, block.positions, kv_heads, size, how), self.values[0].dtype)
         ends = list(itertools.accumulate(piece.shape[2] for piece in self.keys))
         places = [
-            jnp.where((start <= positions) & (positions < end), positions - start, PADDING)
+            jnp.where((start <= at) & (at < end), at - start, PADDING)
             for start, end in itertools.pairwise([0, *ends])
         ]
-        keys, values = (
-            tuple(_write_scattered(piece, new, at) for piece, at in zip(old, places, strict=True))
-            for old, new in [(self.keys, new_keys), (self.values, new_values)]
-        )
+        keys = tuple(map(_write_scattered, self.keys, itertools.repeat(new.keys), places))
+        values = tuple(map(_write_scattered, self.values, itertools.repeat(new.values), places))
 
-        def over(length: int) -> Mixed:
+        def over(length: int) -> Attended:
             count = ends.index(length) + 1
-            return attend_causally(queries, keys[:count], values[:count], positions, heads)
+            return attend_to_cache(new.queries, keys[:count], values[:count], block, how)
 
-        return _shortest(over, ends, positions), replace(self, keys=keys, values=values)
+        return _over_prefix(over, ends, at), replace(self, keys=keys, values=values)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Segments:
+class Segments(LayerCache):
     """Stands in for a cache in training, where each row packs several whole sequences."""
 
     ids: Int[Array, "batch tokens"]
@@ -110,57 +138,66 @@ class Segments:
     head_size: int = field(metadata={"static": True})
     dtype: str = field(metadata={"static": True})
 
+    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
+        positions = block.chain_positions("Training on packed sequences")
+        new = split(qkv, positions, self.kv_heads, self.head_size, how)
+        same = self.ids[:, None] == self.ids[..., None]
+        return self._attend(new, same & visible(positions, positions, how.window), how)
+
+    def _attend(self, new: Projections, mask: Mask, how: Attention) -> tuple[Attended, Self]:
+        keys, values = new.keys.astype(self.dtype), new.values.astype(self.dtype)
+        return attend(new.queries, [keys], [values], mask, how), self
+
 
 def _prefixes(capacity: int) -> list[int]:
     doublings = ((capacity - 1) // _SHORTEST).bit_length()
     return [*(_SHORTEST << i for i in range(doublings)), capacity]
 
 
-def _shortest(over: Callable[[int], Mixed], lengths: Sequence[int], positions: Positions) -> Mixed:
-    """Attends over the shortest of these prefixes that holds every row."""
-    last = jnp.where(positions < lengths[-1], positions, 0).max()
+def _over_prefix(over: Callable[[int], Attended], lengths: Sequence[int], at: Array) -> Attended:
+    """Attends over the shortest of these prefixes that holds all the indices `at`."""
+    last = jnp.where(at < lengths[-1], at, 0).max()
     branches = [functools.partial(over, length) for length in lengths]
     return lax.switch((last >= jnp.array(lengths[:-1], jnp.int32)).sum(), branches)
 
 
-def _storable(queries: Array, keys: Array, values: Array, dtype: Any) -> tuple[Array, Array, Array]:
-    """A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key,
-    where the mask does hide it."""
-    sound = jnp.isfinite(values.astype(dtype))
-    return queries, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+def _finite_values(new: Projections, dtype: DTypeLike) -> Projections:
+    """Moves the NaN or infinity of a value into its key, where the mask hides it.
+
+    In a value it would spread: a hidden entry has weight 0, but 0 times NaN is NaN.
+    """
+    valid = jnp.isfinite(new.values.astype(dtype))
+    keys, values = jnp.where(valid, new.keys, jnp.nan), jnp.where(valid, new.values, 0)
+    return Projections(new.queries, keys, values)
 
 
-def write_rows(
-    buffer: Float[Array, "batch capacity *entry"],
-    new: Float[Array, "batch tokens *entry"],
-    positions: Positions,
-) -> Float[Array, "batch capacity *entry"]:
-    """Stores each token's entry at its position. The cost is by the tokens, on a TPU too."""
-    at = jnp.arange(len(buffer))[:, None], _distinct(positions)
-    return buffer.at[at].set(new.astype(buffer.dtype), mode="drop", unique_indices=True)
+def write_rows(buffer: Float[Array, "batch capacity *entry"], new: Array, at: Positions) -> Array:
+    """Stores each token's entry at its index. The cost grows with the tokens only, on a TPU too."""
+    where = jnp.arange(len(buffer))[:, None], _distinct(at)
+    return buffer.at[where].set(new.astype(buffer.dtype), mode="drop", unique_indices=True)
 
 
-def _write(cache: Array, new: Array, positions: Array) -> Array:
-    arguments = cache, new.astype(cache.dtype), positions
+def _write(cache: Array, new: Array, at: Array) -> Array:
+    arguments = cache, new.astype(cache.dtype), at
     return lax.platform_dependent(*arguments, tpu=_write_masked, default=_write_scattered)
 
 
-def _write_scattered(cache: Array, new: Array, positions: Array) -> Array:
+def _write_scattered(cache: Array, new: Array, at: Array) -> Array:
     rows, heads = jnp.ogrid[: cache.shape[0], : cache.shape[1]]
-    at = rows[..., None], heads[..., None], _distinct(positions)[:, None]
-    return cache.at[at].set(new.astype(cache.dtype), mode="drop", unique_indices=True)
+    where = rows[..., None], heads[..., None], _distinct(at)[:, None]
+    return cache.at[where].set(new.astype(cache.dtype), mode="drop", unique_indices=True)
 
 
-def _distinct(positions: Array) -> Array:
-    """With indices that are known to differ, padding's too, a GPU needs no loop and no atomics."""
-    spare = PADDING + jnp.arange(positions.shape[1], dtype=positions.dtype)[None]
-    return jnp.where(positions < PADDING, positions, spare)
+def _distinct(at: Array) -> Array:
+    """Gives each padding token its own index, so that a GPU needs no loop and no atomics."""
+    spare = PADDING + jnp.arange(at.shape[1], dtype=at.dtype)[None]
+    return jnp.where(at < PADDING, at, spare)
 
 
-def _write_masked(cache: Array, new: Array, positions: Array) -> Array:
+def _write_masked(cache: Array, new: Array, at: Array) -> Array:
     """A TPU would scatter in a serial loop. A product with a one-hot matrix copies exactly, but
     would spread a NaN, so those are carried by a product of their own."""
-    hits = (positions[:, None] == jnp.arange(cache.shape[2])[None, :, None]).astype(new.dtype)
+    hits = (at[:, None] == jnp.arange(cache.shape[2])[None, :, None]).astype(new.dtype)
     moved, bad = (
         jnp.einsum("bct,bhtd->bhcd", hits, x.astype(new.dtype), precision="highest")
         for x in (jnp.where(jnp.isfinite(new), new, 0), ~jnp.isfinite(new))

@@ -5,13 +5,14 @@ exported. JAX's own binding refuses some of those with a mask, so they take XLA'
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -23,7 +24,7 @@ def flash_attention(
     lengths: Int[Array, " batch"],
     mask: Bool[Array, "#batch 1 tokens capacity"] | None,
 ) -> Float[Array, "batch tokens heads size"]:
-    """Over the keys within each row's length that the mask shows."""
+    """Attends to the keys that lie within each row's length and that the mask shows."""
     arrays = queries, keys, values, lengths, *([] if mask is None else [mask])
     if queries.dtype == jnp.float32:  # a model that was cast after it was loaded
         return _attention("xla", scale, *arrays)
@@ -32,20 +33,14 @@ def flash_attention(
     return _FLASH.bind(*arrays, scale=scale, fused=fused)
 
 
-def _attention(
-    implementation: Any,
-    scale: float,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    lengths: Array,
-    mask: Array | None = None,
-) -> Array:
+def _attention(implementation: Literal["xla", "cudnn"], scale: float, *arrays: Array) -> Array:
+    """`arrays` are those of `flash_attention`. The mask may be left out."""
+    queries, keys, values, lengths, *mask = arrays
     return jax.nn.dot_product_attention(
         queries,
         keys,
         values,
-        mask=mask,
+        mask=mask[0] if mask else None,
         scale=scale,
         query_seq_lengths=jnp.full_like(lengths, queries.shape[1]),
         key_value_seq_lengths=lengths,
@@ -53,7 +48,9 @@ def _attention(
     )
 
 
-def _lower(context: Any, *arrays: Any, scale: float, fused: Any) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, scale: float, fused: ClosedJaxpr
+) -> Sequence[mlir.ir.Value]:
     def attend(*arrays: Array) -> Array:
         if context.module_context.lowering_parameters.for_export:
             return _attention("xla", scale, *arrays)
@@ -62,13 +59,15 @@ def _lower(context: Any, *arrays: Any, scale: float, fused: Any) -> Any:
     return mlir.lower_fun(attend, multiple_results=False)(context, *arrays)
 
 
-def _map(arrays: Any, axes: Any, scale: float, fused: Any) -> tuple[Array, int]:
+def _map(
+    arrays: Sequence[Array], axes: Sequence[int], scale: float, **_: object
+) -> tuple[Array, int]:
     return jax.vmap(functools.partial(_attention, "xla", scale), tuple(axes))(*arrays), 0
 
 
 @flash_attention.defjvp
-def _differentiate(scale: float, arrays: Any, tangents: Any) -> tuple[Array, Array]:
-    def attend(*qkv: Any) -> Array:
+def _differentiate(scale: float, arrays: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    def attend(*qkv: Array) -> Array:
         return _attention("xla", scale, *qkv, *arrays[3:])
 
     return jax.jvp(attend, arrays[:3], tangents[:3])

@@ -4,26 +4,30 @@ import functools
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from specjax.errors import OptionError
+from specjax.machine import Device
 from specjax.ops import cudnn, paged
-from specjax.ops.attention import LayerCache, attention, empty_cache
-from specjax.ops.caches import KeyValues
-from specjax.ops.heads import PADDING, Heads
+from specjax.ops.attention import empty_cache
+from specjax.ops.block import PADDING, Block
+from specjax.ops.caches import CacheShape, KeyValues, LayerCache
+from specjax.ops.definition import Attention
 
 DEFAULTS = {"gpu": "cudnn", "tpu": "pallas"}
-_OBJECTIONS = {"cudnn": cudnn.objection, "pallas": paged.objection}
+_KERNELS = {"cudnn": cudnn, "pallas": paged}
 
 TOLERANCE = 0.05
 """For inputs of unit variance. Rounding to bfloat16 gives up to 0.02; a wrong mask gives over 1."""
 
-_TILE, _BLOCK = 128, 5
-_WINDOW = 70
-"""Stands in for a model's window, which would be longer than this short trial."""
+_TILE, _BLOCK, _WINDOW = 128, 5, 70
+"""In the trial: the kernels' tile of keys, the tokens of a round's pass, and a stand-in for a
+model's window, which would be longer than the whole trial."""
 
 
 class Shape(NamedTuple):
@@ -37,7 +41,7 @@ class Shape(NamedTuple):
     windows: tuple[int | None, ...] = (None,)
 
 
-def choose(asked: str | None, shape: Shape, device: Any, name: str) -> str | None:
+def choose(asked: str | None, shape: Shape, device: Device, name: str) -> str | None:
     """The kernel for a model, or None for plain attention.
 
     A default that fails its check gives a warning, and one that was asked for gives an error.
@@ -45,9 +49,9 @@ def choose(asked: str | None, shape: Shape, device: Any, name: str) -> str | Non
     kernel = asked or DEFAULTS.get(device.platform)
     if kernel is None or kernel == "xla":
         return None
-    unsuited = objection(kernel, shape, device)
+    unsuited = why_unsuited(kernel, shape, device)
     runs_here = not unsuited and kernel == DEFAULTS.get(device.platform)
-    fault = _fault(kernel, shape, device) if runs_here else None
+    fault = _trial_failure(kernel, shape, device) if runs_here else None
     if asked and (unsuited or fault):
         raise OptionError(
             f"{name} cannot use {kernel} attention here: {unsuited or fault}. Use xla."
@@ -61,13 +65,13 @@ def choose(asked: str | None, shape: Shape, device: Any, name: str) -> str | Non
     return None if unsuited or fault else kernel
 
 
-def objection(kernel: str, shape: Shape, device: Any) -> str | None:
+def why_unsuited(kernel: str, shape: Shape, device: Device) -> str | None:
     """Why a kernel is known not to suit, without running it."""
-    return _OBJECTIONS[kernel](device, shape.size, shape.dtype, shape.cap)
+    return _KERNELS[kernel].why_unsuited(device, shape.size, shape.dtype, shape.cap)
 
 
 @functools.cache
-def _fault(kernel: str, shape: Shape, device: Any) -> str | None:
+def _trial_failure(kernel: str, shape: Shape, device: Device) -> str | None:
     try:
         with ThreadPoolExecutor(1) as aside:  # out of any `jax.jit` that is tracing `load`
             error = aside.submit(largest_error, kernel, shape, device).result()
@@ -77,13 +81,13 @@ def _fault(kernel: str, shape: Shape, device: Any) -> str | None:
 
 
 def largest_error(
-    kernel: str, shape: Shape, device: Any, tiles: int = 1, platform: str | None = None
+    kernel: str, shape: Shape, device: Device, tiles: int = 1, platform: str | None = None
 ) -> float:
     """How far a kernel is from the definition, over a prompt, a block and a lone token.
 
     The rows are ragged, and one is idle. The block rolls back, crosses the end of some `tiles` of
-    keys, and has NaN in its last slot, which must show there and nowhere else. `platform` asks for
-    another's format of cache than the device's own.
+    keys, and has NaN in its last token, which must show there and nowhere else. With `platform`,
+    the cache has that platform's format and not the device's.
     """
     random, errors, platform = np.random.default_rng(0), [], platform or device.platform
     starts, ids = np.array([[tiles * _TILE - 2], [1], [PADDING]]), np.arange(tiles * _TILE + 16)
@@ -93,25 +97,28 @@ def largest_error(
     inputs = [(random.standard_normal((*at.shape, width), np.float32), at) for at in passes]
     inputs[1][0][:, -1] = np.nan
     for window in dict.fromkeys(window and _WINDOW for window in shape.windows):
-        heads = Heads(shape.size**-0.5, window=window, cap=shape.cap)
-        sizes = len(starts), shape.kv_heads, 4 * tiles * _TILE, shape.size
-        tried = functools.partial(empty_cache, *sizes, shape.dtype, kernel, platform)
-        definition = functools.partial(KeyValues.empty, *sizes, "float32", 1)
-        found, expected = (_run(empty, heads, device, inputs) for empty in (tried, definition))
+        how = Attention(shape.size**-0.5, window=window, cap=shape.cap)
+        cache = CacheShape(len(starts), shape.kv_heads, 4 * tiles * _TILE, shape.size, shape.dtype)
+        tried = functools.partial(empty_cache, cache, kernel, platform)
+        definition = functools.partial(KeyValues.empty, cache._replace(dtype="float32"))
+        found, expected = (_run(empty, how, device, inputs) for empty in (tried, definition))
         gaps = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
         errors.append(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
     return float(max(errors))
 
 
-def _run(empty: Callable[[], LayerCache], heads: Heads, device: Any, inputs: Any) -> np.ndarray:
-    @jax.jit
-    def in_turn(inputs: Any) -> list[jax.Array]:
-        cache, results = empty(), []
-        for qkv, positions in inputs:
-            mixed, cache = attention(qkv, positions, cache, heads)
-            results.append(mixed)
-        return results
+def _run(
+    empty: Callable[[], LayerCache], how: Attention, device: Device, inputs: PyTree
+) -> np.ndarray:
+    """What the live tokens get from passes over one cache, each a pair of `qkv` and positions."""
 
-    results = in_turn(jax.device_put(inputs, device))
-    pairs = zip(results, inputs, strict=True)
-    return np.concatenate([np.asarray(mixed)[at < PADDING] for mixed, (_, at) in pairs])
+    @jax.jit
+    def in_turn(inputs: PyTree) -> jax.Array:
+        cache, results = empty(), []
+        for qkv, at in inputs:
+            attended, cache = cache.attend(qkv, Block(jnp.zeros_like(at), at), how)
+            results.append(attended)
+        return jnp.concatenate(results, 1)
+
+    live = np.concatenate([at < PADDING for _, at in inputs], 1)
+    return np.asarray(in_turn(jax.device_put(inputs, device)))[live]

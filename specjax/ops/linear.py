@@ -1,110 +1,71 @@
-"""A linear layer, together with the norm or activation before it and the norm and residual after.
-
-They are one operation so that a decoder layer is five calls to the CPU kernels, and so that no
-reduction is left to XLA, whose sums differ in their last bit between one row and several.
-"""
+"""What can be done with a weight of any format: prepare it, multiply by it and read its rows."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.mesh import MODEL
-from specjax.ops import native, xla
-from specjax.ops.pointwise import GATED, Activation, Norm, apply
-from specjax.ops.weights import Packed, Quantized, SomeInputs, SomeOutputs, Weight
+from specjax.machine import default_device
+from specjax.ops import xla
+from specjax.ops.formats import FORMATS
+from specjax.ops.packed import Arena, Packed
+from specjax.ops.pointwise import Fused, apply
+from specjax.ops.weights import Matrix, Weight
 
-_PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
+
+def prepare(
+    rows: np.ndarray | list[np.ndarray],
+    backend: str,
+    quantize: str | None = None,
+    arena: Arena | None = None,
+) -> Weight:
+    """Copies a matrix, or blocks of its rows with one dtype, into the format that a backend reads.
+
+    `quantize` names one of `FORMATS`. The CPU kernels' weights take their memory from `arena`.
+    """
+    blocks, arena = rows if isinstance(rows, list) else [rows], arena or Arena(0)
+    if backend != "jax" and quantize:
+        return FORMATS[quantize].pack_for_kernels(blocks, backend, arena)
+    if backend != "jax":
+        return Packed.pack(blocks, backend, arena, blocks[0].dtype)
+    matrix = np.concatenate(blocks)
+    if quantize:
+        return jax.jit(FORMATS[quantize].pack)(matrix)
+    dtype = dtype_in_memory(matrix.dtype, backend, default_device().platform)
+    return jnp.asarray(matrix.astype(dtype, copy=False))
 
 
-def linear(
-    x: Float[Array, "*rows features"],
-    weight: Weight | SomeInputs | SomeOutputs,
-    *,
-    live: Bool[Array, "*rows"],
-    before: Norm | Activation | None = None,
-    bias: Float[Array, " outputs"] | None = None,
-    after: Norm | None = None,
-    residual: Float[Array, "*rows outputs"] | None = None,
-) -> Float[Array, "*rows outputs"]:
-    """residual + after(before(x) @ weight.T + bias), in float32.
+def dtype_in_memory(dtype: DTypeLike, backend: str, platform: str) -> np.dtype:
+    """XLA's CPU backend would widen float16 weights for each product, so they are held wide."""
+    slow = jnp.dtype(dtype) == jnp.float16 and backend == "jax" and platform == "cpu"
+    return jnp.dtype(jnp.float32 if slow else dtype)
 
-    Rows that are not live cost the kernels nothing, and their results are unspecified.
+
+def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused: Fused) -> Array:
+    """residual + after(before(x) @ weight.T + bias), in float32, with the steps that `fused` has.
+
+    Rows that are not `live` cost the CPU kernels nothing, and their results are unspecified.
     """
     if isinstance(weight, Packed):
-        return _native_linear(x, weight, live, before, bias, after, residual)
-    y = _multiply(apply(before, x), weight)
-    if bias is not None:
-        y += jnp.broadcast_to(bias.astype(y.dtype), y.shape)
-    return apply(after, y) if residual is None else residual + apply(after, y)
+        return weight.linear(x, live, fused)
+    y = multiply(apply(fused.before, x), weight)
+    if fused.bias is not None:
+        y += jnp.broadcast_to(fused.bias.astype(y.dtype), y.shape)
+    y = apply(fused.after, y)
+    return y if fused.residual is None else fused.residual + y
 
 
-def _multiply(x: Array, weight: Array | Quantized | SomeInputs | SomeOutputs) -> Array:
-    if isinstance(weight, SomeInputs):
-        return jax.lax.psum(xla.multiply(x, weight.part), MODEL)
-    if isinstance(weight, SomeOutputs):
-        y = jax.lax.all_gather(xla.multiply(x, weight.part), MODEL, axis=x.ndim - 1, tiled=True)
-        return y[..., : weight.outputs]
-    return xla.multiply(x, weight)
+def multiply(x: Float[Array, "*rows inputs"], weight: Array | Matrix) -> Array:
+    """x @ weight.T on plain JAX, in float32."""
+    return weight.multiply(x) if isinstance(weight, Matrix) else xla.multiply(x, weight)
 
 
-def take_rows(weight: Weight | SomeOutputs, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+def take_rows(weight: Weight | Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
     """An embedding lookup, in float32. Ids outside the matrix are clipped."""
-    if isinstance(weight, SomeOutputs):
-        owner, row = jnp.divmod(ids.clip(0, weight.outputs - 1), weight.part.shape[0])
-        mine = (owner == jax.lax.axis_index(MODEL))[..., None]
-        return jax.lax.psum(jnp.where(mine, take_rows(weight.part, row), 0), MODEL)
-    if isinstance(weight, Packed):
-        outputs, inputs = weight.shape
-        result = jax.ShapeDtypeStruct((*ids.shape, inputs), jnp.float32)
-        return jax.ffi.ffi_call("specjax_take_rows", result, vmap_method="sequential")(
-            ids.astype(jnp.int32),
-            weight.panels,
-            native.operand(weight.scales),
-            isa=weight.isa,
-            format=native.format_code(weight.panels.dtype),
-            outputs=np.int64(outputs),
-        )
-    if isinstance(weight, Quantized):
-        return take_rows(weight.values, ids) * take_rows(weight.scales[:, None], ids)
+    if isinstance(weight, Matrix | Packed):
+        return weight.take_rows(ids)
     return xla.take(weight, ids).astype(jnp.float32)
-
-
-def _native_linear(
-    x: Array,
-    weight: Packed,
-    live: Array,
-    before: Norm | Activation | None,
-    bias: Array | None,
-    after: Norm | None,
-    residual: Array | None,
-) -> Array:
-    outputs, inputs = weight.shape
-    norm = before if isinstance(before, Norm) else None
-    prologue = before.kind if isinstance(before, Norm) else before
-    norm_scale, norm_bias = (norm.scale, norm.bias) if norm else (None, None)
-    after_scale, after_epsilon = native.rms_operands(after)
-    native.check_shapes(
-        (x, (*live.shape, 2 * inputs if prologue in GATED else inputs)),
-        (norm_scale, (inputs,)),
-        (norm_bias, (inputs,)),
-        (bias, (outputs,)),
-        (after_scale, (outputs,)),
-        (residual, (*live.shape, outputs)),
-    )
-    result = jax.ShapeDtypeStruct((*live.shape, outputs), jnp.float32)
-    return jax.ffi.ffi_call("specjax_linear", result, vmap_method="sequential")(
-        native.operand(x),
-        live,
-        weight.panels,
-        *map(native.operand, (weight.scales, norm_scale, norm_bias, bias, after_scale, residual)),
-        isa=weight.isa,
-        format=native.format_code(weight.panels.dtype),
-        inputs=np.int64(inputs),
-        prologue=np.int32(_PROLOGUES.index(prologue)),
-        epsilon=np.float32(norm.epsilon if norm else 0),
-        after_epsilon=after_epsilon,
-    )
 
 
 def unpack(weight: Weight, stride: int = 1) -> Float[Array, "..."]:

@@ -20,7 +20,7 @@ from specjax.ops.pointwise import Norm
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
 
 _LIBRARY = "libspecjax_kernels.so"
-_FORMATS = ("float32", "bfloat16", "float16", "int8")
+_FORMATS = ("float32", "bfloat16", "float16", "int8")  # Format in kernels.h
 
 
 class KernelsUnavailableError(Exception):
@@ -62,7 +62,7 @@ def _automatic_backend() -> str:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, fastest first."""
+    """The instruction sets that this processor runs, fastest first."""
     return [isa for isa in INSTRUCTION_SETS if panel_width(isa)]
 
 
@@ -76,8 +76,13 @@ def format_code(dtype: DTypeLike) -> np.int32:
     return np.int32(_FORMATS.index(jnp.dtype(dtype).name))
 
 
-def operand(array: jax.Array | None) -> jax.Array:
-    """A float32 operand, where an empty one stands for None."""
+def operand(array: jax.Array | None, *shape: int) -> jax.Array:
+    """A float32 operand, where an empty one stands for None.
+
+    The kernels trust the shapes of their operands, so each is checked here, as its call is traced.
+    """
+    if array is not None and array.shape != shape:
+        raise ValueError(f"A kernel expected an operand of shape {shape}, not {array.shape}.")
     return jnp.zeros(0, jnp.float32) if array is None else array.astype(jnp.float32)
 
 
@@ -88,13 +93,6 @@ def rms_operands(norm: Norm | None) -> tuple[jax.Array | None, np.float32]:
     if norm.kind != "rms" or norm.bias is not None:
         raise ValueError("The kernels take only an RMSNorm without a bias here.")
     return norm.scale, np.float32(norm.epsilon)
-
-
-def check_shapes(*expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:
-    """The kernels trust the shapes of their operands, so each call checks them as it is traced."""
-    for array, shape in expected:
-        if array is not None and array.shape != shape:
-            raise ValueError(f"A kernel expected an operand of shape {shape}, not {array.shape}.")
 
 
 @functools.cache
@@ -127,6 +125,7 @@ def _library_path() -> Path:
 
 
 def _jaxlib_ffi_version() -> int:
+    """As `specjax_ffi_version` gives it: 1000 times the major version, plus the minor."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
     version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
     return int(version["MAJOR"]) * 1000 + int(version["MINOR"])

@@ -1,23 +1,25 @@
 """Attention through the CPU kernels."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from specjax.ops import native
-from specjax.ops.heads import PADDING, Heads, Mixed, Positions
+from specjax.ops.block import PADDING, Block
+from specjax.ops.caches import CacheShape, LayerCache
+from specjax.ops.definition import Attended, Attention
 
 MAX_HEAD_SIZE = 256  # kBlock in multiply.h
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Panels:
+class Panels(LayerCache):
     """One layer's cache, in the panels of an instruction set's kernels."""
 
     keys: Array
@@ -25,52 +27,42 @@ class Panels:
     isa: str = field(metadata={"static": True})
 
     @classmethod
-    def empty(
-        cls, batch: int, heads: int, capacity: int, size: int, dtype: DTypeLike, isa: str
-    ) -> "Panels":
-        width = native.panel_width(isa)
-        return cls(
-            jnp.zeros((batch, heads, math.ceil(capacity / width), size, width), dtype),
-            jnp.zeros((batch, heads, math.ceil(size / width), capacity, width), dtype),
-            isa,
-        )
+    def empty(cls, shape: CacheShape, isa: str) -> Self:
+        width, capacity, size = native.panel_width(isa), shape.capacity, shape.head_size
+        keys = shape.batch, shape.heads, math.ceil(capacity / width), size, width
+        values = shape.batch, shape.heads, math.ceil(size / width), capacity, width
+        return cls(jnp.zeros(keys, shape.dtype), jnp.zeros(values, shape.dtype), isa)
 
-    def attend(self, qkv: Array, positions: Positions, heads: Heads) -> tuple[Mixed, "Panels"]:
-        batch, kv_heads, _, size, _ = self.keys.shape
-        group = qkv.shape[-1] // (kv_heads * size) - 2
-        rotary = None if heads.frequencies is None else jnp.asarray(heads.frequencies)
-        (q_scale, epsilon), (k_scale, _) = map(native.rms_operands, (heads.q_norm, heads.k_norm))
-        native.check_shapes(
-            (qkv, (batch, positions.shape[1], (group + 2) * kv_heads * size)),
-            (positions, qkv.shape[:2]),
-            (rotary, (size // 2,)),
-            (q_scale, (size,)),
-            (k_scale, (size,)),
-        )
+    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
+        positions = block.chain_positions("The CPU kernels (use backend='jax')")
+        (batch, kv_heads, _, size, _), tokens = self.keys.shape, positions.shape[1]
         if size > MAX_HEAD_SIZE:
-            raise ValueError(
-                f"The kernels take heads of up to {MAX_HEAD_SIZE} features, not {size}."
-            )
-        mixed, keys, values = jax.ffi.ffi_call(
+            raise ValueError(f"The kernels take heads up to {MAX_HEAD_SIZE} wide, not {size}.")
+        if positions.shape != (batch, tokens):
+            raise ValueError(f"A cache of {batch} rows got positions of shape {positions.shape}.")
+        width = kv_heads * size
+        group = qkv.shape[-1] // width - 2
+        rotary = None if how.frequencies is None else jnp.asarray(how.frequencies)
+        (q_scale, epsilon), (k_scale, _) = map(native.rms_operands, (how.q_norm, how.k_norm))
+        result = jax.ShapeDtypeStruct((batch, tokens, group * width), jnp.float32)
+        attended, keys, values = jax.ffi.ffi_call(
             "specjax_attention",
-            (
-                jax.ShapeDtypeStruct((*positions.shape, group * kv_heads * size), jnp.float32),
-                jax.ShapeDtypeStruct(self.keys.shape, self.keys.dtype),
-                jax.ShapeDtypeStruct(self.values.shape, self.values.dtype),
-            ),
+            (result, self.keys, self.values),
             input_output_aliases={5: 1, 6: 2},
             vmap_method="sequential",
         )(
-            native.operand(qkv),
+            native.operand(qkv, batch, tokens, (group + 2) * width),
             positions.astype(jnp.int32),
-            *map(native.operand, (rotary, q_scale, k_scale)),
+            native.operand(rotary, size // 2),
+            native.operand(q_scale, size),
+            native.operand(k_scale, size),
             self.keys,
             self.values,
             isa=self.isa,
             format=native.format_code(self.keys.dtype),
-            scale=np.float32(heads.scale),
-            cap=np.float32(heads.cap or 0),
+            scale=np.float32(how.scale),
+            cap=np.float32(how.cap or 0),
             epsilon=epsilon,
-            window=np.int64(heads.window or PADDING),
+            window=np.int64(how.window or PADDING),
         )
-        return mixed, Panels(keys, values, self.isa)
+        return attended, replace(self, keys=keys, values=values)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 Activation = Literal["swiglu", "geglu", "gelu"]
 GATED = "swiglu", "geglu"
@@ -20,6 +20,19 @@ class Norm(NamedTuple):
     bias: Array | None = None
 
 
+class Fused(NamedTuple):
+    """The steps around a matrix product: residual + after(before(x) @ weight.T + bias).
+
+    They are one operation so that a decoder layer is five calls to the CPU kernels, and so that no
+    reduction is left to XLA, whose sums differ in their last bit between one row and several.
+    """
+
+    before: Norm | Activation | None = None
+    after: Norm | None = None
+    residual: Float[Array, "*rows outputs"] | None = None
+    bias: Float[Array, " outputs"] | None = None
+
+
 def apply(operation: Norm | Activation | None, x: Array) -> Array:
     if operation is None:
         return x
@@ -33,6 +46,11 @@ def apply(operation: Norm | Activation | None, x: Array) -> Array:
 
 def soft_cap(x: Array, cap: float | None) -> Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def peak(x: Float[Array, "*rows size"]) -> Float[Array, "*rows"]:
+    """Each row's largest value, or infinity if it has a NaN, which some back ends would skip."""
+    return jnp.where(jnp.isnan(x), jnp.inf, x).max(-1)
 
 
 def _normalize(norm: Norm, x: Array) -> Array:

@@ -8,27 +8,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.ops.peaks import peak
-from specjax.ops.weights import Quantized
+INPUTS = ((1,), (1,)), ((), ())
+"""The dimension numbers of rows @ matrix.T, for `lax.dot_general`."""
 
 
-def multiply(
-    x: Float[Array, "*rows inputs"], weight: Array | Quantized
-) -> Float[Array, "*rows outputs"]:
-    """x @ weight.T, summed in float32."""
-    rows = x.reshape(-1, x.shape[-1])
-    if isinstance(weight, Quantized):
-        y = _integer_dot(rows, weight.values) * weight.scales[None]
-    elif len(rows) == 1 and weight.dtype != jnp.float32:
-        y = _padded_dot(rows.astype(weight.dtype), weight)
+def multiply(x: Float[Array, "*rows inputs"], matrix: Array) -> Float[Array, "*rows outputs"]:
+    """x @ matrix.T, summed in float32."""
+    rows = x.reshape(-1, x.shape[-1]).astype(matrix.dtype)
+    dot = functools.partial(product, functools.partial(lax.dot_general, dimension_numbers=INPUTS))
+    if len(rows) == 1 and matrix.dtype != jnp.float32:
+        # For one 16-bit row, a CPU takes some twenty times as long as for two, and a GPU widens
+        # the matrix to float32.
+        y = dot(jnp.pad(rows, ((0, 1), (0, 0))), matrix)[:1]
     else:
-        y = _dot(rows.astype(weight.dtype), weight)
+        y = dot(rows, matrix)
     return y.reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_jvp
 def take(matrix: Array, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
-    """Rows of a matrix. As bits, because a CPU would widen a whole 16-bit matrix to read a row."""
+    """Rows of a matrix. They are read as bits, or a CPU would widen a whole 16-bit matrix."""
     if matrix.dtype.itemsize != 2:
         return matrix.take(ids, axis=0, mode="clip")
     return matrix.view(jnp.uint16).take(ids, axis=0, mode="clip").view(matrix.dtype)
@@ -56,27 +55,3 @@ def product(contract: Callable[..., Array], a: Array, b: Array) -> Array:
         lambda tangent, _, a, b: contract(a, tangent).astype(jnp.float32),
     )
     return mixed(a, b)
-
-
-def _dot(rows: Array, matrix: Array) -> Array:
-    contract = functools.partial(lax.dot_general, dimension_numbers=(([1], [1]), ([], [])))
-    if rows.dtype == jnp.int8:
-        return contract(rows, matrix, preferred_element_type=jnp.int32)
-    return product(contract, rows, matrix)
-
-
-def _padded_dot(row: Array, matrix: Array) -> Array:
-    """For one narrow row, a CPU takes some twenty times as long as for two, and a GPU widens the
-    matrix to float32."""
-    return _dot(jnp.pad(row, ((0, 1), (0, 0))), matrix)[:1]
-
-
-def _integer_dot(rows: Array, matrix: Array) -> Array:
-    """int8 by int8, so that no compiler widens the matrix. Two such rows hold a row to 15 bits,
-    which its outliers need."""
-    scales = peak(jnp.abs(rows))[..., None] / 127
-    scaled = rows / jnp.where(scales > 0, scales, 1)
-    coarse = jnp.round(scaled)
-    both = jnp.concatenate([coarse, jnp.round((scaled - coarse) * 254)]).astype(jnp.int8)
-    high, low = jnp.split(_dot(both, matrix).astype(jnp.float32), 2)
-    return (high + low / 254) * scales

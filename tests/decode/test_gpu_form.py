@@ -188,7 +188,7 @@ def test_prompts_read_in_place_give_the_same_text(tiny, monkeypatch):
     prompts = [list(range(size)) for size in (40, 1, 9, 2, 30)]
     options = {"draft": small, "num_draft": 2, "max_new_tokens": 12, "batch_size": 2}
     expected = specjax.generate_batch(target, prompts, **options)
-    monkeypatch.setattr(sys.modules["specjax.ops.attention"], "_LONG", 1)
+    monkeypatch.setattr(sys.modules["specjax.ops.cudnn"], "_LONG", 1)
     jax.clear_caches()
     with mock.patch.object(OneRow, "attend", autospec=True, side_effect=OneRow.attend) as attend:
         found = specjax.generate_batch(target, prompts, **options)

@@ -1,4 +1,4 @@
-"""An adapter for each family: how to read its config, and where it keeps each tensor."""
+"""For each family of checkpoints: how to read its config, and where it keeps each tensor."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ __all__ = ["FAMILIES", "Family", "Fields", "Source", "read_fields"]
 
 
 def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
-    """A checkpoint's config and its adapter. Of a Gemma 3 that also sees, the text model's."""
+    """A checkpoint's config and its family. For a multimodal Gemma 3, the text model's config."""
     fields = Fields(read_json(folder / "config.json"), origin)
     if fields.get("quantization_config"):
         fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")

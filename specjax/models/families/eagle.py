@@ -14,7 +14,7 @@ _EMBEDDING = "embed_tokens.weight"
 _FEATURES = "eagle_aux_hidden_state_layer_ids"
 
 # A field that is not listed here might change the forward pass, so it is refused.
-_IDLE = """architectures auto_map dtype torch_dtype transformers_version model_type _name_or_path
+_IGNORED = """architectures auto_map dtype torch_dtype transformers_version model_type _name_or_path
     has_no_defaults_at_init bos_token_id eos_token_id pad_token_id use_cache initializer_range
     attention_dropout pretraining_tp tie_word_embeddings max_window_layers is_llama_config
     _attn_implementation_autoset transformers.js_config target_model_type"""
@@ -22,7 +22,7 @@ _LAYER = """vocab_size max_position_embeddings hidden_size intermediate_size num
     num_attention_heads num_key_value_heads head_dim hidden_act rms_norm_eps attention_bias mlp_bias
     rope_theta rope_scaling rope_parameters rope_interleaved partial_rotary_factor sliding_window
     use_sliding_window layer_types"""
-_BOTH = "draft_vocab_size target_hidden_size fc_norm norm_output"
+_HEAD = "draft_vocab_size target_hidden_size fc_norm norm_output"
 _SPECULATORS = f"""speculators_model_type speculators_version speculators_config {_FEATURES}
     transformer_layer_config norm_before_residual norm_before_fc embed_requires_grad
     {TARGET_FINGERPRINT}"""
@@ -36,7 +36,7 @@ def recognise(fields: Fields) -> Family | None:
 
 def _read_speculators(fields: Fields) -> EagleConfig:
     fields.choice("speculators_model_type", "eagle3")
-    _refuse_unknown(fields, _BOTH, _SPECULATORS)
+    _refuse_unknown(fields, _HEAD, _SPECULATORS)
     layer = fields.inner("transformer_layer_config")
     _refuse_unknown(layer, _LAYER)
     if qk_norm := layer.choice("model_type", "qwen3", "llama") == "qwen3":
@@ -64,10 +64,10 @@ def _read_speculators(fields: Fields) -> EagleConfig:
 
 
 def _read_specforge(fields: Fields) -> EagleConfig:
-    """It numbers the features by the layer that they leave, and its layer has no bias or window."""
+    """SpecForge numbers features by the layer that they leave, and has no bias or window."""
     names = "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "LlamaForCausalLM"
     fields.choice("architectures", *([name] for name in names))
-    _refuse_unknown(fields, _BOTH, _LAYER, "eagle_config")
+    _refuse_unknown(fields, _HEAD, _LAYER, "eagle_config")
     _refuse_unknown(own := fields.inner("eagle_config"), _FEATURES, "use_aux_hidden_state")
     own.choice("use_aux_hidden_state", True)
     for absent in "attention_bias", "mlp_bias", "use_sliding_window":
@@ -101,12 +101,13 @@ def _read_features(fields: Fields, offset: int) -> tuple[int, ...] | None:
 
 
 def _refuse_unknown(fields: Fields, *known: str) -> None:
-    for name in sorted(fields.values.keys() - set(" ".join([_IDLE, *known]).split())):
+    for name in sorted(fields.values.keys() - set(" ".join([_IGNORED, *known]).split())):
         if fields.get(name) is not None:
             fields.refuse(name, "specjax does not know what that does to an EAGLE-3 head")
 
 
-def _sources(layer: str, config: Any) -> dict[str, Source]:
+def _sources(layer: str, config: Config) -> dict[str, Source]:
+    assert isinstance(config, EagleConfig)
     width, count, each = config.width, config.feature_count, config.target_width
     table = {
         "fc.weight": Source({"fc.weight": (width, count * each)}),
@@ -128,11 +129,12 @@ def _sources(layer: str, config: Any) -> dict[str, Source]:
     return table
 
 
-def _settle(config: Any, stored: Collection[str]) -> Config:
+def _find_embedding(config: Config, stored: Collection[str]) -> Config:
+    assert isinstance(config, EagleConfig)
     return replace(config, own_embedding=_EMBEDDING in stored)
 
 
-def speculators_fields(config: EagleConfig, architectures: Any, slots: int) -> dict[str, Any]:
+def speculators_fields(config: EagleConfig, architectures: object, slots: int) -> dict[str, Any]:
     """The config.json that reads back as this config."""
     layer = llama.body_fields(config) | {"model_type": "qwen3" if config.qk_norm else "llama"}
     layer |= {"attention_bias": config.qkv_bias} | ({"mlp_bias": True} if config.mlp_bias else {})
@@ -166,7 +168,7 @@ SPECULATORS = llama.FAMILY._replace(
     sources=functools.partial(_sources, "layers.0"),
     body="",
     unused=r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq",
-    settle=_settle,
+    from_tensors=_find_embedding,
 )
 SPECFORGE = SPECULATORS._replace(
     config=_read_specforge, sources=functools.partial(_sources, "midlayer")

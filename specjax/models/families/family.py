@@ -1,4 +1,4 @@
-"""What an adapter provides, and a checked view of config.json to provide it from."""
+"""What describes a family of checkpoints, and a checked view of config.json to read it from."""
 
 import math
 import re
@@ -33,7 +33,7 @@ class Fields:
         return default if self.values.get(name) is None else self.values[name]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
-        """These fill in for names that are missing, but not for null."""
+        """These fields, with defaults for the names that are missing. A null stays null."""
         return Fields({**defaults, **self.values}, self.origin)
 
     def updated(self, values: Mapping[str, Any]) -> "Fields":
@@ -83,7 +83,7 @@ class Fields:
 
 
 class Family(NamedTuple):
-    """An adapter from one `model_type` to the decoder."""
+    """How the checkpoints of one `model_type` map to the decoder."""
 
     config: Callable[[Fields], Config]
     sources: Callable[[Config], dict[str, Source]]
@@ -95,10 +95,10 @@ class Family(NamedTuple):
     unused: str
     """A pattern for the names of stored tensors that the decoder does not need."""
     layer_fields: Callable[[Config], dict[str, Any]]
-    """What a config.json says of the layers, for a model that has lost some."""
-    settle: Callable[[Config, Collection[str]], Config] = lambda config, stored: config
+    """The fields of config.json that describe the layers, to save a model that has lost some."""
+    from_tensors: Callable[[Config, Collection[str]], Config] = lambda config, stored: config
     """The config, once the names of the stored tensors are known."""
 
     def short_name(self, name: str) -> str:
-        """A stored tensor's name, as `sources` has it."""
+        """A stored tensor's name without its prefix, as `sources` has it."""
         return re.sub(f"^{self.prefix}", "", name)

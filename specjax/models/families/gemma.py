@@ -73,7 +73,7 @@ def _read(fields: Fields, period: int) -> Config:
 
 
 def sources(config: Config) -> dict[str, Source]:
-    """A norm's scale is stored less one."""
+    """Gemma's norms multiply by 1 + weight, so 1 is added as each is read."""
     return {
         name: source._replace(offset=1.0) if name.endswith("norm.weight") else source
         for name, source in llama.sources(config, _NORMS).items()

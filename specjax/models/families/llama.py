@@ -80,15 +80,13 @@ def typed_layer_fields(config: Config) -> dict[str, Any]:
 
 
 def body_fields(config: Config) -> dict[str, Any]:
-    """The other way from `read_body`."""
+    """The fields of config.json that `read_body` reads back as this config."""
     rotary = config.rotary
     assert rotary is not None
-    scaling: Any = {"rope_type": "linear", "factor": rotary.factor} if rotary.factor != 1 else None
+    scaling = {"rope_type": "llama3" if rotary.ramp else "linear", "factor": rotary.factor}
     if rotary.ramp:
         names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
-        scaling = dict(
-            zip(names, rotary.ramp, strict=True), rope_type="llama3", factor=rotary.factor
-        )
+        scaling = dict(zip(names, rotary.ramp, strict=True)) | scaling
     return {
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context_length,
@@ -101,7 +99,7 @@ def body_fields(config: Config) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": config.epsilon,
         "rope_theta": rotary.theta,
-        "rope_scaling": scaling,
+        "rope_scaling": scaling if rotary.ramp or rotary.factor != 1 else None,
         "tie_word_embeddings": config.tied,
     }
 

@@ -6,18 +6,17 @@ logits draft the next. The first state is mixed from the target's; the later one
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, PyTree
 
 from specjax import ops
 from specjax.models.config import Config, HeadConfig
-from specjax.models.decoder import Layer, Linear, Norm, Weights
-from specjax.ops.pointwise import apply
-
-States = Float[Array, "batch tokens width"]
+from specjax.models.decoder import Layer, Linear, Live, Norm, States, Weights
+from specjax.ops.block import Positions
+from specjax.ops.pointwise import Fused, apply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,7 @@ class EagleConfig(HeadConfig):
 
     feature_norm: Literal["each", "joint"] | None = None
     normed_residual: bool = False
-    """Whether the layer adds to the state as it normed it."""
+    """Whether the residual stream starts from the normed state, and not the raw one."""
     normed_output: bool = False
     """Whether the next step gets the state after the final norm, as the logits always do."""
     own_embedding: bool = False
@@ -57,8 +56,8 @@ class Network(nnx.Module):
         self.norm = Norm(weights, "norm")
         self.head = Linear(weights, "head")
 
-    def mix(self, hidden: Sequence[Array], live: Bool[Array, "batch tokens"]) -> States:
-        """The target's hidden states, as one of the head's."""
+    def mix(self, hidden: Sequence[Array], live: Live) -> States:
+        """Fuses the target's hidden states into one state of the head's."""
         x = jnp.stack(hidden, -2).astype(jnp.float32)
         if self.feature_norm is not None:
             norm = self.feature_norm.operation(self.config)
@@ -67,17 +66,18 @@ class Network(nnx.Module):
         return self.fc(x.reshape(*live.shape, -1), live)
 
     def __call__(
-        self, embedded: States, before: States, positions: Int[Array, "batch tokens"], cache: Any
-    ) -> tuple[States, Any]:
+        self, embedded: States, before: States, positions: Positions, cache: PyTree
+    ) -> tuple[States, PyTree]:
+        """The state at each embedded token, from the state `before` it."""
         config, layer, live = self.config, self.layer, positions < ops.PADDING
         normed = apply(self.state_norm.operation(config), before)
-        both = jnp.concatenate(
-            [apply(layer.attention_norm.operation(config), embedded), normed], -1
-        )
+        embedded = apply(layer.attention_norm.operation(config), embedded)
+        qkv = layer.qkv(jnp.concatenate([embedded, normed], -1), live)
         residual = normed if config.normed_residual else before
-        x, cache = layer.finish(residual, layer.qkv(both, live), positions, live, cache)
+        block = ops.Block(jnp.zeros_like(positions), positions)  # a layer reads no token ids
+        x, cache = layer.finish(residual, qkv, block, live, cache)
         return apply(self.norm.operation(config), x) if config.normed_output else x, cache
 
     def logits(self, x: Array, live: Array) -> Float[Array, "*tokens draft_vocab"]:
         norm = None if self.config.normed_output else self.norm.operation(self.config)
-        return self.head(x, live, before=norm)
+        return self.head(x, live, Fused(before=norm))

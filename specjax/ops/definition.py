@@ -1,6 +1,7 @@
 """The definition of attention in plain JAX, which every kernel is checked against."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,32 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
+from specjax.ops.block import Block, Mask, Positions, visible
 from specjax.ops.pointwise import Norm, apply, soft_cap
 from specjax.ops.xla import product
 
-PADDING = 2**30
-"""The position of a token that only fills a static shape. It lies past the end of every cache, so
-JAX's own indexing drops the write."""
-
 PerHead = Float[Array, "batch heads tokens size"]
-Mixed = Float[Array, "batch tokens width"]
-Positions = Int[Array, "batch tokens"]
+Attended = Float[Array, "batch tokens width"]
+"""What attention gives each token, with the heads side by side."""
 
 _SCORE_BYTES = 2**27
-"""The most that the scores of one block of queries take. A chunk of 512 against 32,768 keys would
+"""The most that the scores of one chunk of queries take. 512 queries against 32,768 keys would
 otherwise take 2 GB, and more again for their softmax."""
 _FEWEST_QUERIES = 32
-"""A block is never smaller, so that only a prompt, and no round, runs a loop."""
+"""A chunk is never smaller, so that only a prompt, and no round, runs a loop."""
 
 
-class Heads(NamedTuple):
+class Attention(NamedTuple):
     """How a layer's heads attend. The two norms share an epsilon."""
 
     scale: float
     frequencies: np.ndarray | None = None
-    """Those of the rotary embedding."""
+    """The rotary embedding's radians for each position, for each pair of features."""
     window: int | None = None
     """How many positions a token sees, its own included."""
     cap: float | None = None
@@ -42,17 +40,25 @@ class Heads(NamedTuple):
     k_norm: Norm | None = None
 
 
+class Projections(NamedTuple):
+    """A block's queries, keys and values."""
+
+    queries: Array
+    keys: Array
+    values: Array
+
+
 def split(
-    qkv: Array, positions: Positions, kv_heads: int, size: int, heads: Heads
-) -> tuple[PerHead, PerHead, PerHead]:
-    """Queries, keys and values, normed and rotated."""
+    qkv: Array, positions: Positions, kv_heads: int, size: int, how: Attention
+) -> Projections:
+    """Cuts the stacked projections into `PerHead` arrays, normed and rotated."""
     stacked = qkv.reshape(*positions.shape, -1, size).swapaxes(1, 2)
     count = stacked.shape[1]
     queries, keys, values = jnp.split(stacked, [count - 2 * kv_heads, count - kv_heads], 1)
-    queries, keys = apply(heads.q_norm, queries), apply(heads.k_norm, keys)
-    if heads.frequencies is not None:
-        queries, keys = (_rotate(x, positions, heads.frequencies) for x in (queries, keys))
-    return queries, keys, values
+    queries, keys = apply(how.q_norm, queries), apply(how.k_norm, keys)
+    if how.frequencies is not None:
+        queries, keys = (_rotate(x, positions, how.frequencies) for x in (queries, keys))
+    return Projections(queries, keys, values)
 
 
 def _rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
@@ -62,25 +68,17 @@ def _rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def visible(queries: Array, keys: Array, window: int | None) -> Bool[Array, "batch queries keys"]:
-    """Who sees whom, from their positions. Padding sees all, so as to stay finite."""
-    age = queries[..., None] - keys[:, None]
-    if window is None:
-        return age >= 0
-    return (age >= 0) & ((age < window) | (queries[..., None] >= PADDING))
-
-
 def attend(
-    queries: PerHead, keys: Sequence[PerHead], values: Sequence[PerHead], mask: Array, heads: Heads
-) -> Mixed:
+    queries: PerHead, keys: Sequence[PerHead], values: Sequence[PerHead], mask: Mask, how: Attention
+) -> Attended:
     """softmax(q k) v over what `mask` shows, with the keys and values in consecutive pieces."""
     batch, _, tokens, size = queries.shape
-    grouped = (queries * heads.scale).reshape(batch, keys[0].shape[1], -1, size)
+    grouped = (queries * how.scale).reshape(batch, keys[0].shape[1], -1, size)
     rows = [grouped.astype(keys[0].dtype)] * len(keys)
     if len(keys) > 1:  # or XLA joins the products that share an operand, by copying their keys
         rows = lax.optimization_barrier(rows)
     scores = jnp.concatenate([_product(*pair, 3) for pair in zip(rows, keys, strict=True)], -1)
-    scores = soft_cap(scores, heads.cap).reshape(batch, -1, tokens, scores.shape[-1])
+    scores = soft_cap(scores, how.cap).reshape(batch, -1, tokens, scores.shape[-1])
     weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)).astype(values[0].dtype)
     cuts = np.cumsum([piece.shape[2] for piece in values[:-1]], dtype=int)
     pieces = jnp.split(weights.reshape(*grouped.shape[:3], -1), cuts, -1)
@@ -88,30 +86,28 @@ def attend(
     return sum(rest, first).reshape(queries.shape).swapaxes(1, 2).reshape(batch, tokens, -1)
 
 
-def attend_causally(
-    queries: PerHead,
-    keys: Sequence[PerHead],
-    values: Sequence[PerHead],
-    positions: Positions,
-    heads: Heads,
-) -> Mixed:
-    """Against the start of a cache, a block of queries at a time if their scores would be large."""
+def attend_to_cache(
+    queries: PerHead, keys: Sequence[Array], values: Sequence[Array], block: Block, how: Attention
+) -> Attended:
+    """Attends to the start of a cache. A long chain's queries go a chunk at a time."""
     (batch, count, tokens, _), length = queries.shape, sum(piece.shape[2] for piece in keys)
+    if not block.is_chain:
+        return attend(queries, keys, values, block.sees(length, how.window), how)
 
-    def block(queries: Array, positions: Array) -> Array:
-        mask = visible(positions, jnp.arange(length)[None], heads.window)
-        return attend(queries, keys, values, mask, heads)
+    def chunk(queries: Array, positions: Array) -> Array:
+        mask = visible(positions, jnp.arange(length)[None], how.window)
+        return attend(queries, keys, values, mask, how)
 
-    most = max(_FEWEST_QUERIES, _SCORE_BYTES // (4 * batch * count * length))
-    if tokens <= most:
-        return block(queries, positions)
-    blocks = -(-tokens // most)
-    at = np.minimum(np.arange(blocks * -(-tokens // blocks)), tokens - 1).reshape(blocks, -1)
-    mixed = lax.map(lambda at: block(queries[:, :, at], positions[:, at]), at)
-    return mixed.swapaxes(0, 1).reshape(batch, at.size, -1)[:, :tokens]
+    score_bytes = batch * count * length * np.dtype(np.float32).itemsize
+    if tokens <= (most := max(_FEWEST_QUERIES, _SCORE_BYTES // score_bytes)):
+        return chunk(queries, block.positions)
+    chunks = math.ceil(tokens / most)
+    at = np.minimum(np.arange(tokens + -tokens % chunks), tokens - 1).reshape(chunks, -1)
+    attended = lax.map(lambda at: chunk(queries[:, :, at], block.positions[:, at]), at)
+    return attended.swapaxes(0, 1).reshape(batch, at.size, -1)[:, :tokens]
 
 
 def _product(rows: Array, cache: Array, axis: int) -> Array:
-    """For each row and head, summed over an axis of the cache. `einsum` would transpose it."""
+    """Each head's product with an axis of its cache, which `einsum` would transpose first."""
     axes = ((3,), (axis,)), ((0, 1), (0, 1))
     return product(functools.partial(lax.dot_general, dimension_numbers=axes), rows, cache)

@@ -1,7 +1,7 @@
 """Keeps NaN out of a fused kernel's cache.
 
 Those kernels hide a position by adding a large negative number to its score, which hides no NaN:
-one in a draft that will be rejected would spoil the slots before it. So a bad key or value is
+one in a draft that will be rejected would spoil the tokens before it. So a bad key or value is
 stored as zero, and its own token's query is made NaN instead, which stays within that token.
 
 The tokens after it must not go on as if all were well. The bad one is NaN in every later layer, so
@@ -9,9 +9,11 @@ it is enough that the last layer remembers where it was, and spoils the queries 
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from specjax.ops.heads import PADDING, PerHead, Positions
+from specjax.ops.block import PADDING, Positions
+from specjax.ops.caches import CacheShape
+from specjax.ops.definition import Projections
 
 _LARGEST = 2.0**20
 """Far above any trained model's keys and values, and too small for a score to outweigh a mask."""
@@ -21,18 +23,16 @@ FirstBad = Int[Array, "batch 1 shards"] | None
 that on a mesh each device keeps the record of its own heads."""
 
 
-def none_bad(batch: int, shards: int) -> FirstBad:
-    return jnp.full((batch, 1, shards), PADDING, jnp.int32)
+def empty_record(shape: CacheShape) -> FirstBad:
+    sizes = shape.batch, 1, shape.shards
+    return jnp.full(sizes, PADDING, jnp.int32) if shape.last_layer else None
 
 
-def screen(
-    parts: tuple[PerHead, PerHead, PerHead],
-    positions: Positions,
-    first_bad: FirstBad,
-    dtype: jnp.dtype,
-) -> tuple[list[Float[Array, "batch tokens heads size"]], FirstBad]:
-    """Queries, keys and values in `dtype`, and the record once they are written."""
-    queries, keys, values = (x.swapaxes(1, 2) for x in parts)
+def guard(
+    new: Projections, positions: Positions, first_bad: FirstBad, dtype: jnp.dtype
+) -> tuple[Projections, FirstBad]:
+    """Safe projections, as [batch, tokens, heads, size] in `dtype`, and the updated record."""
+    queries, keys, values = (x.swapaxes(1, 2) for x in new)
     largest = min(_LARGEST, float(jnp.finfo(dtype).max))
     good_keys, good_values = jnp.abs(keys) <= largest, jnp.abs(values) <= largest
     good = jnp.repeat(good_keys & good_values, queries.shape[2] // keys.shape[2], 2)
@@ -42,5 +42,5 @@ def screen(
         # A write at or before the recorded position rolls it back.
         first_bad = jnp.where(at.min(1, keepdims=True) > first_bad, first_bad, found)
         good &= ((at < first_bad) | (at >= PADDING))[..., None]
-    screened = (good, queries, jnp.nan), (good_keys, keys, 0), (good_values, values, 0)
-    return [jnp.where(ok, x, bad).astype(dtype) for ok, x, bad in screened], first_bad
+    parts = (good, queries, jnp.nan), (good_keys, keys, 0), (good_values, values, 0)
+    return Projections(*(jnp.where(ok, x, bad).astype(dtype) for ok, x, bad in parts)), first_bad

@@ -1,0 +1,69 @@
+"""Symmetric 8-bit weights, with one scale for each output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.ops import xla
+from specjax.ops.packed import Arena, Packed
+from specjax.ops.pointwise import peak
+from specjax.ops.weights import Quantized
+
+_LARGEST = 127
+"""The level of a row's largest magnitude. -128 is left unused, so that both signs round alike."""
+_FINE_LEVELS = 2 * _LARGEST
+"""The levels within one level. What rounding leaves is at most a half, so this fills an int8."""
+_KERNEL_GROUP = 64
+"""The CPU kernels round their inputs in groups of this many. It is kGroup in kernels.h."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8(Quantized):
+    """The matrix `values * scales[:, None]`."""
+
+    values: Int[Array, "outputs inputs"]
+    scales: Float[Array, " outputs"]
+
+    bits = 8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @classmethod
+    def pack(cls, matrix: Array) -> "Int8":
+        levels, scales = _in_levels(matrix.astype(jnp.float32))
+        return cls(jnp.round(levels).astype(jnp.int8), scales[:, 0])
+
+    @classmethod
+    def pack_for_kernels(cls, blocks: Sequence[np.ndarray], isa: str, arena: Arena) -> Packed:
+        return Packed.pack(blocks, isa, arena, np.int8, _KERNEL_GROUP)
+
+    def multiply(self, x: Array) -> Array:
+        """Multiplies int8 by int8, so that no compiler widens the matrix.
+
+        Each row of x becomes two, a coarse one and its remainder. Together they hold it to 15 bits,
+        which its outliers need.
+        """
+        levels, scales = _in_levels(x.reshape(-1, x.shape[-1]))
+        coarse = jnp.round(levels)
+        both = jnp.concatenate([coarse, jnp.round((levels - coarse) * _FINE_LEVELS)])
+        sums = lax.dot_general(both.astype(jnp.int8), self.values, xla.INPUTS, None, jnp.int32)
+        high, low = jnp.split(sums.astype(jnp.float32), 2)
+        y = (high + low / _FINE_LEVELS) * scales * self.scales[None]
+        return y.reshape(*x.shape[:-1], -1)
+
+    def take_rows(self, ids: Array) -> Array:
+        return xla.take(self.values, ids).astype(jnp.float32) * xla.take(self.scales[:, None], ids)
+
+
+def _in_levels(rows: Array) -> tuple[Array, Array]:
+    """The rows scaled to lie within ±127, and their scales. A NaN gives an infinite scale."""
+    scales = peak(jnp.abs(rows))[..., None] / _LARGEST
+    return rows / jnp.where(scales > 0, scales, 1), scales

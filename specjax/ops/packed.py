@@ -1,0 +1,104 @@
+"""A weight matrix in the layout of the CPU kernels, and the calls that use it."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from specjax.ops import native
+from specjax.ops.pointwise import GATED, Fused, Norm
+
+_PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
+_ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
+
+
+class Arena:
+    """Hands out pieces of large arrays. NumPy asks the system for huge pages only for those, and
+    small pages slow every pass over the weights."""
+
+    def __init__(self, block_bytes: int = 2**28) -> None:
+        self._block_bytes, self._rest = block_bytes, np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size + _ALIGNMENT > len(self._rest):
+            self._rest = np.empty(max(size + _ALIGNMENT, self._block_bytes), np.uint8)
+        start = -self._rest.ctypes.data % _ALIGNMENT
+        piece, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        return piece.view(dtype).reshape(shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """A matrix in the panels of one instruction set's kernels. Only integer panels have scales."""
+
+    panels: Array
+    scales: Array | None
+    shape: tuple[int, int] = field(metadata={"static": True})
+    isa: str = field(metadata={"static": True})
+
+    @classmethod
+    def pack(
+        cls, blocks: Sequence[np.ndarray], isa: str, arena: Arena, dtype: DTypeLike, group: int = 1
+    ) -> "Packed":
+        """Copies blocks of rows into panels of `dtype`, padding each row to whole groups."""
+        blocks = [np.require(block, requirements=["C", "A"]) for block in blocks]
+        rows = np.concatenate([b.ctypes.data + b.strides[0] * np.arange(len(b)) for b in blocks])
+        outputs, inputs, width = len(rows), blocks[0].shape[1], native.panel_width(isa)
+        panels = arena.empty((math.ceil(outputs / width), inputs + -inputs % group, width), dtype)
+        scales = np.empty(outputs, np.float32) if np.issubdtype(dtype, np.integer) else None
+        native.library().specjax_pack(
+            isa.encode(),
+            ctypes.c_void_p(rows.ctypes.data),
+            int(native.format_code(blocks[0].dtype)),
+            int(native.format_code(dtype)),
+            ctypes.c_void_p(panels.ctypes.data),
+            ctypes.c_void_p(None if scales is None else scales.ctypes.data),
+            ctypes.c_int64(outputs),
+            ctypes.c_int64(inputs),
+        )
+        on_device, its_scales = jax.device_put((panels, scales), may_alias=True)
+        return cls(on_device, its_scales, (outputs, inputs), isa)
+
+    def linear(self, x: Array, live: Array, fused: Fused) -> Array:
+        """`ops.linear`, as one call of the kernels."""
+        (outputs, inputs), before = self.shape, fused.before
+        norm, prologue = (before, before.kind) if isinstance(before, Norm) else (None, before)
+        after_scale, after_epsilon = native.rms_operands(fused.after)
+        result = jax.ShapeDtypeStruct((*live.shape, outputs), jnp.float32)
+        return jax.ffi.ffi_call("specjax_linear", result, vmap_method="sequential")(
+            native.operand(x, *live.shape, 2 * inputs if prologue in GATED else inputs),
+            live,
+            self.panels,
+            native.operand(self.scales, outputs),
+            native.operand(norm.scale if norm else None, inputs),
+            native.operand(norm.bias if norm else None, inputs),
+            native.operand(fused.bias, outputs),
+            native.operand(after_scale, outputs),
+            native.operand(fused.residual, *result.shape),
+            isa=self.isa,
+            format=native.format_code(self.panels.dtype),
+            inputs=np.int64(inputs),
+            prologue=np.int32(_PROLOGUES.index(prologue)),
+            epsilon=np.float32(norm.epsilon if norm else 0),
+            after_epsilon=after_epsilon,
+        )
+
+    def take_rows(self, ids: Array) -> Array:
+        outputs, inputs = self.shape
+        result = jax.ShapeDtypeStruct((*ids.shape, inputs), jnp.float32)
+        return jax.ffi.ffi_call("specjax_take_rows", result, vmap_method="sequential")(
+            ids.astype(jnp.int32),
+            self.panels,
+            native.operand(self.scales, outputs),
+            isa=self.isa,
+            format=native.format_code(self.panels.dtype),
+            outputs=np.int64(outputs),
+        )
