@@ -32,7 +32,9 @@ def usable_cores() -> int:
     """Physical cores within the process's affinity and CPU quota, or SPECJAX_THREADS."""
     if setting := os.environ.get("SPECJAX_THREADS"):
         if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
-            raise OptionError(f"SPECJAX_THREADS must be 1 to {_MOST_THREADS}, not {setting!r}.")
+            raise OptionError(
+                f"SPECJAX_THREADS must be from 1 to {_MOST_THREADS}, not {setting!r}."
+            )
         return int(setting)
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):

@@ -36,7 +36,7 @@ class Affine(nnx.Module):
 
 
 class Norm(Affine):
-    """A norm's parameters. The operation beside it applies it."""
+    """A norm's parameters. The linear layer or the attention beside it applies the norm."""
 
     def operation(self, config: Config) -> ops.Norm:
         return ops.Norm(config.norm, config.epsilon, _value(self.weight), _value(self.bias))
@@ -45,7 +45,7 @@ class Norm(Affine):
 class Linear(Affine):
     """A linear layer, or by `take` an embedding."""
 
-    def __call__(self, x: Array, live: Live, fused: Fused = Fused()) -> Array:  # noqa: B008
+    def __call__(self, x: Array, live: Live, fused: Fused) -> Array:
         return ops.linear(x, _value(self.weight), live, fused._replace(bias=_value(self.bias)))
 
     def take(self, ids: Tokens) -> States:
@@ -110,7 +110,7 @@ _run_layer = jax.jit(Layer.__call__)
 
 
 class Decoder(nnx.Module):
-    """Token ids to logits."""
+    """The embedding, the layers, the final norm and the output head."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config = config

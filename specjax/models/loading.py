@@ -1,5 +1,6 @@
 """From a checkpoint to a model on the device."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def load(
     mesh: MeshLike = None,
     replicate: bool = False,
     attention: str | None = None,
-) -> Pretrained | Any:
+) -> Pretrained | Any:  # `Any` stands for a `Head`, so that a caller need not rule one out
     """Loads a model and its tokenizer, or a head that drafts from a target's hidden states.
 
     The config, the tensors' names and shapes, and the free memory are checked before any weight is
@@ -148,8 +149,10 @@ class Storage:
 
 
 def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
-    """Refuses models that do not fit in memory together, each with a cache of so many tokens,
-    or that do not suit their mesh."""
+    """Refuses models that do not suit their mesh, or that do not fit in memory together.
+
+    Each is counted with a cache of so many `tokens`.
+    """
     for checkpoint, storage in models:
         if storage.layout:
             storage.layout.check(checkpoint.description.config, checkpoint.description.name)
@@ -202,10 +205,7 @@ def read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
 
 
 def _dtype_name(dtype: DTypeLike) -> str:
-    try:
-        name = jnp.dtype(dtype).name
-    except (TypeError, ValueError):
-        name = None
-    if name not in DTYPES.values():
-        raise OptionError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}.")
-    return str(name)
+    with suppress(TypeError, ValueError):
+        if (name := jnp.dtype(dtype).name) in DTYPES.values():
+            return name
+    raise OptionError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}.")

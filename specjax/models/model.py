@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,10 +53,10 @@ class Description:
     tokenizer: Tokenizer | None
     stop_tokens: tuple[int, ...]
     folders: tuple[Path, ...] = field(compare=False)
-    """The checkpoint's, and then its adapter's if it has one."""
+    """The checkpoint's folder, and then its adapter's if it has one."""
     norm_fingerprint: str | None = field(default=None, compare=False)
-    """Once the weights are on disk: a digest of the final norm, by which a head knows its target.
-    Neither a precision nor a LoRA changes it."""
+    """A digest of the final norm, by which a head knows its target. Neither a precision nor a LoRA
+    changes it. It is None until the weights are on disk."""
 
     @property
     def vocab_size(self) -> int:
@@ -240,10 +240,12 @@ class Pretrained(Loaded):
         output = self.read_block(Block(tokens, positions), cache)
         return output.logits, output.cache
 
-    def with_hidden(self, tokens: Tokens, positions: Positions, cache: Cache) -> Output:
+    def with_hidden(
+        self, tokens: Tokens, positions: Positions, cache: Cache
+    ) -> tuple[Logits, list[States], Cache]:
         """The same call, which also gives each layer's input and the last layer's output."""
-        layers = tuple(range(self.config.layers + 1))
-        return self.read_block(Block(tokens, positions), cache, layers)
+        output = self.read_block(Block(tokens, positions), cache, range(self.config.layers + 1))
+        return output.logits, list(output.hidden), output.cache
 
     def read_block(
         self, block: Block, cache: Cache, layers: Sequence[int] = (), head: ops.Weight | None = None
@@ -262,10 +264,8 @@ class Pretrained(Loaded):
         Raises:
             ModelError: If the block is no chain, and attention runs in a kernel.
         """
-        if self.mesh is None:
-            output = self._forward(self.weights, head, block, cache)
-        else:
-            output = _forward_on_mesh(self, head, block, cache)
+        forward = _forward if self.mesh is None else _forward_on_mesh
+        output = forward(self, head, block, cache)
         return output._replace(hidden=tuple(output.hidden[layer] for layer in layers))
 
     def commit_block(self, cache: Cache, kept: Block) -> Cache:
@@ -275,14 +275,6 @@ class Pretrained(Loaded):
         """
         kept.chain_positions("commit_block")
         return cache
-
-    def _forward(self, weights: PyTree, head: PyTree, block: Block, cache: Cache) -> Output:
-        decoder, (batch, width) = nnx.merge(self.graph, weights), block.tokens.shape
-        spare = -width % (_GPU_ROWS // math.gcd(batch, _GPU_ROWS)) if batch < _GPU_ROWS else 0
-        stream, cache = decoder(block.padded(spare) if self.platform == "gpu" else block, cache)
-        hidden = tuple(x[:, :width] for x in stream)
-        logits = decoder.logits(hidden[-1], block.positions < ops.PADDING, head)
-        return Output(logits, hidden, cache)
 
     def __repr__(self) -> str:
         sizes = self.mesh.shape.items() if self.mesh else ()
@@ -299,14 +291,23 @@ _empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(4))
 _take_rows = jax.jit(ops.take_rows)
 
 
+def _forward(model: Pretrained, head: PyTree, block: Block, cache: Cache) -> Output:
+    """One pass, with all the hidden states."""
+    decoder, (batch, width) = model.module(), block.tokens.shape
+    spare = -width % (_GPU_ROWS // math.gcd(batch, _GPU_ROWS)) if batch < _GPU_ROWS else 0
+    stream, cache = decoder(block.padded(spare) if model.platform == "gpu" else block, cache)
+    hidden = tuple(x[:, :width] for x in stream)
+    return Output(decoder.logits(hidden[-1], block.positions < ops.PADDING, head), hidden, cache)
+
+
 @jax.jit
 def _forward_on_mesh(model: Pretrained, head: PyTree, block: Block, cache: Cache) -> Output:
     """Runs the decoder on each device's part of the weights, of the batch and of the cache."""
-    layout = model.layout
+    config, layout = model.config, model.layout
     assert layout is not None
     block_specs, cache_specs = row_specs(layout.mesh, (block, cache))
     return jax.shard_map(
-        lambda weights, *rest: model._forward(layout.parallel(model.config, weights), *rest),
+        lambda own, *rest: _forward(replace(model, weights=layout.parallel(config, own)), *rest),
         mesh=layout.mesh,
         in_specs=(layout.all_specs(model.weights), PartitionSpec(), block_specs, cache_specs),
         out_specs=Output(block_specs.tokens, block_specs.tokens, cache_specs),

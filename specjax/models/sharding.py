@@ -22,7 +22,7 @@ from specjax.mesh import MODEL, Axes, shardings, spec
 from specjax.models.config import Config
 from specjax.ops.linear import multiply, take_rows
 from specjax.ops.pointwise import GATED
-from specjax.ops.weights import Matrix, Quantized
+from specjax.ops.weights import Matrix, Quantized, round_to
 from specjax.placement import Placement
 
 _TENSORS: dict[str, Axes] = {
@@ -141,8 +141,8 @@ class Layout:
 
     def quantize(self, name: str, matrix: Array, kind: type[Quantized]) -> Quantized:
         """Rounds a sharded matrix where it lies, since a scale may depend on several devices."""
-        specs = self.specs(name, jax.eval_shape(kind.pack, matrix))
-        return jax.jit(kind.pack, out_shardings=shardings(self.mesh, specs))(matrix)
+        places = shardings(self.mesh, self.specs(name, round_to.eval_shape(kind, matrix)))
+        return jax.jit(round_to, static_argnums=0, out_shardings=places)(kind, matrix)
 
     def specs(self, name: str, weight: Array | Quantized) -> PyTree:
         """How one tensor's arrays are cut."""

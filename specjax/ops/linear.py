@@ -1,6 +1,5 @@
 """What can be done with a weight of any format: prepare it, multiply by it and read its rows."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -11,7 +10,7 @@ from specjax.ops import xla
 from specjax.ops.formats import FORMATS
 from specjax.ops.packed import Arena, Packed
 from specjax.ops.pointwise import Fused, apply
-from specjax.ops.weights import Matrix, Weight
+from specjax.ops.weights import Matrix, Weight, round_to
 
 
 def prepare(
@@ -31,7 +30,7 @@ def prepare(
         return Packed.pack(blocks, backend, arena, blocks[0].dtype)
     matrix = np.concatenate(blocks)
     if quantize:
-        return jax.jit(FORMATS[quantize].pack)(matrix)
+        return round_to(FORMATS[quantize], matrix)
     dtype = dtype_in_memory(matrix.dtype, backend, default_device().platform)
     return jnp.asarray(matrix.astype(dtype, copy=False))
 

@@ -19,8 +19,11 @@ _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
 
 
 class Arena:
-    """Hands out pieces of large arrays. NumPy asks the system for huge pages only for those, and
-    small pages slow every pass over the weights."""
+    """Hands out memory in pieces of large arrays.
+
+    NumPy asks the system for huge pages only for large arrays, and small pages slow every pass over
+    the weights. The default `block_bytes` is far above NumPy's threshold, and wastes little.
+    """
 
     def __init__(self, block_bytes: int = 2**28) -> None:
         self._block_bytes, self._rest = block_bytes, np.empty(0, np.uint8)

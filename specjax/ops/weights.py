@@ -48,7 +48,7 @@ class Quantized(Matrix):
     @classmethod
     def pack_for_kernels(cls, blocks: Sequence[np.ndarray], isa: str, arena: Arena) -> "Weight":
         """Rounds blocks of rows for the CPU kernels. By default the format runs on JAX there."""
-        return jax.jit(cls.pack)(np.concatenate(blocks))
+        return round_to(cls, np.concatenate(blocks))
 
     def specs(self, mesh: Mesh, axes: Axes) -> PyTree:
         """How each array is sharded, given the logical axes of the outputs and the inputs.
@@ -59,3 +59,9 @@ class Quantized(Matrix):
 
 
 Weight = Array | Quantized | Packed
+
+
+@jax.jit(static_argnums=0)
+def round_to(kind: type[Quantized], matrix: Array) -> Quantized:
+    """`kind.pack`, compiled once for each shape. `jax.jit` of a bound method would keep nothing."""
+    return kind.pack(matrix)

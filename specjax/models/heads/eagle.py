@@ -63,7 +63,7 @@ class Network(nnx.Module):
             norm = self.feature_norm.operation(self.config)
             x = x if self.config.feature_norm == "each" else x.reshape(*live.shape, 1, -1)
             x = apply(norm._replace(scale=norm.scale.reshape(x.shape[-2:])), x)
-        return self.fc(x.reshape(*live.shape, -1), live)
+        return self.fc(x.reshape(*live.shape, -1), live, Fused())
 
     def __call__(
         self, embedded: States, before: States, positions: Positions, cache: PyTree
@@ -72,7 +72,7 @@ class Network(nnx.Module):
         config, layer, live = self.config, self.layer, positions < ops.PADDING
         normed = apply(self.state_norm.operation(config), before)
         embedded = apply(layer.attention_norm.operation(config), embedded)
-        qkv = layer.qkv(jnp.concatenate([embedded, normed], -1), live)
+        qkv = layer.qkv(jnp.concatenate([embedded, normed], -1), live, Fused())
         residual = normed if config.normed_residual else before
         block = ops.Block(jnp.zeros_like(positions), positions)  # a layer reads no token ids
         x, cache = layer.finish(residual, qkv, block, live, cache)
