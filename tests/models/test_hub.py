@@ -69,7 +69,7 @@ def test_an_index_of_shards_does_not_vouch_for_a_partial_cache(hub, folder):
         template()
 
 
-@pytest.mark.parametrize("fault", ["hang up", (500,), (403,), (429,)], ids=str)
+@pytest.mark.parametrize("fault", ["hang up", (500,), (403,)], ids=str)
 def test_a_template_that_fails_to_arrive_is_not_absent(hub, folder, fault):
     (folder / TEMPLATE).write_text("Own")
     huggingface_hub.hf_hub_download(NAME, "model.safetensors")

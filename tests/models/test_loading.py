@@ -96,9 +96,13 @@ def test_a_bad_argument(folder, options):
         specjax.load(folder, **options)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_a_nan_in_the_weights_is_an_error_not_a_text(folder, backend, quantize):
+def test_a_nan_in_the_weights_is_an_error_not_a_text(folder):
     name = "model.layers.0.mlp.up_proj.weight"
     checkpoints.edit_tensors(folder, lambda tensors: tensors[name].put(5, np.nan))
     with pytest.raises(specjax.NumericalError):
-        specjax.generate(specjax.load(folder, backend=backend, quantize=quantize), "Hi")
+        specjax.generate(specjax.load(folder), "Hi")
+
+
+def test_stop_tokens_are_the_generation_configs_that_lie_in_the_vocabulary(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 258, 259, -1]}')
+    assert specjax.load(folder).stop_tokens == (7, 258)

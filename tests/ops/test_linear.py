@@ -1,8 +1,10 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from specjax import ops
+from specjax.ops.pointwise import Fused
 
 RNG = np.random.default_rng(0)
 DTYPES = ["float32", "bfloat16", "float16", "int8"]
@@ -20,11 +22,17 @@ def normal(*shape):
 
 def prepared(matrix, backend, dtype):
     stored = matrix if dtype == "int8" else matrix.astype(jnp.dtype(dtype))
-    return ops.prepare(stored, backend, int8=dtype == "int8"), stored.astype(np.float64)
+    return ops.prepare(stored, backend, "int8" if dtype == "int8" else None), stored.astype(
+        np.float64
+    )
 
 
-def every(x):
-    return jnp.ones(x.shape[:-1], bool)
+def linear(x, weight, live=None, **fused):
+    live = np.ones(len(x), bool) if live is None else live
+    return np.asarray(_linear(x, weight, live, Fused(**fused)))
+
+
+_linear, take_rows = jax.jit(ops.linear), jax.jit(ops.take_rows)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -33,7 +41,7 @@ def test_products_of_awkward_shapes(any_backend, dtype, shape):
     rows, outputs, inputs = shape
     x, bias, residual = normal(rows, inputs), normal(outputs), normal(rows, outputs)
     weight, exact = prepared(normal(outputs, inputs), any_backend, dtype)
-    found = ops.linear(x, weight, live=every(x), bias=bias, residual=residual)
+    found = linear(x, weight, bias=bias, residual=residual)
     rounds_inputs = dtype == "int8" or (any_backend == "jax" and dtype != "float32")
     tolerance = (0.06 if rounds_inputs else 1e-5) * inputs**0.5
     np.testing.assert_allclose(found, x @ exact.T + bias + residual, atol=tolerance)
@@ -45,7 +53,7 @@ def test_an_outlier_does_not_round_its_neighbours_to_nothing(isa):
     x[0, 5], matrix[:, 5] = 260, 0
     weight, exact = prepared(matrix, isa, "int8")
     rounded = np.asarray(ops.unpack(weight))
-    error = ops.linear(x, weight, live=every(x)) - x @ rounded.T
+    error = linear(x, weight) - x @ rounded.T
     assert np.std(error) < 0.2 * np.std(x @ exact.T)
 
 
@@ -55,8 +63,8 @@ def test_what_comes_before_the_product_matches_plain_jax(isa, kind):
     bias = normal(75) if kind == "layer" else None
     before = ops.Norm(kind, 1e-5, normal(75), bias) if kind in ("rms", "layer") else kind
     found, expected = (
-        ops.linear(jnp.asarray(x), ops.prepare(matrix, backend), live=every(x), before=before)
-        for backend in (isa, "jax")
+        jax.jit(lambda x, weight: ops.linear(x, weight, np.ones(3, bool), Fused(before)))(x, weight)
+        for weight in (ops.prepare(matrix, isa), ops.prepare(matrix, "jax"))
     )
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-4)
 
@@ -64,26 +72,34 @@ def test_what_comes_before_the_product_matches_plain_jax(isa, kind):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_rows_bits_do_not_depend_on_the_other_rows(isa, dtype):
     x, (weight, _) = normal(200, 600), prepared(normal(150, 600), isa, dtype)
-    whole = ops.linear(x, weight, live=every(x))
+    whole = linear(x, weight)
     for rows in *range(1, 15), 25, 193:
         live = np.arange(200) >= 200 - rows
-        assert (np.asarray(ops.linear(x, weight, live=live))[live] == np.asarray(whole)[live]).all()
+        assert (linear(x, weight, live)[live] == whole[live]).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_nan_reaches_its_own_row_only(any_backend, dtype):
     x, (weight, _) = normal(2, 70), prepared(normal(9, 70), any_backend, dtype)
     x[0, 3] = np.nan
-    assert np.isnan(ops.linear(x, weight, live=every(x))).tolist() == [[True] * 9, [False] * 9]
+    assert np.isnan(linear(x, weight)).tolist() == [[True] * 9, [False] * 9]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_nan_in_a_matrix_is_not_rounded_away(any_backend, dtype):
+    matrix = normal(9, 70)
+    matrix[4, 3] = np.nan
+    found = linear(normal(2, 70), prepared(matrix, any_backend, dtype)[0])
+    assert np.isfinite(found).tolist() == [[output != 4 for output in range(9)]] * 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_lookup_clips_its_ids(any_backend, dtype):
     weight, exact = prepared(normal(70, 45), any_backend, dtype)
-    found = ops.take_rows(weight, jnp.array([[0, 33, 69, ops.PADDING]]))
-    np.testing.assert_allclose(found[0], exact[[0, 33, 69, 69]], atol=0.02 * (dtype == "int8"))
+    found = take_rows(weight, np.array([[0, 33, 69, ops.PADDING]]))
+    np.testing.assert_allclose(found, exact[None, [0, 33, 69, 69]], atol=0.02 * (dtype == "int8"))
 
 
 def test_the_kernels_refuse_a_wrong_shape(isa):
     with pytest.raises(ValueError, match="shape"):
-        ops.linear(normal(2, 9), ops.prepare(normal(4, 8), isa), live=jnp.ones(2, bool))
+        linear(normal(2, 9), ops.prepare(normal(4, 8), isa))

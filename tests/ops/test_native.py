@@ -4,11 +4,13 @@ import sys
 import warnings
 
 import jax
+import numpy as np
 import pytest
 
 import specjax
 from specjax import machine
 from specjax.ops import native
+from tests.support.rollout import logits_of
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for CPUs")
 
@@ -62,16 +64,15 @@ def test_threads_keep_to_the_quota_and_the_affinity(monkeypatch, tmp_path, limit
 
 
 _LOGITS = """
-import sys, numpy, specjax
+import sys, jax, numpy, specjax
 model, at = specjax.load(sys.argv[1]), numpy.arange(70, dtype="int32")[None]
-sys.stdout.buffer.write(numpy.asarray(model(at, at, model.init_cache(1, 70))[0]).tobytes())
+logits = jax.jit(lambda model: model(at, at, model.init_cache(1, 70))[0])(model)
+sys.stdout.buffer.write(numpy.asarray(logits).tobytes())
 """
 
 
 @on_cpu
-def test_the_number_of_threads_changes_no_bit(folders):
-    def logits(threads):
-        command = sys.executable, "-c", _LOGITS, folders["llama"]
-        return subprocess.check_output(command, env=os.environ | {"SPECJAX_THREADS": threads})
-
-    assert logits("1") == logits("13") != b""
+def test_the_number_of_threads_changes_no_bit(folders, tiny):
+    command = sys.executable, "-c", _LOGITS, folders["llama"]
+    found = subprocess.check_output(command, env=os.environ | {"SPECJAX_THREADS": "13"})
+    assert found == np.asarray(logits_of(tiny("llama"), np.arange(70))).tobytes()

@@ -13,9 +13,9 @@ import pytest
 
 import specjax
 from specjax import Options, verify
-from specjax.decode import pace
 from specjax.decode.loop import advance
 from specjax.distill import step
+from specjax.generation.timing import policy_class
 from specjax.mesh import make_mesh
 from specjax.models.loading import Storage
 from specjax.models.model import Shortlist
@@ -41,23 +41,22 @@ def exported(platform, function, *arguments):
 def rounds(platform, target, draft, verifier="block", auto=False, capacity=600):
     """Many rounds, as `generate` dispatches them."""
     options, drafter = Options().for_rows(2), specjax.draft.drafter(draft, target)
+    kind = {"cuda": "gpu"}.get(platform, platform)
 
     def is_model(part):
         return hasattr(part, "weights")
 
     def placed(part):
         return (
-            replace(part, platform={"cuda": "gpu"}.get(platform, platform))
+            replace(part, placement=replace(part.placement, platform=kind))
             if is_model(part)
             else part
         )
 
     def start(*models):
-        state = specjax.init(
-            jax.random.key(0), *models, *repeated([1], 2), options, capacity=capacity
-        )
-        given = jax.tree.map(lambda x: np.stack([x, x]), costs(1, 1, k=4))
-        return state._replace(pace=pace.start(given) if auto else None)
+        policy = policy_class(models[0]).start(costs(1, 1, k=4))
+        given = {"capacity": capacity, "policy": policy if auto else None}
+        return specjax.init(jax.random.key(0), *models, *repeated([1], 2), options, **given)
 
     with mock.patch("specjax.placement.device_of", lambda arrays: None):
         target, drafter = jax.tree.map(placed, (target, drafter), is_leaf=is_model)
@@ -97,8 +96,9 @@ def test_the_round_exports(tiny, platform, draft, verifier):
 
 
 def test_the_check_sees_a_cpu_kernel(tiny, isa):
+    lookup = jax.jit(lambda model: model.module().embedding.take(np.zeros((1, 1), np.int32)))
     with pytest.raises((AssertionError, ValueError), match="specjax_"):
-        rounds("cuda", tiny("llama", isa), None)
+        exported("cuda", lookup, tiny("llama", isa))
 
 
 @platforms

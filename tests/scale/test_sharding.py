@@ -9,10 +9,11 @@ import pytest
 
 import specjax
 from specjax import Options, verify
-from specjax.decode.loop import advance, refill
 from specjax.distill.students import ModelStudent
+from specjax.decode.loop import NewRow, advance, refill
+from specjax.generation.batch import empty_batch
 from tests.support import checkpoints
-from tests.support.rollout import logits_of, repeated
+from tests.support.rollout import logits_of
 
 MIXED = "data=2,model=4"
 SLOW = [pytest.param(mesh, marks=pytest.mark.real) for mesh in ("data=8", "model=2")]
@@ -26,10 +27,12 @@ def bytes_on_a_device(tree):
 @pytest.mark.parametrize("mesh", [MIXED, *SLOW])
 def test_greedy_tokens_are_those_of_one_device(tiny, mesh):
     """The models have 2 key-value heads, and a vocabulary that nothing divides."""
-    expected = specjax.generate_batch(tiny("llama", "jax"), PROMPTS, max_new_tokens=30)
     options = {"draft": [tiny("near", mesh=mesh), "lookup"], "num_draft": 3, "batch_size": 3}
     found = specjax.generate_batch(tiny("llama", mesh=mesh), PROMPTS, max_new_tokens=30, **options)
-    assert [out.tokens for out in found] == [out.tokens for out in expected]
+    for prompt, out in zip(PROMPTS, found, strict=True):
+        text = np.resize([*prompt.encode(), *out.tokens], 42)
+        best = np.asarray(logits_of(tiny("llama"), text)).argmax(-1)[len(prompt) - 1 :]
+        assert out.tokens == best[: len(out.tokens)].tolist()
     assert all(out.stats.accepted for out in found)
 
 
@@ -56,11 +59,11 @@ def test_a_head_drafts_as_on_one_device(tiny, held):
 
 
 @pytest.mark.parametrize(
-    ("name", "mesh", "quantize"), [("gemma", "model=4", "int8"), ("gpt2", "model=2", None)]
+    ("name", "mesh", "quantize"), [("gemma", "model=4", None), ("gpt2", "model=2", "int8")]
 )
 def test_other_families_and_int8_give_the_same_logits(tiny, name, mesh, quantize):
     whole, split = tiny(name, "jax", quantize=quantize), tiny(name, mesh=mesh, quantize=quantize)
-    tokens = [*range(0, 259, 13), 258]
+    tokens = [*range(0, 259, 9), 258]
     np.testing.assert_allclose(logits_of(split, tokens), logits_of(whole, tokens), atol=5e-3)
     assert ModelStudent.fingerprint(split) == ModelStudent.fingerprint(whole)
 
@@ -93,14 +96,13 @@ def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, name, replicate):
     target = tiny("llama", mesh=MIXED)
     draft = specjax.draft.drafter(tiny(name, mesh=MIXED, replicate=replicate), target)
     options, block = Options(num_draft=2).for_rows(2), verify.verifier("block")
-    start = jax.jit(specjax.init, static_argnames="capacity")
-    state = start(jax.random.key(0), target, draft, *repeated([1, 2], 2), options, capacity=509)
+    row = NewRow(1, np.zeros(2, np.uint32), np.zeros(509, np.int32), 2, 0)
+    state = empty_batch(target, draft, row, 2, 509, 0)
     arrays = jax.tree.leaves((target, draft, state.cache, state.draft))
     sizes = {x.size // n for x in arrays if x.ndim > 1 for n in (1, 2, 4, 8)}
     programs = [jax.jit(advance).lower(target, draft, block, options, state, 1)]
     if replicate:
-        prompt = np.zeros(509, np.int32), 2, 0
-        programs += [jax.jit(refill).lower(target, draft, state, 1, jax.random.key(0), *prompt)]
+        programs += [jax.jit(refill).lower(target, draft, state, row)]
     found = [moved(program.compile().as_text()) for program in programs]
     assert 3 * 260 in found[0], "the logits are gathered"
     assert sizes & set().union(*found) == set()

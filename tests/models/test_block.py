@@ -1,0 +1,104 @@
+"""A block with its own cache indices and mask, against each of its paths read as a chain."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax import ops
+from specjax.models import as_target
+from specjax.ops.caches import CacheShape
+from specjax.ops.definition import Attention
+from specjax.testing import toy_model
+from tests.support.accelerators import gpu, on_a_gpu
+from tests.support.rollout import logits_of
+
+PAD = ops.PADDING
+PARENTS = [None, 0, 0, 1, 2, 2, 3, 6, 7, 8, 9, 10, 11]
+"""Its longest path has 10 nodes, so Gemma's window of 8 also ends inside the block."""
+NODES = len(PARENTS)
+TEXT = np.random.default_rng(0).integers(256, size=40)
+CONTEXTS = np.array([[12], [3]])
+
+
+def path(node):
+    return [] if node is None else [*path(PARENTS[node]), node]
+
+
+ANCESTORS = np.array([[j in path(i) for j in range(NODES)] for i in range(NODES)])
+DEPTHS = ANCESTORS.sum(1) - 1
+
+
+@jax.jit
+def after_a_context(model, block):
+    """The cache also holds stale entries past each row's context, as after a rejected draft."""
+    tokens, positions = np.tile(TEXT, (2, 1)), np.tile(np.arange(len(TEXT)), (2, 1))
+    cache = model(tokens, positions, model.init_cache(2, len(TEXT)))[1]
+    return model.read_block(block, cache).logits
+
+
+def as_a_chain(model, context, tokens):
+    text = np.concatenate([TEXT[:context], tokens])
+    return np.asarray(logits_of(model, np.resize(text, len(TEXT))))[len(text) - 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "where"), [("gemma", "cpu"), ("gemma", "gpu"), ("gpt2", "data=2,model=2")]
+)
+def test_a_tree_gives_the_logits_of_each_of_its_paths(tiny, name, where):
+    """The nodes are stored in reverse with gaps, and the second row's last one is padding."""
+    tokens = np.random.default_rng(1).integers(256, size=(2, NODES))
+    positions, indices = CONTEXTS + DEPTHS, CONTEXTS + 2 * np.arange(NODES)[::-1]
+    indices[1] -= 2
+    positions[1, -1], indices[1, -1] = PAD, 0
+    tree = ops.Block(tokens, positions, indices, np.stack([ANCESTORS] * 2))
+    model = tiny(name, mesh=where) if "=" in where else tiny(name, "jax")
+    with gpu() if where == "gpu" else contextlib.nullcontext():
+        found = np.asarray(after_a_context(on_a_gpu(model) if where == "gpu" else model, tree))
+    assert np.isfinite(found).all()
+    for row, node in np.argwhere(positions < PAD):
+        expected = as_a_chain(tiny(name, "jax"), CONTEXTS[row, 0], tokens[row, path(node)])
+        np.testing.assert_allclose(found[row, node], expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({"indices": [[3, 2]]}, [[1, 1, 1, 1, 0], [1, 1, 1, 0, 0]]),
+        ({"mask": [[[True, True], [False, True]]]}, [[1, 1, 1, 1, 0], [1, 1, 0, 1, 0]]),
+    ],
+)
+def test_either_of_the_indices_and_the_mask_may_be_left_out(own, expected):
+    at = np.array([[2, 3]])
+    block = ops.Block(at, at, **{name: np.array(value) for name, value in own.items()})
+    assert jax.jit(lambda block: block.sees(5, None))(block)[0].tolist() == expected
+
+
+ONE = np.zeros((1, 1), np.int32)
+OWN_BLOCKS = ops.Block(ONE, ONE, indices=ONE), ops.Block(ONE, ONE, mask=np.ones((1, 1, 1), bool))
+
+
+@pytest.mark.parametrize("block", OWN_BLOCKS)
+def test_the_cpu_kernels_refuse_one(tiny, isa, block):
+    model = tiny("llama", isa)
+    with pytest.raises(specjax.ModelError, match=r"CPU kernels.*backend='jax'.*indices or mask"):
+        jax.eval_shape(lambda: model.read_block(block, model.init_cache(1, 8)))
+
+
+@pytest.mark.parametrize(("kernel", "name"), [("cudnn", "cuDNN"), ("pallas", "TPU")])
+def test_the_accelerators_kernels_refuse_one(kernel, name):
+    def attend():
+        cache = ops.empty_cache(CacheShape(1, 1, 8, 8, "bfloat16"), kernel, "gpu")
+        return cache.attend(np.zeros((1, 1, 24)), OWN_BLOCKS[0], Attention(1))
+
+    with pytest.raises(specjax.ModelError, match=f"{name}.*attention='xla'"):
+        jax.eval_shape(attend)
+
+
+def test_a_users_model_and_a_commit_refuse_one(tiny):
+    with pytest.raises(specjax.ModelError, match=r"The model \w+ cannot take a block"):
+        as_target(toy_model(0)).read_block(OWN_BLOCKS[1], ())
+    with pytest.raises(specjax.ModelError, match="commit_block"):
+        tiny("llama", "jax").commit_block((), OWN_BLOCKS[0])
