@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax import ModelError
+from specjax.models.families import read_fields
 from tests.support import checkpoints
 from tests.support.rollout import logits_of
 
@@ -49,6 +50,25 @@ def test_rope_theta_in_either_place(tiny, tmp_path):
     old, new = (logits_of(specjax.load(path), TOKENS) for path in (old, new))
     assert (old == new).all()
     assert not np.allclose(old, logits_of(tiny("llama"), TOKENS), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, (None, 8)),
+        ({"model_type": "qwen3", "max_window_layers": 1}, ()),
+        ({"model_type": "gemma2"}, (8, None)),
+        (
+            {"model_type": "gemma2", "layer_types": ["full_attention", "sliding_attention"]},
+            (None, 8),
+        ),
+    ],
+)
+def test_which_layers_have_a_window(tmp_path, changes, windows):
+    fields, family = read_fields(
+        checkpoints.write_llama(tmp_path, sliding_window=8, **changes), "m"
+    )
+    assert family.config(fields).windows == windows
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import specjax
 from tests.support import checkpoints
@@ -37,6 +37,32 @@ def test_an_adapter_is_its_base_plus_its_update(folders, tmp_path):
     expected = logits_of(specjax.load(merged), TOKENS)
     np.testing.assert_allclose(logits_of(model, TOKENS), expected, atol=1e-5)
     assert model.tokenizer.encode([{"role": "user", "content": "Hi"}]) == list(b"Own")
+
+
+@pytest.mark.parametrize(
+    ("changes", "scale"),
+    [
+        ({"use_rslora": True}, 2**-0.5),
+        ({"alpha_pattern": {"0.mlp.c_fc": 6}}, 3),
+        ({"use_dora": True}, 0.5),
+    ],
+)
+def test_the_variants_formulas_on_a_matrix_that_is_stored_transposed(
+    folders, tmp_path, changes, scale
+):
+    random, name = np.random.default_rng(0), "transformer.h.0.mlp.c_fc"
+    a, b, lengths = (random.normal(size=s).astype(np.float32) for s in ((2, 32), (128, 2), 128))
+    tensors = {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    expected = (
+        load_file(folders["gpt2"] / "model.safetensors")["h.0.mlp.c_fc.weight"].T + scale * b @ a
+    )
+    if "use_dora" in changes:
+        tensors[f"{name}.lora_magnitude_vector"] = lengths
+        expected *= (lengths / np.linalg.norm(expected, axis=1))[:, None]
+    model = specjax.load(
+        write_adapter(tmp_path, folders["gpt2"], tensors, **changes), backend="jax"
+    )
+    np.testing.assert_allclose(model.tensors()["layers.0.up.weight"], expected, atol=1e-5)
 
 
 def test_merged_weights_beside_an_adapter_on_the_hub_are_not_its_base(folders, tmp_path):

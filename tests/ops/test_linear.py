@@ -47,11 +47,11 @@ def test_products_of_awkward_shapes(any_backend, dtype, shape):
     np.testing.assert_allclose(found, x @ exact.T + bias + residual, atol=tolerance)
 
 
-def test_an_outlier_does_not_round_its_neighbours_to_nothing(isa):
+def test_an_outlier_does_not_round_its_neighbours_to_nothing(any_backend):
     """At a step of 1/127 of the outlier, the other inputs would all be 0."""
     x, matrix = np.ones((1, 64), np.float32) * np.sign(normal(1, 64)), normal(200, 64)
     x[0, 5], matrix[:, 5] = 260, 0
-    weight, exact = prepared(matrix, isa, "int8")
+    weight, exact = prepared(matrix, any_backend, "int8")
     rounded = np.asarray(ops.unpack(weight))
     error = linear(x, weight) - x @ rounded.T
     assert np.std(error) < 0.2 * np.std(x @ exact.T)
