@@ -61,6 +61,7 @@ def tpu_interpreter():
     """Runs the TPU's own kernel. The interpreter has no masked store, so that becomes a select."""
     from jax.experimental import pallas
     from jax.experimental.pallas import tpu
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     def store(ref, value, *, mask):
         ref[...] = jnp.where(mask, value, ref[...])
@@ -71,4 +72,4 @@ def tpu_interpreter():
         mock.patch.object(tpu, "store", store),
     ):
         yield
-    jax.clear_caches()  # or a later export would find the interpreted kernel
+    ragged_paged_attention.clear_cache()  # or a later export would find the interpreted kernel
