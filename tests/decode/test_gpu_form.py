@@ -15,7 +15,7 @@ from specjax.models import as_target
 from specjax.ops.cudnn import OneRow
 from specjax.policies.per_round import PerRoundPolicy
 from specjax.testing.table import toy_model
-from tests.decode.test_law import slightly_lenient
+from tests.decode.test_law import Rejection
 from tests.support import checkpoints, laws
 from tests.support.accelerators import GpuTable, gpu, on_a_gpu
 from tests.support.costs import costs
@@ -101,7 +101,7 @@ def fit(verifier):
 @pytest.mark.real
 @pytest.mark.usefixtures("optimized")
 def test_auto_stays_exact():
-    assert fit(BLOCK) > laws.LEVEL > fit(verify.Rule(slightly_lenient))
+    assert fit(Rejection()) > laws.LEVEL > fit(Rejection(slightly_lenient=True))
 
 
 @pytest.mark.real

@@ -28,7 +28,7 @@ from specjax.models.families.eagle import SPECULATORS, speculators_fields
 from specjax.models.heads import Head
 from specjax.models.heads.eagle import EagleConfig, Network, States
 from specjax.models.model import Description, Pretrained
-from specjax.ops.unrolled import Unrolled, delayed
+from specjax.ops.unrolled import SlotSegments, delayed
 
 _SLOT_DECAY = 0.8
 """The weight of a slot's loss over that of the one before, as in EAGLE-3."""
@@ -82,7 +82,7 @@ class EagleStudent(HeadStudent):
         weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
         held = {name: for_decoder(w, target.backend, target.dtype) for name, w in weights.items()}
         tokens = jnp.arange(config.draft_vocab, dtype=jnp.int32)
-        return Head(held, tokens, design, target.backend, target.dtype)
+        return Head(held, design, target.backend, target.dtype, tokens=tokens)
 
     @staticmethod
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
@@ -127,7 +127,7 @@ def unroll(
     states = network.mix(jnp.unstack(batch.features, axis=2), batch.segments >= 0)
     # A sequence's first token has no state before it, so nothing may see it.
     ids = jnp.where(batch.positions > 0, batch.segments, -1)
-    cache = Unrolled(ids, config.kv_heads, config.head_size, objective.dtype)
+    cache = SlotSegments(ids, config.kv_heads, config.head_size, objective.dtype)
     call = jax.checkpoint(Network.__call__) if objective.remat else Network.__call__
     for _ in range(objective.unroll):
         states, cache = call(network, embedded, delayed(states, 1), batch.positions - 1, cache)

@@ -81,7 +81,7 @@ class ModelStudent(Student[Pretrained]):
         decoder, head = Decoder(config, parameters.weights), parameters.weights[config.head_name]
         cache = ops.Segments(batch.segments, config.kv_heads, config.head_size, objective.dtype)
         caches = (cache,) * config.layers
-        hidden, _ = decoder(batch.tokens, batch.positions, caches, objective.remat)
+        hidden, _ = decoder(ops.Block(batch.tokens, batch.positions), caches, objective.remat)
         logits = functools.partial(decoder.logits, head=head if kept is None else head[kept])
         found, tokens = compare(objective, logits, hidden[-1], kept, batch), batch.response.sum(1)
         overlap, verified = found.alpha.sum(1), tokens.astype(jnp.float32)
