@@ -14,18 +14,12 @@ from specjax.errors import (
     SpecjaxError,
     StorageError,
 )
-from specjax.generation import (
-    Completion,
-    PerPrompt,
-    Piece,
-    PromptCache,
-    Stats,
-    auto,
-    constraint,
-    generate,
-    generate_batch,
-    stream,
-)
+from specjax.generation.api import generate, generate_batch, stream
+from specjax.generation.cache import PromptCache
+from specjax.generation.completion import Completion, Piece, Stats
+from specjax.generation.constraints import constraint
+from specjax.generation.policies import auto
+from specjax.generation.settings import PerPrompt
 from specjax.measure import audit, bench, plan, sweep
 from specjax.models import Model, load
 from specjax.ops import PADDING

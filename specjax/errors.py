@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message names the value at fault and the remedy."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class SpecjaxError(Exception):
     """The base of the errors that specjax raises for a bad model, input, option or file.
@@ -89,3 +92,12 @@ class StorageError(SpecjaxError):
         >>> issubclass(specjax.StorageError, specjax.SpecjaxError)
         True
     """
+
+
+@contextlib.contextmanager
+def located(place: str | None) -> Iterator[None]:
+    """Starts the message of a bad prompt or option with where it is from, such as a file's line."""
+    try:
+        yield
+    except (PromptError, OptionError) as error:
+        raise type(error)(f"{place}: {error}" if place else str(error)) from None

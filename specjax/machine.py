@@ -39,10 +39,8 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota = _cgroup_limits("cpu.max") or _cgroup_limits(
-        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
-    )
-    if quota:
+    version_1 = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    if quota := _cgroup_limits("cpu.max") or _cgroup_limits(*version_1):
         limits.append(math.ceil(quota[0] / quota[1]))
     return min(limits)
 

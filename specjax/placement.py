@@ -20,7 +20,7 @@ from specjax import mesh as axes
 from specjax.hosts import Hosts
 from specjax.machine import Device, default_device
 
-Tree = TypeVar("Tree")
+T = TypeVar("T")
 
 _TRITON_PRODUCTS = "xla_gpu_enable_triton_gemm"
 
@@ -72,22 +72,21 @@ class Placement:
         """For `put`: the specs that give each row of a batch to its own devices."""
         return self.mesh and axes.row_specs(self.mesh, tree)
 
-    def by_rows(self, tree: Tree) -> Tree:
+    def by_rows(self, tree: T) -> T:
         """Inside `jax.jit`: keeps each row of a batch on its own devices."""
         if self.mesh is None:
             return tree
         shardings = axes.shardings(self.mesh, self.row_specs(tree))
         return jax.lax.with_sharding_constraint(tree, shardings)
 
-    def map_rows(self, function: Callable[..., Tree], whole: PyTree, *rows: PyTree) -> Tree:
-        """Runs `function(whole, *rows)` with each device taking only its own rows of the batch."""
+    def map_rows(self, f: Callable[..., T], whole: PyTree, *rows: PyTree, axis: str = "batch") -> T:
+        """Runs `f(whole, *rows)` with each device taking only its own rows of the batch."""
         if self.mesh is None:
-            return function(whole, *rows)
-        own = axes.spec(self.mesh, ["batch"], jax.tree.leaves(rows)[0].shape)
+            return f(whole, *rows)
+        own = axes.spec(self.mesh, [axis], jax.tree.leaves(rows)[0].shape)
         given = PartitionSpec(), *[own] * len(rows)
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=given, out_specs=own, check_vma=False
-        )(whole, *rows)
+        mapped = jax.shard_map(f, mesh=self.mesh, in_specs=given, out_specs=own, check_vma=False)
+        return mapped(whole, *rows)
 
     def bytes_per_device(self, tree: PyTree) -> int:
         """What one device holds of arrays that are placed by rows."""
@@ -98,7 +97,7 @@ class Placement:
         pairs = zip(leaves, shardings, strict=True)
         return sum(math.prod(part.shard_shape(x.shape)) * x.dtype.itemsize for x, part in pairs)
 
-    def put(self, tree: Tree, specs: PyTree = None) -> Tree:
+    def put(self, tree: T, specs: PyTree = None) -> T:
         """Places arrays that every host holds alike: whole on each device, or by `specs`.
 
         A host sends only its own devices' parts. An array that is on the mesh already is not moved.
@@ -140,7 +139,7 @@ def device_of(arrays: PyTree) -> Device | None:
     return min(sharding.addressable_devices or sharding.device_set, key=lambda device: device.id)
 
 
-def fetch(tree: Tree) -> Tree:
+def fetch(tree: T) -> T:
     """NumPy copies of a pytree's arrays. If one lies on several hosts, all must call this."""
 
     def copy(x: ArrayLike) -> np.ndarray:

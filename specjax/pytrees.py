@@ -7,19 +7,25 @@ collide in the cache of a compiled function.
 
 import dataclasses
 from collections import defaultdict
-from typing import TypeVar
+from typing import TypeVar, dataclass_transform
 
 import jax
 from jaxtyping import PyTree
 
-Class = TypeVar("Class", bound=type)
+T = TypeVar("T")
 
 _seen: defaultdict[str, set[object]] = defaultdict(set)
 
 
-def register_distinct(cls: Class) -> Class:
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree(cls: type[T]) -> type[T]:
+    """Makes a frozen dataclass whose fields are a pytree's children, unless they are static."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def register_distinct(cls: type[T]) -> type[T]:
     """Registers a dataclass as a pytree that is never mistaken for another with like fields."""
-    fields = dataclasses.fields(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     static = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in static]
 
@@ -27,7 +33,7 @@ def register_distinct(cls: Class) -> Class:
         children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
         return children, tuple(getattr(node, name) for name in static)
 
-    def unflatten(constants: tuple[object, ...], children: PyTree) -> object:
+    def unflatten(constants: tuple[object, ...], children: PyTree) -> T:
         return cls(**dict(zip(static + traced, [*constants, *children], strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.usefixtures("stand_ins")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = "accelerators.md", "distill.md", "extending.md", "heads.md", "lossy.md"
+"""Their examples train, sweep, draw many samples or compile for a mesh."""
 
 
 def blocks(page, language):
@@ -25,12 +27,12 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("specjax ")]
 
 
-def pages(having, slow):
-    marks = dict.fromkeys(slow, pytest.mark.real)
+def pages(having):
+    marks = dict.fromkeys(SLOW, pytest.mark.real)
     return [pytest.param(p, marks=marks.get(p.name, ()), id=p.name) for p in PAGES if having(p)]
 
 
-@pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python"), slow=["extending.md"]))
+@pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python")))
 def test_python_examples_run(page, request):
     if page.name == "extending.md":  # its checks draw many samples
         request.getfixturevalue("optimized")
@@ -40,7 +42,7 @@ def test_python_examples_run(page, request):
     assert "specjax" in namespace
 
 
-@pytest.mark.parametrize("page", pages(commands, slow=["heads.md"]))
+@pytest.mark.parametrize("page", pages(commands))
 def test_commands_succeed(page):
     for arguments in commands(page):
         with pytest.raises(SystemExit) as stopped:

@@ -11,7 +11,7 @@ from specjax.generation import PerPrompt
 from specjax.generation.job import ROUNDS, Job
 from specjax.generation.records import FORMAT_VERSION, SPEED_ONLY, Records, as_record, open_records
 from specjax.generation.settings import is_lossy
-from specjax.sampling.values import check_batch_size
+from specjax.sampling.values import check_whole
 from specjax.text.prompts import Example
 
 
@@ -22,7 +22,7 @@ def complete_file(
 
     Returns the summary that `--json` prints.
     """
-    check_batch_size(size)
+    check_whole("batch_size", size, least=1)
     if out.suffix == ".gz":
         raise OptionError(f"--out is written as plain JSON Lines, so it cannot be {out.name}.")
     prompts = [pair.wrap(example.prompt, raw) for example in examples]

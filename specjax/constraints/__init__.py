@@ -1,5 +1,3 @@
 """Constraints: which tokens may be written."""
 
 from specjax.constraints.protocol import Constraint
-
-__all__ = ["Constraint"]

@@ -1,7 +1,7 @@
 """The constraints of a batch, applied to the drafts and the logits of a round."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from specjax.constraints.protocol import Constraint
 from specjax.draft import Proposal
 from specjax.errors import OptionError
 from specjax.loops import short_scan
+from specjax.pytrees import pytree
 
 T = TypeVar("T")
 Tokens = Int[Array, "batch slots"]
@@ -46,8 +47,7 @@ class Unconstrained:
         return None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Constrained(Unconstrained):
     """Each row's constraint and its state."""
 

@@ -1,6 +1,6 @@
 """A regex or a JSON Schema as a constraint: an automaton over tokens, on the device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -10,13 +10,13 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.constraints.protocol import Constraint
 from specjax.grammar import Automaton
+from specjax.pytrees import pytree
 
 _SMALLEST_TABLE = 2**20
 """Most schemas fit in this many entries, 4 MB, and so share one compiled round."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Grammar(Constraint):
     """The state is a row of the table, which is flat so that many automata share one shape."""
 

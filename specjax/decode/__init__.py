@@ -3,5 +3,3 @@
 from specjax.decode.prefill import init
 from specjax.decode.round import step
 from specjax.decode.state import Counts, Info, State, Status
-
-__all__ = ["Counts", "Info", "State", "Status", "init", "step"]

@@ -20,6 +20,7 @@ from specjax.models import Model, Target, as_target
 from specjax.ops import PADDING, Block
 from specjax.policies import DraftPolicy
 from specjax.sampling import Options
+from specjax.sampling.values import check_whole
 
 CHUNK = 128
 """Tokens of a prompt read in one pass. It bounds memory, and one program serves all lengths."""
@@ -174,8 +175,7 @@ def _capacity(
         if isinstance(options.max_new_tokens, jax.core.Tracer):
             raise OptionError("max_new_tokens is traced, so init needs capacity= for its shapes.")
         given = tokens.shape[1] + int(options.max_new_tokens.max())
-    if not isinstance(given, int | np.integer) or given < 2:
-        raise OptionError(f"capacity must be a whole number, 2 or more, not {given!r}.")
+    check_whole("capacity", given, least=2)
     return min(int(given), target.context_length)
 
 

@@ -37,10 +37,9 @@ class Models:
         if self.target.tokenizer is None:
             raise ModelError(f"{self.target.name} has no tokenizer.json, which training needs.")
         if getattr(draft, "quantize", None):
-            raise OptionError("An int8 draft has lost the precision that training needs.")
-        self.draft = (
-            self._draft.description if self._draft else NEW_HEAD.design(self.target, settings)
-        )
+            raise OptionError("A quantised draft has lost the precision that training needs.")
+        given = self._draft and self._draft.description
+        self.draft = given or NEW_HEAD.design(self.target, settings)
         if head and not self.draft.is_head:
             raise OptionError(f"{self.draft.name} is not a head. For a new one, give no draft.")
         student_type(self.draft.config).check(self.draft, self.target, settings)

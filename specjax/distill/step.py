@@ -53,9 +53,8 @@ def put_batch(batch: Batch, placement: Placement) -> Batch:
     """Gives each device its rows. Empty rows, which count for nothing, make the shares equal."""
     axis = batch.tokens.ndim - 2
     if extra := -batch.tokens.shape[axis] % placement.ways("rows"):
-        batch = jax.tree.map(
-            lambda x: np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)]), batch
-        )
+        ends = [batch.tokens.shape[axis]] * extra
+        batch = jax.tree.map(lambda x: np.insert(x, ends, 0, axis), batch)
     rows = PartitionSpec(*[None] * axis, AXES["rows"])
     return placement.put(batch, jax.tree.map(lambda _: rows, batch))
 
@@ -92,16 +91,11 @@ def train_step(
 @jax.jit(static_argnames="objective")
 def evaluate(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
     """The draft's loss and acceptance, summed over packed rows."""
-    narrow = jax.tree.map(
-        lambda w: w.astype(objective.dtype) if w.ndim > 1 else w, parameters.weights
-    )
+    weights, placement = parameters.weights, objective.placement
+    narrow = jax.tree.map(lambda w: w.astype(objective.dtype) if w.ndim > 1 else w, weights)
     by_row = functools.partial(student_type(objective.config).row_sums, objective)
-    if mesh := objective.placement.mesh:
-        whole, rows = PartitionSpec(), PartitionSpec(AXES["rows"])
-        by_row = jax.shard_map(
-            by_row, mesh=mesh, in_specs=(whole, rows), out_specs=rows, check_vma=False
-        )
-    return jax.tree.map(lambda x: x.sum(0), by_row(parameters._replace(weights=narrow), batch))
+    sums = placement.map_rows(by_row, parameters._replace(weights=narrow), batch, axis="rows")
+    return jax.tree.map(lambda x: x.sum(0), sums)
 
 
 @jax.jit(static_argnames="placement", donate_argnames="parameters")

@@ -102,9 +102,8 @@ class Store:
         """
         self._hosts.require_alike(what, lambda: (settings, budget))
         stored = self.record["settings"]
-        if changed := [
-            name for name, value in settings.items() if stored.get(name, value) != value
-        ]:
+        changed = [name for name, value in settings.items() if stored.get(name, value) != value]
+        if changed:
             details = "; ".join(f"{n} was {stored[n]!r}, now {settings[n]!r}" for n in changed)
             raise OptionError(
                 f"{self.path} holds a run with other settings: {details}. Give the same ones to "
@@ -124,10 +123,9 @@ class Store:
         self._hosts.first(plot_curve, self.path / "curve.png", self.metrics)
 
     def log(self, **values: object) -> None:
-        self.metrics.append(
-            {"version": FORMAT_VERSION, **values, "seconds": round(self.seconds, 1)}
-        )
-        self._hosts.first(_append_line, self.path / _LOG, json.dumps(self.metrics[-1]))
+        line = {"version": FORMAT_VERSION, **values, "seconds": round(self.seconds, 1)}
+        self.metrics.append(line)
+        self._hosts.first(_append_line, self.path / _LOG, json.dumps(line))
 
     def rewind_log(self, step: int) -> None:
         """Reads the log, and drops its lines after a step. Those steps will be taken again."""

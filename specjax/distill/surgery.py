@@ -27,10 +27,8 @@ def choose_layers(model: Pretrained, count: int, samples: Sequence[Sample]) -> l
     for goal in np.linspace(len(kept), count, _STAGES + 1)[1:].astype(int):
         if goal == len(kept):
             continue
-        others = ([j for j in kept if j != i] for i in kept)
-        harm = [
-            float(_cross_entropy(select_layers(model, rest), tokens, response)) for rest in others
-        ]
+        without_each = (select_layers(model, [j for j in kept if j != i]) for i in kept)
+        harm = [float(_cross_entropy(rest, tokens, response)) for rest in without_each]
         kept = sorted(kept[i] for i in np.argsort(harm, kind="stable")[-goal:])
     return kept
 

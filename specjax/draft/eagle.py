@@ -1,6 +1,6 @@
 """An EAGLE-3 head as the drafter."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from specjax.models.heads.eagle import EagleConfig, Network
 from specjax.models.shortlist import over_vocabulary
 from specjax.ops import PADDING
 from specjax.ops.caches import write_rows
+from specjax.pytrees import pytree
 
 
 class EagleState(NamedTuple):
@@ -25,8 +26,7 @@ class EagleState(NamedTuple):
     """The target's states as the head reads them. All are kept, since a row may roll back."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class EagleDrafter:
     """Drafts from the head's own states, and rereads committed tokens with the target's states."""
 

@@ -1,13 +1,12 @@
 """Drafts that cost no model: what followed the same tokens earlier in the row."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from specjax.draft.protocol import Context, Drafter, Proposal, Span, accepts_row_views
 from specjax.errors import OptionError
+from specjax.pytrees import pytree
 from specjax.sampling.values import is_whole
 
 _LONGEST = 32
@@ -19,8 +18,7 @@ _WITH_MODEL = 4
 """Beside a draft model, a match must be this long to be likelier than the model's own draft."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Lookup:
     """A drafter that needs no model: prompt lookup decoding.
 
@@ -90,8 +88,7 @@ def _match(tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> tuple[Arr
     return runs.max(), jnp.where((runs == runs.max()) & (runs > 0), ends + 1, 0).max()
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class WithLookup:
     """Looks up the drafts of rows that have a long match, and asks another drafter for the rest."""
 

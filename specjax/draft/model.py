@@ -1,9 +1,7 @@
 """A smaller model as the drafter."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
@@ -13,6 +11,7 @@ from specjax.draft.steps import from_the_end, one_by_one, starting
 from specjax.models import Model, Pretrained
 from specjax.models.shortlist import Trimmed
 from specjax.ops import PADDING
+from specjax.pytrees import pytree
 
 _CATCH_UP = 32
 """Tokens read in one pass by a draft that has fallen behind: a few passes for a long pause."""
@@ -27,8 +26,7 @@ class DraftState(NamedTuple):
     """How many positions of the cache hold committed tokens."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class ModelDrafter:
     """Drafts by sampling a model one token at a time. A round with no drafts costs it nothing."""
 

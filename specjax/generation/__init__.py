@@ -3,19 +3,4 @@
 from specjax.generation.api import generate, generate_batch, stream
 from specjax.generation.cache import PromptCache
 from specjax.generation.completion import Completion, Piece, Stats
-from specjax.generation.constraints import constraint
-from specjax.generation.policies import auto
 from specjax.generation.settings import PerPrompt
-
-__all__ = [
-    "Completion",
-    "PerPrompt",
-    "Piece",
-    "PromptCache",
-    "Stats",
-    "auto",
-    "constraint",
-    "generate",
-    "generate_batch",
-    "stream",
-]

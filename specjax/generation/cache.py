@@ -48,7 +48,5 @@ def cached_tokens(state: State, prompt: np.ndarray) -> int:
 def _same(one: PyTree, other: PyTree) -> bool:
     """A NumPy array can change in place, so it is never known to be the same."""
     (ours, our_tree), (theirs, their_tree) = jax.tree.flatten(one), jax.tree.flatten(other)
-    pairs = zip(ours, theirs, strict=False)
-    return our_tree == their_tree and all(  # type: ignore[operator]
-        a is b and not isinstance(a, np.ndarray) for a, b in pairs
-    )
+    same = (a is b and not isinstance(a, np.ndarray) for a, b in zip(ours, theirs, strict=True))
+    return our_tree == their_tree and all(same)  # type: ignore[operator]

@@ -26,7 +26,7 @@ from specjax.models import Model, as_target
 from specjax.policies import DraftPolicy
 from specjax.sampling import Options
 from specjax.sampling.options import stack
-from specjax.sampling.values import check_batch_size
+from specjax.sampling.values import check_whole
 
 Failures = dict[int, NumericalError]
 
@@ -44,7 +44,7 @@ class Job:
         batch_size: int,
         settings: Mapping[str, Any],
     ) -> None:
-        check_batch_size(batch_size)
+        check_whole("batch_size", batch_size, least=1)
         self._model, self._target = target, as_target(target)
         hosts, ways = self._target.placement.hosts, self._target.placement.ways("batch")
         size = min(hosts.first(int, batch_size), len(requests))

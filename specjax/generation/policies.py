@@ -9,7 +9,7 @@ from specjax.generation.calibration import calibration
 from specjax.generation.timing import policy_class
 from specjax.models import Model, as_target
 from specjax.policies import DraftPolicy
-from specjax.sampling.values import check_batch_size
+from specjax.sampling.values import check_whole
 
 AUTO = "auto"
 
@@ -49,7 +49,7 @@ def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
         >>> state.policy.max_drafts == options.num_draft
         True
     """
-    check_batch_size(batch_size)
+    check_whole("batch_size", batch_size, least=1)
     model, chosen = as_target(target), drafter(draft, target)
     check_pytrees(target=model, draft=chosen)
     if chosen is None:

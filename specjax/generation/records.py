@@ -110,9 +110,8 @@ class Records:
             )
         expected = self._prompt_fields(index) | row_settings(self._setup, index)
         for name, value in json.loads(to_json(expected)).items():
-            if name not in self._may_change and _without_name(record.get(name)) != _without_name(
-                value
-            ):
+            differs = _without_name(record.get(name)) != _without_name(value)
+            if differs and name not in self._may_change:
                 raise StorageError(
                     f"{source} is from another job: {name} was {record.get(name)!r:.200}, and is "
                     f"now {value!r:.200}. Give the same to resume it, or choose another file."

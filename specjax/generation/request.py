@@ -7,17 +7,9 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.constraints import Constraint
-from specjax.errors import OptionError, PromptError
-from specjax.generation import constraints
-from specjax.generation.settings import (
-    Described,
-    PerPrompt,
-    check_names,
-    row_key,
-    row_options,
-    row_settings,
-    row_stop,
-)
+from specjax.errors import OptionError, PromptError, located
+from specjax.generation import constraints, settings
+from specjax.generation.settings import Described, PerPrompt
 from specjax.models import Model, as_target
 from specjax.models.model import Description
 from specjax.sampling import Options
@@ -38,7 +30,7 @@ class Request(NamedTuple):
 def prepare(
     model: Model | Description,
     prompts: Sequence[Prompt],
-    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
     sources: Sequence[str] | None = None,
 ) -> list[Request]:
     """Checks every prompt and option. A model's `Description` is enough for that.
@@ -46,22 +38,19 @@ def prepare(
     `sources` say where each prompt is from, for errors.
     """
     target = _described(model)
-    check_names(settings, len(prompts))
-    varied = {name for name, value in settings.items() if isinstance(value, PerPrompt)}
+    settings.check_names(given, len(prompts))
+    varied = {name for name, value in given.items() if isinstance(value, PerPrompt)}
     varied -= {"seed", "stop", "template_args", *constraints.OPTIONS}
-    shared = None if varied else row_options(settings, target)
+    shared = None if varied else settings.row_options(given, target)
     requests = []
     for index, prompt in enumerate(prompts):
-        row = row_settings(settings, index)
-        try:
+        row = settings.row_settings(given, index)
+        with located(sources[index] if sources else f"Prompt {index}" if prompts[1:] else None):
             tokens = encode(model, prompt, row.get("template_args"))
-            options, key = shared or row_options(row, target), row_key(settings, index)
-            stop = row_stop(row, target)
+            options = shared or settings.row_options(row, target)
+            key, stop = settings.row_key(given, index), settings.row_stop(row, target)
             constraint = constraints.row_constraint(row, target, options)
-            requests.append(Request(tokens, options, key, stop, constraint))
-        except (PromptError, OptionError) as error:
-            source = sources[index] if sources else f"Prompt {index}" if prompts[1:] else None
-            raise type(error)(f"{source}: {error}" if source else str(error)) from None
+        requests.append(Request(tokens, options, key, stop, constraint))
     return requests
 
 

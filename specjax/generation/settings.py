@@ -18,7 +18,7 @@ from specjax.models.model import Description
 from specjax.policies import DraftPolicy
 from specjax.sampling import Options
 from specjax.sampling.options import NUMBERS
-from specjax.sampling.values import is_whole
+from specjax.sampling.values import check_whole, is_whole
 from specjax.verify import Verifier, verifier
 
 T = TypeVar("T")
@@ -157,8 +157,7 @@ def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:
     """The data of one prompt's key. A prompt with a seed of its own gets what it would alone."""
     given = settings.get("seed")
     seed = _value(given, index)
-    if seed is not None and not (is_whole(seed) and seed >= 0):
-        raise OptionError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    check_whole("seed", 0 if seed is None else seed, least=0)
     stream = 0 if isinstance(given, PerPrompt) else index
     return np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(2)
 
@@ -171,9 +170,7 @@ def _stop_tokens(given: object, target: Described) -> list[int]:
     if given is None:
         return list(target.stop_tokens)
     given = given.tolist() if hasattr(given, "tolist") else given
-    ids: list = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
+    ids: list = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(is_whole(token) and 0 <= token < target.vocab_size for token in ids):
         raise OptionError(
             f"stop_tokens must be token ids from 0 to {target.vocab_size - 1}, not {given!r}."

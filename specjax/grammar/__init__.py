@@ -3,5 +3,3 @@
 from specjax.grammar.automaton import Automaton, compile_pattern
 from specjax.grammar.patterns import regex_pattern
 from specjax.grammar.schema import schema_pattern
-
-__all__ = ["Automaton", "compile_pattern", "regex_pattern", "schema_pattern"]

@@ -6,16 +6,3 @@ from specjax.measure.benchmark import Report, bench
 from specjax.measure.comparison import Comparison
 from specjax.measure.planning import Candidate, Plan, plan
 from specjax.measure.sweeping.sweeper import Sweep, sweep
-
-__all__ = [
-    "Audit",
-    "Candidate",
-    "Comparison",
-    "Plan",
-    "Report",
-    "Sweep",
-    "audit",
-    "bench",
-    "plan",
-    "sweep",
-]

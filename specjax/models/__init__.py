@@ -4,5 +4,3 @@ from specjax.models.heads import Head
 from specjax.models.loading import load
 from specjax.models.model import Pretrained
 from specjax.models.protocol import Model, Target, as_target
-
-__all__ = ["Head", "Model", "Pretrained", "Target", "as_target", "load"]

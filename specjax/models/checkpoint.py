@@ -102,9 +102,8 @@ class Checkpoint:
         (norm,) = checkpoint.sources["norm.weight"].parts
         fingerprint = hashlib.sha256(tensors[norm].read().astype(jnp.bfloat16).tobytes())
         description = replace(checkpoint.description, norm_fingerprint=fingerprint.hexdigest()[:16])
-        return replace(
-            self, description=description, dtype=main_dtype(tensors.values()), tensors=tensors
-        )
+        dtype = main_dtype(tensors.values())
+        return replace(self, description=description, dtype=dtype, tensors=tensors)
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart wherever they are, by their settings and part of each tensor."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
-import jax
 from jaxtyping import PyTree
 
 from specjax.errors import ModelError, OptionError
@@ -12,6 +11,7 @@ from specjax.models.heads import Head
 from specjax.models.model import Logits, Output, Pretrained
 from specjax.ops.block import Block, Positions, Tokens
 from specjax.placement import Placement
+from specjax.pytrees import pytree
 from specjax.text.tokenizer import Tokenizer
 
 
@@ -87,8 +87,7 @@ class Wrapper(Generic[M]):
         return self.model.init_cache(batch, capacity)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class UserModel(Wrapper[Model]):
     """A user's `Model` with all that `Pretrained` offers decoding. Defaults fill what it lacks."""
 
@@ -130,9 +129,7 @@ class UserModel(Wrapper[Model]):
             logits, cache = self.model(block.tokens, positions, cache)
             return Output(logits, (), cache)
         if not hasattr(self.model, "with_hidden"):
-            raise ModelError(
-                "The drafter reads hidden states, but the target has no `with_hidden`."
-            )
+            raise ModelError("The drafter reads hidden states, but the target has no with_hidden.")
         logits, hidden, cache = self.model.with_hidden(block.tokens, positions, cache)
         return Output(logits, tuple(hidden[layer] for layer in layers), cache)
 

@@ -24,6 +24,7 @@ from specjax.ops.linear import multiply, take_rows
 from specjax.ops.pointwise import GATED
 from specjax.ops.weights import Matrix, Quantized, round_to
 from specjax.placement import Placement
+from specjax.pytrees import pytree
 
 _TENSORS: dict[str, Axes] = {
     "embedding": ("vocab", None),
@@ -37,8 +38,7 @@ _TENSORS: dict[str, Axes] = {
 tensors that are not listed stay whole."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class RowParallel(Matrix):
     """Inside `jax.shard_map`: this device's share of a matrix's inputs. The products are summed."""
 
@@ -48,8 +48,7 @@ class RowParallel(Matrix):
         return jax.lax.psum(multiply(x, self.part), MODEL)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class ColumnParallel(Matrix):
     """Inside `jax.shard_map`: this device's share of a matrix's outputs. The products are gathered.
 

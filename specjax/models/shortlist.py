@@ -1,9 +1,7 @@
 """A draft's trimmed vocabulary. It lies beside the full head, and applies only when drafting."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -15,13 +13,13 @@ from specjax.models.decoder import Cache
 from specjax.models.model import Description, Pretrained
 from specjax.models.protocol import Model, Wrapper
 from specjax.ops import Block
+from specjax.pytrees import pytree
 
 FILE = "draft_vocab.json"
 FORMAT_VERSION = 1
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Trimmed(Wrapper[Pretrained]):
     """A model that gives every token outside its shortlist no probability, and saves their cost."""
 

@@ -9,21 +9,3 @@ from specjax.ops.caches import Segments
 from specjax.ops.linear import linear, prepare, take_rows, unpack
 from specjax.ops.pointwise import Activation, Norm, peak, soft_cap
 from specjax.ops.weights import Weight
-
-__all__ = [
-    "PADDING",
-    "Activation",
-    "Block",
-    "Norm",
-    "Segments",
-    "Weight",
-    "empty_cache",
-    "lend_row",
-    "linear",
-    "peak",
-    "prepare",
-    "return_row",
-    "soft_cap",
-    "take_rows",
-    "unpack",
-]

@@ -4,26 +4,19 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.mesh import Axes
+from specjax.ops import definition
 from specjax.ops.block import PADDING, Block, Mask, Positions, visible
-from specjax.ops.definition import (
-    Attended,
-    Attention,
-    PerHead,
-    Projections,
-    attend,
-    attend_to_cache,
-    split,
-)
+from specjax.ops.definition import Attended, Attention, PerHead, Projections, split
+from specjax.pytrees import pytree
 
 _SHORTEST = 512
 """The shortest prefix of a cache that plain JAX reads. Each doubling is one more branch."""
@@ -64,8 +57,7 @@ class LayerCache(ABC):
         return None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class KeyValues(LayerCache):
     """One layer's cache on a CPU or a TPU."""
 
@@ -85,13 +77,12 @@ class KeyValues(LayerCache):
 
         def over(length: int) -> Attended:
             prefixes = [keys[:, :, :length]], [values[:, :, :length]]
-            return attend_to_cache(new.queries, *prefixes, block, how)
+            return definition.attend_to_cache(new.queries, *prefixes, block, how)
 
         return _over_prefix(over, _prefixes(capacity), at), replace(self, keys=keys, values=values)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Pieces(LayerCache):
     """One layer's cache on a GPU: indices up to 512, up to 1,024, and so on, each an array.
 
@@ -122,13 +113,12 @@ class Pieces(LayerCache):
 
         def over(length: int) -> Attended:
             count = ends.index(length) + 1
-            return attend_to_cache(new.queries, keys[:count], values[:count], block, how)
+            return definition.attend_to_cache(new.queries, keys[:count], values[:count], block, how)
 
         return _over_prefix(over, ends, at), replace(self, keys=keys, values=values)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Segments(LayerCache):
     """Stands in for a cache in training, where each row packs several whole sequences."""
 
@@ -146,7 +136,7 @@ class Segments(LayerCache):
 
     def _attend(self, new: Projections, mask: Mask, how: Attention) -> tuple[Attended, Self]:
         keys, values = new.keys.astype(self.dtype), new.values.astype(self.dtype)
-        return attend(new.queries, [keys], [values], mask, how), self
+        return definition.attend(new.queries, [keys], [values], mask, how), self
 
 
 def _prefixes(capacity: int) -> list[int]:

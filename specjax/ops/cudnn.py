@@ -1,7 +1,7 @@
 """A GPU's cache for cuDNN's flash attention, which reads each row's live length."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Self
 
 import jax
@@ -15,6 +15,7 @@ from specjax.ops.caches import CacheShape, LayerCache, write_rows
 from specjax.ops.definition import Attended, Attention, split
 from specjax.ops.flash import flash_attention
 from specjax.ops.nan_guard import FirstBad, empty_record, guard
+from specjax.pytrees import pytree
 
 _TILE = 128
 """A capacity is a multiple of the kernel's tile of keys, which also aligns the mask's rows."""
@@ -39,8 +40,7 @@ def why_unsuited(device: Device, size: int, dtype: str, cap: float | None) -> st
     return "it has no soft cap" if cap else None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class CudnnCache(LayerCache):
     """One layer's cache, in the order that the kernel reads."""
 
@@ -83,8 +83,7 @@ class CudnnCache(LayerCache):
         return out.astype(jnp.float32), replace(self, keys=keys, values=values, first_bad=first_bad)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class OneRow(LayerCache):
     """One row of a batch's cache, as the cache of a batch of one. Nothing is copied.
 

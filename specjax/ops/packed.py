@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from specjax.ops import native
 from specjax.ops.pointwise import GATED, Fused, Norm
+from specjax.pytrees import pytree
 
 _PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
 _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
@@ -37,8 +38,7 @@ class Arena:
         return piece.view(dtype).reshape(shape)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Packed:
     """A matrix in the panels of one instruction set's kernels. Only integer panels have scales."""
 

@@ -1,10 +1,9 @@
 """Attention on a TPU, through JAX's ragged paged kernel, which reads only the live pages."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -14,6 +13,7 @@ from specjax.ops.block import Block, Positions
 from specjax.ops.caches import CacheShape, LayerCache, write_rows
 from specjax.ops.definition import Attended, Attention, split
 from specjax.ops.nan_guard import FirstBad, empty_record, guard
+from specjax.pytrees import pytree
 
 _PAGE, _PAGES_AT_ONCE, _QUERIES_AT_ONCE = 128, 4, 32
 """The tokens in a page, and the pages and the queries in one step of the kernel."""
@@ -26,8 +26,7 @@ def why_unsuited(device: Device, size: int, dtype: str, cap: float | None) -> st
     return None if jnp.dtype(dtype) == jnp.bfloat16 else "it needs bfloat16"
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Pages(LayerCache):
     """One layer's cache. Each head's key lies beside its value, so a token is one row to write.
 

@@ -1,7 +1,7 @@
 """Attention through the CPU kernels."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Self
 
 import jax
@@ -13,12 +13,12 @@ from specjax.ops import native
 from specjax.ops.block import PADDING, Block
 from specjax.ops.caches import CacheShape, LayerCache
 from specjax.ops.definition import Attended, Attention
+from specjax.pytrees import pytree
 
 MAX_HEAD_SIZE = 256  # kBlock in multiply.h
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Panels(LayerCache):
     """One layer's cache, in the panels of an instruction set's kernels."""
 

@@ -5,7 +5,7 @@ In slot j, position t is the j-th step of a round that began at t - j. As in dec
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -16,10 +16,10 @@ from specjax.ops import xla
 from specjax.ops.block import Mask
 from specjax.ops.caches import Segments
 from specjax.ops.definition import Attended, Attention, PerHead, Projections
+from specjax.pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class SlotSegments(Segments):
     """`Segments` that also hold the keys and values of each earlier slot. Each call adds a slot."""
 

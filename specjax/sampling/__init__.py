@@ -4,5 +4,3 @@ from specjax.sampling.adjust import History, adjust
 from specjax.sampling.distribution import distribution, draw, permitted
 from specjax.sampling.keys import Keys, Purpose
 from specjax.sampling.options import Options
-
-__all__ = ["History", "Keys", "Options", "Purpose", "adjust", "distribution", "draw", "permitted"]

@@ -51,10 +51,8 @@ def _penalize(
     logits: Logits, options: Options, prompted: Bool[Array, "batch 1 vocab"], counts: Logits
 ) -> Logits:
     """transformers' repetition penalty, and then OpenAI's two."""
-    repetition, presence, frequency = (
-        x[:, None, None]
-        for x in (options.repetition_penalty, options.presence_penalty, options.frequency_penalty)
-    )
+    by_row = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
+    repetition, presence, frequency = (x[:, None, None] for x in by_row)
     scaled = jnp.where(logits > 0, logits / repetition, logits * repetition)
     logits = jnp.where(prompted | (counts > 0), scaled, logits)
     return logits - counts * frequency - jnp.where(counts > 0, presence, 0)

@@ -85,9 +85,8 @@ def _first_largest(logits: Logits) -> Int[Array, "batch slots"]:
 
 
 def _sampling_distribution(logits: Logits, options: Options) -> Logits:
-    temperature, top_k, top_p, min_p = (
-        x[:, None, None] for x in (options.temperature, options.top_k, options.top_p, options.min_p)
-    )
+    by_row = options.temperature, options.top_k, options.top_p, options.min_p
+    temperature, top_k, top_p, min_p = (x[:, None, None] for x in by_row)
     gaps = logits - logits.max(-1, keepdims=True)
     weights = jnp.exp(gaps / jnp.where(temperature > 0, temperature, 1))
     weights = _keep(logits, weights, top_k > 0, jnp.ones_like(weights), top_k)
@@ -125,6 +124,5 @@ def _cut(ranks: Array, sizes: Array, total: Array, passes: np.ndarray, unroll: b
         held = jnp.where(ranks[..., None] >= trials[:, :, None], sizes[..., None], 0).sum(2)
         return jnp.where((held >= total) & (held > 0), trials, cut).max(-1, keepdims=True), None
 
-    return lax.scan(
-        refine, jnp.zeros((*ranks.shape[:2], 1), jnp.uint32), jnp.asarray(passes), unroll=unroll
-    )[0]
+    lowest = jnp.zeros((*ranks.shape[:2], 1), jnp.uint32)
+    return lax.scan(refine, lowest, jnp.asarray(passes), unroll=unroll)[0]

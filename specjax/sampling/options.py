@@ -88,10 +88,7 @@ class Options:
                 f"num_draft must be a whole number from 0 to {MAX_NUM_DRAFT}, "
                 f'or for generate "auto", not {self.num_draft!r}.'
             )
-        if not is_whole(self.top_logprobs) or self.top_logprobs < 0:
-            raise OptionError(
-                f"top_logprobs must be a whole number, 0 or more, not {self.top_logprobs!r}."
-            )
+        values.check_whole("top_logprobs", self.top_logprobs, least=0)
         top_k = 0 if self.top_k is None else self.top_k
         top_p = 1.0 if self.top_p is None else self.top_p
         min_p = 0.0 if self.min_p is None else self.min_p

@@ -29,9 +29,9 @@ def is_whole(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def check_batch_size(batch_size: int) -> None:
-    if not is_whole(batch_size) or batch_size < 1:
-        raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
+def check_whole(name: str, value: object, least: int) -> None:
+    if not is_whole(value) or value < least:
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r:.80}.")
 
 
 def real(

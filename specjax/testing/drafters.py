@@ -81,14 +81,11 @@ def _check_proposals(target: Model, drafter: Drafter, verifier: Verifier) -> Non
     ranks: list[float] = []
     for number in range(_ROUNDS):
         if number == _ROUNDS // 2:
-            for _ in range(
-                NUM_DRAFT + 1
-            ):  # The drafter must keep up through rounds without drafts.
+            for _ in range(NUM_DRAFT + 1):  # it must keep up through rounds without drafts
                 state, _ = _round(inputs.with_num_draft(0), state)
         _, expected = _round(inputs, _start(target, drafter, state.tokens, state.lengths))
-        _, reseeded = _round(
-            inputs, state._replace(keys=jax.random.split(jax.random.key(1), _ROWS))
-        )
+        other_keys = jax.random.split(jax.random.key(1), _ROWS)
+        _, reseeded = _round(inputs, state._replace(keys=other_keys))
         state, drafts = _round(inputs, state)
         drafts, expected, reseeded = jax.device_get((drafts, expected, reseeded))
         _check_same_as_prefill(drafts, expected)

@@ -1,21 +1,20 @@
 """A model so small that the probability of every text can be computed without the decoder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from specjax.pytrees import pytree
 from specjax.sampling import Options
 from specjax.testing.basics import Law
 from specjax.testing.reference import next_probs
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Table:
     """A model that looks its logits up by the last two tokens.
 

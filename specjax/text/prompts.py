@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.errors import PromptError
+from specjax.errors import PromptError, located
 from specjax.text.chat import check_messages
 
 _PROMPT_FIELDS = "prompt", "messages", "conversations", "turns", "text"
@@ -50,10 +50,8 @@ class Example(NamedTuple):
 def read_prompts(path: str | Path, field: str | None = None) -> Iterator[Example]:
     """Yields the prompts of a file. docs/prompts.md lists the formats."""
     for source, record in read_entries(Path(path)):
-        try:
+        with located(source):
             yield _example(record, field, source)
-        except PromptError as error:
-            raise PromptError(f"{source}: {error}") from None
 
 
 def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
@@ -89,9 +87,8 @@ def _records(path: Path) -> Records:
     lines = itertools.chain([first], (line for _, line in numbered))
     if suffix in (".csv", ".tsv"):
         return _csv_records(path, lines, start)
-    if suffix not in (".json", ".jsonl", ".ndjson") and not first.lstrip().startswith(
-        ('{"', '[{"')
-    ):
+    looks_like_json = first.lstrip().startswith(('{"', '[{"'))
+    if suffix not in (".json", ".jsonl", ".ndjson") and not looks_like_json:
         return ((number, line.strip()) for number, line in enumerate(lines, start) if line.strip())
     if first.lstrip().startswith("["):  # Its items are decoded singly, so that each has a line.
         return _json_values(path, "".join(lines).replace("[", "", 1), start, in_array=True)

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from specjax.errors import ModelError
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_OTHERS = sorted({*range(256)} - {*_PRINTABLE})
+_BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 """The byte that each character stands for in a byte-level vocabulary, as GPT-2 defined it."""
 
 

@@ -111,9 +111,8 @@ class Tokenizer:
 
     def decode_continuation(self, tokens: Sequence[int]) -> str:
         """Decodes tokens that follow other text, so that a leading space is kept."""
-        return self.decode([*self._dummy_prefix, *tokens]).removeprefix(
-            self.decode(self._dummy_prefix)
-        )
+        prefix = self._dummy_prefix
+        return self.decode([*prefix, *tokens]).removeprefix(self.decode(prefix))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decodes token ids to text.

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.scipy.special import entr
 from jaxtyping import Array, Float, Int
 
-from specjax.pytrees import register_distinct
+from specjax.pytrees import pytree, register_distinct
 from specjax.sampling import Keys, Purpose, draw
 from specjax.verify.protocol import Evidence, Verdict
 
@@ -65,8 +65,7 @@ def _residual(p: Array, a: Array) -> Array:
     return jnp.where(mass > 0, left / mass, p)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class TopK(Lossy):
     """c(x) = 1 if x is among the target's k likeliest tokens.
 

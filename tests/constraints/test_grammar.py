@@ -113,6 +113,11 @@ def test_the_only_choice_is_drafted_in_place_of_another_or_of_none():
     assert forced[0].tolist() == [False, True, True, True]
 
 
+def test_drafts_that_followed_a_replaced_one_are_dropped():
+    found, _ = edited("c(a|b)+", [[4, 1, 2, 1], [1, 1, 2, 1]], [4, 4], [4, 4])
+    assert found.counts.tolist() == [4, 1]
+
+
 def test_a_copied_draft_ends_before_a_token_that_is_forbidden():
     found, _ = edited("(a|b)+", [[1, 2, 4, 1], [4, 1, 1, 1]], [4, 4], [4, 4])
     assert found.counts.tolist() == [2, 0]

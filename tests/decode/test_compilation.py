@@ -55,11 +55,16 @@ def test_many_prompts_of_many_lengths_share_their_programs(tiny, compilations):
 
 
 @pytest.mark.parametrize(
-    ("program", "rows", "dtype"), [(specjax.step, 3, "bfloat16"), (advance, 1, "float32")]
+    ("backend_name", "program", "rows", "dtype"),
+    [
+        ("jax", specjax.step, 3, "bfloat16"),
+        (None, advance, 1, "float32"),
+        pytest.param("jax", advance, 1, "float32", marks=pytest.mark.real),
+    ],
 )
 @pytest.mark.usefixtures("all_widths")
-def test_a_round_copies_no_cache(tiny, backend, dtype, program, rows):
-    target, draft = (tiny(name, backend, dtype=dtype) for name in ("llama", "near"))
+def test_a_round_copies_no_cache(tiny, backend_name, dtype, program, rows):
+    target, draft = (tiny(name, backend_name, dtype=dtype) for name in ("llama", "near"))
     target, draft = (with_context(model, 1024) for model in (target, draft))
     draft, options = specjax.draft.drafter(draft, target), Options().for_rows(rows)
     policy = PerDraftPolicy.start(costs(1, 1, k=4)) if program is advance else None

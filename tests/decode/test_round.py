@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from tests.support.table import counter
 
 KEY, BLOCK = jax.random.key(0), verify.verifier("block")
 step = jax.jit(specjax.step)
+start = jax.jit(functools.partial(specjax.init, capacity=128))
 
 
 @pytest.mark.parametrize("name", ["llama", "near"])
@@ -30,19 +33,21 @@ def test_both_caches_hold_what_a_fresh_prefill_would(tiny, backend, name):
 
 
 def test_each_round_adds_what_it_reports():
-    target, draft, options = toy_model(0), toy_model(1), Options(temperature=1.0)
-    state = specjax.init(KEY, target, draft, *repeated([1, 2], 16), options)
-    for _ in range(5):
-        before, (state, info) = state, step(target, draft, BLOCK, options, state)
+    target, draft, options = counter(), toy_model(1, vocab_size=32), Options(temperature=3.0)
+    state = start(KEY, target, draft, *repeated([1, 2], 2), options)
+    for _ in range(20):
+        before, (state, info) = state.lengths, step(target, draft, BLOCK, options, state)
+        before, after, tokens, info = jax.device_get((before, state.lengths, state.tokens, info))
         assert (info.committed == info.counts.accepted + 1).all()
-        assert (state.lengths == before.lengths + info.committed).all()
-        for row, (start, end) in enumerate(zip(before.lengths, state.lengths, strict=True)):
-            assert (state.tokens[row, start:end] == info.tokens[row, : end - start]).all()
+        assert (after == before + info.committed).all()
+        for row, added in enumerate(info.committed):
+            assert (tokens[row, before[row] : after[row]] == info.tokens[row, :added]).all()
+    assert 0 < state.counts.accepted.sum() < state.counts.drafted.sum()
 
 
 def test_a_finished_row_does_not_change():
     model, options = counter(), Options(max_new_tokens=np.array([2, 30]))
-    state = specjax.init(KEY, model, model, *repeated([1, 2], 2), options)
+    state = start(KEY, model, model, *repeated([1, 2], 2), options)
     first, _ = step(model, model, BLOCK, options, state)
     second, info = step(model, model, BLOCK, options, first)
     assert info.committed.tolist() == [0, 5]

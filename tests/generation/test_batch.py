@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import specjax
 from specjax import PerPrompt
@@ -10,10 +11,10 @@ TARGET, DRAFT = toy_model(0), toy_model(1)
 SAMPLED = {"draft": DRAFT, "num_draft": 4, "temperature": 1.0, "max_new_tokens": 30}
 
 
-def test_ragged_rows_are_what_they_are_alone(tiny, backend):
-    target = tiny("llama", backend)
-    k = 4 if backend == "jax" else 10
-    options = {"draft": tiny("near", backend), "num_draft": k, "max_new_tokens": 40}
+@pytest.mark.parametrize(("backend_name", "k"), [("jax", 4), (None, 10)])
+def test_ragged_rows_are_what_they_are_alone(tiny, backend_name, k):
+    target = tiny("llama", backend_name)
+    options = {"draft": tiny("near", backend_name), "num_draft": k, "max_new_tokens": 40}
     prompts = [np.random.default_rng(n).integers(256, size=n) for n in (1, 7, 30, 200, 3)]
     batch = specjax.generate_batch(target, prompts, batch_size=3, **options)
     for prompt, out in zip(prompts, batch, strict=True):

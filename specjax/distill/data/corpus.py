@@ -97,9 +97,8 @@ class Corpus:
         like = self.shard(0) if self.settings.data == "text" else held_out
         each = self._size(like) * self.settings.shard_size / len(like.samples)
         needed = max(each, self._size(like) * wanted / getattr(like, unit))
-        return min(
-            self.store.cache_limit, self._size(held_out) + min(needed, each * self.most_shards)
-        )
+        total = self._size(held_out) + min(needed, each * self.most_shards)
+        return min(total, self.store.cache_limit)
 
     def _size(self, shard: Shard) -> int:
         """The bytes of a scored shard. Ids and logprobs take four each, and states two a value."""

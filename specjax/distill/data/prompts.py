@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax.distill.data.shard import Sample
 from specjax.distill.settings import Settings
-from specjax.errors import ModelError, OptionError, PromptError
+from specjax.errors import ModelError, OptionError, PromptError, located
 from specjax.generation import generate_batch
 from specjax.generation.request import Prompt, encode
 from specjax.models.model import Description, Pretrained
@@ -49,10 +49,8 @@ def read(
     """Tokenises the user's prompts, and sets some aside to be held out."""
     samples, too_long, cut, bare = dict[bytes, Sample](), 0, 0, 0
     for example in _examples(source, field):
-        try:
+        with located(example.source):
             sample = _sample(example, target, raw, with_response=settings.data == "text")
-        except PromptError as error:
-            raise PromptError(f"{example.source}: {error}") from None
         if sample.start > settings.sequence_length * _LONGEST_PROMPT:
             too_long += 1
             continue
@@ -74,9 +72,8 @@ def read(
         "Entries with no response, trained on as plain text": bare,
     }
     remarks = [f"{what}: {count}." for what, count in counts.items() if count]
-    return UserPrompts(
-        training, held_out, hashlib.sha256(b"".join(order)).hexdigest()[:16], remarks
-    )
+    digest = hashlib.sha256(b"".join(order)).hexdigest()[:16]
+    return UserPrompts(training, held_out, digest, remarks)
 
 
 def write_prompts(
@@ -148,14 +145,11 @@ def _split(samples: Sequence[Sample], most: int) -> tuple[list[np.ndarray], list
 
     def prompt(sample: Sample) -> np.ndarray:
         plain = sample.start == 1 and len(sample.tokens) > 1  # text is prompted by its opening
-        return sample.tokens[
-            : min(_TEXT_OPENING, len(sample.tokens) // 2) if plain else sample.start
-        ]
+        end = min(_TEXT_OPENING, len(sample.tokens) // 2) if plain else sample.start
+        return sample.tokens[:end]
 
-    held = {
-        prompt(s).tobytes(): prompt(s)
-        for s in samples[: min(most, len(samples) // _HELD_OUT_ONE_IN or 1)]
-    }
+    count = min(most, len(samples) // _HELD_OUT_ONE_IN or 1)
+    held = {prompt(s).tobytes(): prompt(s) for s in samples[:count]}
     return list(held.values()), [s for s in samples if prompt(s).tobytes() not in held]
 
 

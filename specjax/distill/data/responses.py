@@ -55,7 +55,7 @@ def score(target: Pretrained, sample: Sample, settings: Settings, layers: Layers
     tokens = np.pad(sample.tokens[:-1], padding).reshape(-1, 1, CHUNK)
     positions = np.pad(np.arange(count), padding, constant_values=PADDING).reshape(tokens.shape)
     cache, parts = target.init_cache(1, settings.sequence_length), []
-    for block in map(Block._make, zip(tokens, positions, strict=True)):
+    for block in map(Block, tokens, positions):
         part, cache = _score_chunk(target, block, cache, top, settings.temperature, layers)
         parts.append(part)
     scores, features = jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)

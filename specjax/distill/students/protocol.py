@@ -63,10 +63,8 @@ class Student(ABC, Generic[Draft]):
     def description(self) -> Description:
         """The trained draft's. It has its own shape, but the target's tokens."""
         given, target = self.draft.description, self.target
-        config = replace(given.config, vocab_size=target.vocab_size)
-        return replace(
-            given, config=config, tokenizer=target.tokenizer, stop_tokens=target.stop_tokens
-        )
+        given = replace(given, tokenizer=target.tokenizer, stop_tokens=target.stop_tokens)
+        return replace(given, config=replace(given.config, vocab_size=target.vocab_size))
 
     @property
     def shortlist_size(self) -> int | None:

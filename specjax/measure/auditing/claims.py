@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjax.errors import OptionError, PromptError
+from specjax.errors import OptionError, PromptError, located
 from specjax.generation.request import Request, encode, prepare
 from specjax.generation.settings import Described
 from specjax.measure.auditing.records import Entries, is_free_text
@@ -49,10 +49,8 @@ def read_claims(target: Described, records: Entries) -> list[Claim]:
     """The claim of each record that holds free text. An error names the record at fault."""
     claims = []
     for place, record in records:
-        try:
+        with located(place):
             claims += [_claim(target, record)] if is_free_text(record) else []
-        except (PromptError, OptionError) as error:
-            raise type(error)(f"{place}: {error}") from None
     return claims
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.errors import OptionError, PromptError
+from specjax.errors import OptionError, PromptError, located
 from specjax.grammar.checking import validator
 from specjax.measure.auditing.records import Entries, function_of, schema_of, tool_schemas
 
@@ -37,12 +37,10 @@ def validity(records: Entries) -> dict[str, Validity]:
     """The validity of the "responses" and of the "tool_calls", where the records have any."""
     found = collections.defaultdict(list)
     for place, record in records:
-        try:
+        with located(place):
             for kind, fault in _faults(record):
                 cut = record.get("finish_reason") == "length"
                 found[kind].append((fault and f"{place}: {fault}", cut))
-        except (OptionError, PromptError) as error:
-            raise type(error)(f"{place}: {error}") from None
     return {kind: _summary(outcomes) for kind, outcomes in found.items()}
 
 

@@ -19,7 +19,7 @@ from specjax.measure.comparison import check_comparable
 from specjax.measure.teacher_forcing import teacher_forced
 from specjax.models import Model, as_target
 from specjax.sampling import Options, distribution
-from specjax.sampling.values import is_whole
+from specjax.sampling.values import check_whole
 from specjax.verify.lossy import TopK
 
 CONTROL = "block"
@@ -145,9 +145,6 @@ def _check(
         raise OptionError(f"temperatures must be a list, not empty if verifiers is, not {temps!r}.")
     for temperature in temps:
         Options(temperature=temperature).checked()
-    wholes = {"num_draft": (options["num_draft"], 1), "seed": (options["seed"], 0)}
-    for name, (value, least) in (wholes | {"curve_top_k": (top_k, 1)}).items():
-        if not is_whole(value) or value < least:
-            raise OptionError(
-                f"A sweep's {name} is a whole number from {least}, not {value!r:.80}."
-            )
+    check_whole("A sweep's num_draft", options["num_draft"], least=1)
+    check_whole("A sweep's seed", options["seed"], least=0)
+    check_whole("curve_top_k", top_k, least=1)

@@ -19,8 +19,6 @@ FAMILIES: dict[str, Family] = {
 HEAD_FORMATS = (eagle.recognise,)
 """Each gives the family of a config that is its kind of head, and None for any other."""
 
-__all__ = ["FAMILIES", "Family", "Fields", "Source", "read_fields"]
-
 
 def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
     """A checkpoint's config and its family. For a multimodal Gemma 3, the text model's config."""

@@ -49,9 +49,8 @@ def _rotary(fields: Fields, kind: str, theta: float) -> Rotary:
     section = fields.section("rope_parameters")
     if section.keys() - {"full_attention", "sliding_attention"}:
         fields.refuse("rope_parameters", "Gemma 3 has them for each type of layer")
-    return llama.read_rotary(
-        fields.updated({"rope_parameters": section.get(kind), "rope_theta": theta})
-    )
+    of_this_kind = {"rope_parameters": section.get(kind), "rope_theta": theta}
+    return llama.read_rotary(fields.updated(of_this_kind))
 
 
 def _read(fields: Fields, period: int) -> Config:

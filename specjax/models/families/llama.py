@@ -126,13 +126,10 @@ def sources(config: Config, norms: Mapping[str, str] = _NORMS) -> dict[str, Sour
         for ours, (theirs, size) in scales.items():
             table[f"{layer}.{ours}.weight"] = Source({f"{layer}.{theirs}.weight": (size,)})
         for ours, (parts, inputs, bias) in linears.items():
-            table[f"{layer}.{ours}.weight"] = Source(
-                {f"{layer}.{part}.weight": (outputs, inputs) for part, outputs in parts.items()}
-            )
-            if bias:
-                table[f"{layer}.{ours}.bias"] = Source(
-                    {f"{layer}.{part}.bias": (outputs,) for part, outputs in parts.items()}
-                )
+            columns = {"weight": (inputs,), "bias": ()} if bias else {"weight": (inputs,)}
+            for kind, rest in columns.items():
+                shapes = {f"{layer}.{part}.{kind}": (rows, *rest) for part, rows in parts.items()}
+                table[f"{layer}.{ours}.{kind}"] = Source(shapes)
     return table
 
 

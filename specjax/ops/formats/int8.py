@@ -1,9 +1,7 @@
 """Symmetric 8-bit weights, with one scale for each output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,6 +11,7 @@ from specjax.ops import xla
 from specjax.ops.packed import Arena, Packed
 from specjax.ops.pointwise import peak
 from specjax.ops.weights import Quantized
+from specjax.pytrees import pytree
 
 _LARGEST = 127
 """The level of a row's largest magnitude. -128 is left unused, so that both signs round alike."""
@@ -22,8 +21,7 @@ _KERNEL_GROUP = 64
 """The CPU kernels round their inputs in groups of this many. It is kGroup in kernels.h."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Int8(Quantized):
     """The matrix `values * scales[:, None]`."""
 
