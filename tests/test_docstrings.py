@@ -2,6 +2,8 @@
 
 import doctest
 import importlib
+import inspect
+import re
 from pathlib import Path
 
 import httpx
@@ -9,6 +11,7 @@ import pytest
 
 import specjax
 from tests.support.provider import reply
+from tests.test_surface import public
 
 PACKAGE = Path(specjax.__file__).parent
 SLOW = "distill.trainer", "testing."
@@ -36,3 +39,17 @@ def test_examples_run(name):
     results = doctest.testmod(module, optionflags=doctest.ELLIPSIS, verbose=False)
     assert results.attempted
     assert not results.failed
+
+
+PUBLIC = [pytest.param(value, id=name) for _, name, value in public(specjax) if callable(value)]
+
+
+@pytest.mark.parametrize("value", PUBLIC)
+def test_each_public_name_has_an_example_and_describes_its_arguments(value):
+    text = inspect.getdoc(value)
+    assert ">>> " in text
+    if inspect.isfunction(inspect.unwrap(value)):
+        assert re.search(r"^(Returns|Yields|Raises):$", text, re.MULTILINE)
+        parameters = inspect.signature(value).parameters.values()
+        named = [p.name for p in parameters if p.kind != p.VAR_KEYWORD]
+        assert [name for name in named if f"\n    {name}: " not in text] == []
