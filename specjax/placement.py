@@ -1,7 +1,7 @@
 """Where a model runs: its platform, its mesh and the hosts of that mesh.
 
-`load` makes one `Placement`, and the model carries it. All other code asks that object to place an
-array, and never needs to know whether there is a mesh.
+`load` makes one `Placement`, and the model carries it. Other code asks that object to place an
+array, and gets the array back as it is if there is no mesh.
 """
 
 import math

@@ -10,7 +10,10 @@ from collections import defaultdict
 from typing import TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
+
+from specjax.errors import OptionError
 
 T = TypeVar("T")
 
@@ -40,7 +43,7 @@ def register_distinct(cls: type[T]) -> type[T]:
     return cls
 
 
-def forget_lookalikes(role: str, part: object) -> None:
+def _forget_lookalikes(role: str, part: object) -> None:
     """Drops all compiled programs if a user's `part` could pass for an earlier one in `role`."""
     new = jax.tree.structure(part)
     if new in _seen[role]:
@@ -49,3 +52,23 @@ def forget_lookalikes(role: str, part: object) -> None:
         jax.clear_caches()
         _seen[role].clear()
     _seen[role].add(new)
+
+
+def check_pytrees(**arguments: object) -> None:
+    """Says which of these cannot be an argument of `jax.jit`, before JAX says it less clearly."""
+    for name, argument in arguments.items():
+        for leaf in jax.tree.leaves(argument):
+            if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+                raise OptionError(
+                    f"The {name} must be a pytree of arrays, but it holds {type(leaf).__name__}. "
+                    "See jax.tree_util.register_dataclass."
+                )
+        _forget_lookalikes(name, argument)
+
+
+def check_same_shapes(before: PyTree, after: PyTree, what: str) -> PyTree:
+    """Returns the state that a user's method made, if a loop can carry it like the one before."""
+    old, new = (str(jax.tree.map(np.shape, tree)) for tree in (before, after))
+    if old != new:
+        raise OptionError(f"{what} must return a state of the shapes {old:.300}, not {new:.300}.")
+    return after

@@ -4,8 +4,7 @@ import jax
 import pytest
 
 from specjax import verify
-from specjax.decode.inputs import check_pytrees
-from specjax.pytrees import register_distinct
+from specjax.pytrees import check_pytrees, register_distinct
 
 
 def test_no_two_verifiers_have_one_structure():

@@ -13,7 +13,7 @@ from specjax.constraints.protocol import Constraint
 from specjax.draft import Proposal
 from specjax.errors import OptionError
 from specjax.loops import short_scan
-from specjax.pytrees import pytree
+from specjax.pytrees import check_pytrees, check_same_shapes, pytree
 
 T = TypeVar("T")
 Tokens = Int[Array, "batch slots"]
@@ -129,11 +129,15 @@ def check_constraint(given: object, vocab_size: int) -> Constraint | None:
         return None
     if not isinstance(given, Constraint):
         raise OptionError(f"A constraint comes from specjax.constraint, and is not {given!r:.80}.")
-    if (shape := jax.eval_shape(lambda: given.mask(given.start())).shape) != (vocab_size,):
+    check_pytrees(constraint=given)
+    state = jax.eval_shape(given.start)
+    mask, after = jax.eval_shape(lambda s: (given.mask(s), given.advance(s, jnp.int32(0))), state)
+    if (mask.shape, mask.dtype) != ((vocab_size,), bool):
         raise OptionError(
-            f"The constraint's mask has shape {shape}, but the target has {vocab_size} tokens. "
-            "Make it for this target."
+            f"The constraint's mask is {mask.dtype}{list(mask.shape)}, but it needs a bool for "
+            f"each of the target's {vocab_size} tokens."
         )
+    check_same_shapes(state, after, "The constraint's advance")
     return given
 
 

@@ -7,10 +7,11 @@ from jaxtyping import Array, Bool, Int
 from specjax.decode.drafting import Drafts, room
 from specjax.decode.inputs import RoundInputs
 from specjax.decode.scoring import Judgement, Scores
-from specjax.decode.state import Counts, Info, State, Status, rows_of
+from specjax.decode.state import Counts, Info, State, Status, constraint_of, rows_of
 from specjax.draft import Span
 from specjax.ops import PADDING
 from specjax.policies import Outcome
+from specjax.pytrees import check_same_shapes
 from specjax.sampling import Options
 
 Tokens = Int[Array, "batch slots"]
@@ -29,14 +30,15 @@ def commit(
     unverified = (0, 0), (0, inputs.options.num_draft - drafts.tokens.shape[1])
     overlaps = jnp.pad(judgement.evidence.overlaps, unverified)
     outcome = Outcome(drafts.counts, info.counts.accepted, info.committed, overlaps)
+    policy = state.pace and state.pace.update(rows_of(state), drafts.summary, outcome)
     state = _append(state, info, scores, judgement)._replace(
         lengths=lengths,
         status=status,
         counts=jax.tree.map(jnp.add, state.counts, info.counts),
         cache=inputs.target.commit_block(scores.output.cache, block._replace(positions=positions)),
         draft=state.draft if drafter is None else drafter.commit(state.draft, span),
-        pace=state.pace and state.pace.update(rows_of(state), drafts.summary, outcome),
-        grammar=state.constraint.advance(info.tokens, info.committed),
+        pace=check_same_shapes(state.pace, policy, "The draft policy's update"),
+        grammar=constraint_of(state).advance(info.tokens, info.committed),
     )
     return inputs.target.placement.by_rows(state), info
 
@@ -51,7 +53,7 @@ def _decide(options: Options, judgement: Judgement, state: State) -> tuple[Info,
 
     def is_end(tokens: Tokens) -> Bool[Array, "batch slots"]:
         stops = (tokens[..., None] == options.stop_tokens[:, None]).any(-1)
-        return stops | state.constraint.is_end(tokens)
+        return stops | constraint_of(state).is_end(tokens)
 
     ends, space = is_end(tokens), room(state, options)
     wanted = jnp.minimum(jnp.minimum(accepted, _leading(~ends)) + 1, space)

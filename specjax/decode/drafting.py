@@ -1,6 +1,5 @@
 """The first stage of a round: the drafter proposes, within the constraint and the policy."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.inputs import RoundInputs
-from specjax.decode.state import State, rows_of
+from specjax.decode.state import State, constraint_of, rows_of
 from specjax.draft import Context, Proposal
 from specjax.draft.protocol import FixedSteps, Unrolled
 from specjax.policies import DraftSummary
@@ -59,7 +58,7 @@ def draft(inputs: RoundInputs, state: State) -> tuple[Drafts, State]:
     if shapes != ((batch, k), (batch, k, vocab), (batch,)):
         raise ValueError(f"{batch} rows of {k} drafts over {vocab} tokens cannot be {shapes}.")
     proposal = proposal._replace(counts=jnp.clip(proposal.counts, 0, context.limits))
-    edited, forced = state.constraint.edit(proposal, context.limits)
+    edited, forced = constraint_of(state).edit(proposal, context.limits)
     # The steps stay those that the drafter took: a forced token adds a draft, but no step.
     summary = Drafts.of(proposal).summary._replace(counts=edited.counts, forced=forced)
     counts = jnp.clip(state.policy.num_to_verify(rows_of(state), summary), 0, edited.counts)
@@ -77,6 +76,10 @@ def _context(inputs: RoundInputs, state: State) -> Context:
     k, sampler, kind = inputs.options.num_draft, _Sampler(inputs, state), Context
     if inputs.target.placement.platform == "gpu":
         kind = Unrolled if state.policy.unroll else FixedSteps
+
+    def should_draft(confidence: Array, slot: Array, able: Array) -> Array:
+        return able & state.policy.should_draft(rows_of(state), confidence, slot, able)
+
     return kind(
         tokens=state.tokens,
         lengths=state.lengths,
@@ -84,7 +87,7 @@ def _context(inputs: RoundInputs, state: State) -> Context:
         num_draft=k,
         vocab_size=inputs.target.vocab_size,
         sample=sampler,
-        worth=functools.partial(state.policy.should_draft, rows_of(state)),
+        worth=should_draft,
         allowed=sampler.mask,
     )
 
@@ -104,7 +107,7 @@ class _Sampler:
         vocab = self.inputs.target.vocab_size
         missing = (0, 0), (0, max(0, vocab - logits.shape[-1]))
         logits = jnp.pad(logits[:, :vocab], missing, constant_values=-jnp.inf)
-        return self.state.constraint.mask_draft(logits, drafts, slot)
+        return constraint_of(self.state).mask_draft(logits, drafts, slot)
 
     def after_mask(self, logits: Array, drafts: Array, slot: Array) -> tuple[Array, Array]:
         options, state = self.inputs.options, self.state

@@ -12,7 +12,6 @@ from specjax.decode.state import State
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.models import Model, Target, as_target
-from specjax.pytrees import forget_lookalikes
 from specjax.sampling import Options
 from specjax.verify.lossy import Lossy
 
@@ -72,15 +71,3 @@ def check_bias(options: Options, vocab_size: int) -> None:
         raise OptionError(
             f"logit_bias has the id {last}, but the model's are 0 to {vocab_size - 1}."
         )
-
-
-def check_pytrees(**arguments: object) -> None:
-    """Says which of these cannot be an argument of `jax.jit`, before JAX says it less clearly."""
-    for name, argument in arguments.items():
-        for leaf in jax.tree.leaves(argument):
-            if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
-                raise OptionError(
-                    f"The {name} must be a pytree of arrays, but it holds {type(leaf).__name__}. "
-                    "See jax.tree_util.register_dataclass."
-                )
-        forget_lookalikes(name, argument)

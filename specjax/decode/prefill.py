@@ -19,6 +19,7 @@ from specjax.errors import OptionError, PromptError
 from specjax.models import Model, Target, as_target
 from specjax.ops import PADDING, Block
 from specjax.policies import DraftPolicy
+from specjax.pytrees import check_pytrees
 from specjax.sampling import Options
 from specjax.sampling.values import check_whole
 
@@ -82,6 +83,7 @@ def init(
     check_bias(options, model.vocab_size)
     if not isinstance(policy, DraftPolicy | None):
         raise OptionError(f"policy must be a DraftPolicy, such as specjax.auto's, not {policy!r}.")
+    check_pytrees(policy=policy)
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
     constraints = _row_constraints(constraint, len(lengths), model.vocab_size)
     keys = _row_keys(keys, len(lengths))

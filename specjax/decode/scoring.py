@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from specjax.decode.drafting import Drafts
 from specjax.decode.inputs import RoundInputs
-from specjax.decode.state import State
+from specjax.decode.state import State, constraint_of
 from specjax.draft.protocol import layers_of
 from specjax.models.model import Output
 from specjax.ops import PADDING, Block, peak
@@ -40,7 +40,7 @@ def score(inputs: RoundInputs, drafts: Drafts, state: State) -> Scores:
     newest = state.lengths[:, None] - 1
     last = jnp.take_along_axis(state.tokens, newest, 1, mode="clip")
     slots = jnp.arange(drafts.tokens.shape[1] + 1, dtype=jnp.int32)[None]
-    allowed = jnp.hstack([jnp.ones_like(last, bool), state.constraint.allows(drafts.tokens)])
+    allowed = jnp.hstack([jnp.ones_like(last, bool), constraint_of(state).allows(drafts.tokens)])
     live = allowed & (slots <= drafts.counts[:, None]) & ~state.done[:, None]
     block = Block(jnp.hstack([last, drafts.tokens]), jnp.where(live, newest + slots, PADDING))
     return Scores(block, inputs.target.read_block(block, state.cache, layers_of(inputs.drafter)))
@@ -51,7 +51,7 @@ def verify(inputs: RoundInputs, drafts: Drafts, scores: Scores, state: State) ->
     """Turns the target's logits into p, as the drafter's were turned into q, and judges by both."""
     options, verifier = inputs.options, inputs.verifier
     slots = jnp.arange(scores.block.tokens.shape[1], dtype=jnp.int32)
-    logits = state.constraint.mask_target(scores.output.logits, drafts.tokens)
+    logits = constraint_of(state).mask_target(scores.output.logits, drafts.tokens)
     logits = adjust(logits, options, state.history, drafts.tokens, slots)
     valid = jnp.isfinite(peak(logits)) & (scores.block.positions < PADDING)
     logits = jnp.where(valid[..., None], logits, 0)  # so that no verifier meets a NaN

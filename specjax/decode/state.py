@@ -66,8 +66,8 @@ class Counts(NamedTuple):
 class State(NamedTuple):
     """A batch in the middle of decoding, as `init` and `step` return it.
 
-    Each array leads with the batch axis. The target's cache holds every committed token but the
-    newest, which opens the next round.
+    Each array leads with the batch axis, which has size 1 in a constraint that all rows share. The
+    target's cache holds every committed token but the newest, which opens the next round.
 
     Attributes:
         keys: Each row's random key, from which every round derives its own.
@@ -83,7 +83,7 @@ class State(NamedTuple):
         cache: The target's cache.
         draft: The drafter's state, or None.
         pace: The draft policy with what each row has learnt, or None. `policy` reads it.
-        grammar: The constraints with each row's progress, or None. `constraint` reads it.
+        grammar: The constraints with each row's progress, or None.
 
     Examples:
         >>> import jax, specjax
@@ -123,10 +123,10 @@ class State(NamedTuple):
         """The draft policy. If `init` was given none, it is the fixed k."""
         return self.pace or DraftPolicy()
 
-    @property
-    def constraint(self) -> Unconstrained:
-        """What the round applies to drafts and logits. Without a constraint, it changes nothing."""
-        return self.grammar or Unconstrained()
+
+def constraint_of(state: State) -> Unconstrained:
+    """What the round applies to drafts and logits. Without a constraint, it changes nothing."""
+    return state.grammar or Unconstrained()
 
 
 def rows_of(state: State) -> Rows:

@@ -111,9 +111,11 @@ class Settings:
         return self.batch_size * self.accumulate
 
     @property
-    def slots(self) -> int:
+    def writing_batch_size(self) -> int:
         """The number of responses that are written at once: the batch size of decoding."""
         return math.ceil(self.shard_size / 2)
+
+    slots = writing_batch_size  # its released name
 
     @property
     def top(self) -> int:

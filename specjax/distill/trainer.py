@@ -226,7 +226,7 @@ def _decode(corpus: Corpus, draft: Pretrained | Head, by_slot: bool) -> tuple[fl
     k, verifier = (settings.unroll, "rejection") if by_slot else (2, "block")
     options = options_for(prompts, settings)
     options |= {"draft": draft, "num_draft": k, "verifier": verifier, "seed": 1}
-    job = checked_job(corpus.target, prompts, settings.slots, options)
+    job = checked_job(corpus.target, prompts, settings.writing_batch_size, options)
     pieces = [piece for _, piece in job.run(rounds=1)]
     alpha = total(piece.completion.stats for piece in pieces if piece.completion).alpha
     accepted, drafted = np.array([(piece.accepted, piece.drafted) for piece in pieces]).T

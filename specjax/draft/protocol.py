@@ -166,20 +166,51 @@ class Drafter(Protocol):
         """The target's hidden states that it reads: 0 is the embedding, i the output of layer i."""
 
     def init(self, batch: int, capacity: int) -> PyTree:
-        """The state of `batch` empty rows of `capacity` tokens. If it needs none, it gives `()`."""
+        """Makes the state of empty rows.
+
+        Args:
+            batch: The number of rows.
+            capacity: The most tokens that a row can hold.
+
+        Returns:
+            A pytree of arrays, or `()` if the drafter needs none.
+        """
 
     def prefill(self, state: PyTree, span: Span) -> PyTree:
-        """Reads the next chunk of the prompts, and returns the new state.
+        """Reads the next chunk of the prompts.
 
         A prompt's last token comes with the first round. Under a `PromptCache`, the first chunk
         replaces whatever was read from its start onwards.
+
+        Args:
+            state: The drafter's.
+            span: The chunk.
+
+        Returns:
+            The new state.
         """
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
-        """Drafts up to `context.limits` tokens a row, and returns them with the new state."""
+        """Drafts up to `context.limits` tokens a row.
+
+        Args:
+            state: The drafter's.
+            context: The text so far, and the means to sample.
+
+        Returns:
+            The drafts, and the new state.
+        """
 
     def commit(self, state: PyTree, span: Span) -> PyTree:
-        """Reads the round's committed tokens but the newest, and returns the new state."""
+        """Reads the round's committed tokens but the newest.
+
+        Args:
+            state: As `propose` returned it.
+            span: Those tokens.
+
+        Returns:
+            The new state.
+        """
 
 
 def layers_of(drafter: Drafter | None) -> tuple[int, ...]:

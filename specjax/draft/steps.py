@@ -45,8 +45,9 @@ def one_by_one(
     `predict(carry, tokens, positions, drafting)` reads each row's latest token, and returns the
     logits of the next with a new carry. `first` takes its place in the first slot.
     """
-    # The round's own sampler can skip the mask, which is applied here for the confidence's sake.
-    sample = getattr(context.sample, "after_mask", context.sample)
+    # The mask is applied here, for the confidence's sake. A sampler with the same one can skip it.
+    halves: PyTree = context.sample
+    sample = halves.after_mask if getattr(halves, "mask", None) == context.allowed else halves
 
     def extend(predict: Predict[Carry], loop: _Loop) -> _Loop:
         slot, (tokens, probs, counts, *_) = loop.slot, loop.proposal

@@ -67,18 +67,21 @@ def row_constraint(
     if not given:
         return None
     ends, compiled = options.stop_tokens[options.stop_tokens >= 0].tolist(), given != ["constraint"]
-    faults = {
+    own = None if compiled else check_constraint(row["constraint"], target.vocab_size)
+    faults: dict[str, object] = {
         "cannot both be given": len(given) > 1,
         "needs a model with a tokenizer.json": compiled and target.tokenizer is None,
         "needs an end token, so give stop_tokens": compiled and not ends,
-        "decides where the text ends, so leave out stop": row.get("stop"),
-        "decides where the text ends, so leave out min_new_tokens": options.min_new_tokens,
     }
+    if own is None or type(own).is_end is not Constraint.is_end:
+        others = own and row.get("stop_tokens") is not None and not all(map(own.is_end, ends))
+        clashes = {n: row.get(n) for n in ("stop", "min_new_tokens")} | {"stop_tokens": others}
+        faults |= {f"decides where the text ends, so leave out {n}": x for n, x in clashes.items()}
     for fault, found in faults.items():
         if found:
             raise OptionError(f"{' and '.join(given[:2])} {fault}.")
-    if not compiled:
-        return check_constraint(row["constraint"], target.vocab_size)
+    if own is not None:
+        return own
     pattern = (regex_pattern if given == ["regex"] else schema_pattern)(row[given[0]])
     automaton = compile_pattern(pattern, target.tokenizer, target.vocab_size, tuple(ends))
     return Grammar.of(automaton, ends[0])

@@ -11,7 +11,7 @@ import numpy as np
 
 from specjax import draft, verify
 from specjax.constraints.batch import largest
-from specjax.decode.inputs import check_pytrees, has_emitted
+from specjax.decode.inputs import has_emitted
 from specjax.errors import NumericalError
 from specjax.generation import cache
 from specjax.generation.batch import DeviceBatch
@@ -24,6 +24,7 @@ from specjax.generation.sharing import agree_on_requests
 from specjax.generation.transcript import Transcript
 from specjax.models import Model, as_target
 from specjax.policies import DraftPolicy
+from specjax.pytrees import check_pytrees
 from specjax.sampling import Options
 from specjax.sampling.options import stack
 from specjax.sampling.values import check_whole
@@ -56,7 +57,6 @@ class Job:
         self._policy = chosen_policy(settings)
         self._verifier = verify.verifier(settings.get("verifier", "block"))
         check_pytrees(target=self._target, draft=self._drafter, verifier=self._verifier)
-        check_pytrees(constraint=self._largest)
         hosts.require_alike("drafts, verifiers or num_draft", self._outline)
 
     def _outline(self) -> tuple[object, ...]:

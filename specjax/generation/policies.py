@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
-from specjax.decode.inputs import check_pytrees
+import jax
+import jax.numpy as jnp
+
 from specjax.draft import Drafter, drafter
 from specjax.draft.choice import Choice
+from specjax.errors import OptionError
 from specjax.generation.calibration import calibration
 from specjax.generation.timing import policy_class
 from specjax.models import Model, as_target
 from specjax.policies import DraftPolicy
+from specjax.pytrees import check_pytrees
 from specjax.sampling.values import check_whole
 
 AUTO = "auto"
@@ -36,7 +40,7 @@ def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
         its `max_drafts` to get what `generate` does.
 
     Raises:
-        OptionError: If an argument is of the wrong kind.
+        OptionError: If an argument is of the wrong kind, or the call is under `jax.jit`.
         ModelError: If the draft does not suit the target.
 
     Examples:
@@ -50,6 +54,8 @@ def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
         True
     """
     check_whole("batch_size", batch_size, least=1)
+    if isinstance(jnp.zeros(()), jax.core.Tracer):
+        raise OptionError("specjax.auto times the models, so call it outside jax.jit.")
     model, chosen = as_target(target), drafter(draft, target)
     check_pytrees(target=model, draft=chosen)
     if chosen is None:

@@ -88,7 +88,7 @@ def check_names(settings: Mapping[str, Any], prompts: int) -> None:
     known = list(Settings.__annotations__)
     for name, value in settings.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
+            close = ["num_draft"] if name == "policy" else difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]}?" if close else f"The options: {', '.join(known)}."
             raise OptionError(f"There is no option {name}. {hint}")
         if isinstance(value, PerPrompt) and name in _SHARED:

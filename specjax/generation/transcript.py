@@ -41,11 +41,11 @@ class Transcript:
         new = state.tokens[row, state.prompt_lengths[row] + old : state.lengths[row]].tolist()
         text = self._read(new, status)
         if status == Status.INVALID and not self._stops.found:
-            other = " Or the constraint and logit_bias leave no token." if self._constrained else ""
+            first = "The constraint allows no token, or the" if self._constrained else "Its"
             raise NumericalError(
                 f"The target's logits were NaN or infinite after {len(self._tokens)} new tokens of "
-                f"prompt {self.index}. Its weights are damaged, or overflow in float16: try "
-                f"bfloat16 or float32.{other}"
+                f"prompt {self.index}. {first} weights are damaged, or overflow in float16: try "
+                "bfloat16 or float32."
             )
         tokens, counts = self._tokens[old:], state.counts
         drafted = int(counts.drafted[row]) - self._drafted

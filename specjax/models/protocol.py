@@ -58,12 +58,29 @@ class Model(Protocol):
         """The most tokens that a row can hold."""
 
     def init_cache(self, batch: int, capacity: int) -> PyTree:
-        """An empty cache with room for `capacity` positions in each of `batch` rows."""
+        """Makes an empty cache.
+
+        Args:
+            batch: The number of rows.
+            capacity: The number of positions in each.
+
+        Returns:
+            A pytree of arrays that lead with the batch axis.
+        """
 
     def __call__(
         self, tokens: Tokens, positions: Positions, cache: PyTree
     ) -> tuple[Logits, PyTree]:
-        """The logits of the token after each one, and the cache with these tokens stored."""
+        """Runs one pass.
+
+        Args:
+            tokens: The ids to read.
+            positions: Each token's place in its row, or `PADDING`.
+            cache: From `init_cache`, or from an earlier pass.
+
+        Returns:
+            The logits of the token after each one, and the cache with these tokens stored.
+        """
 
 
 M = TypeVar("M", bound=Model)

@@ -24,7 +24,10 @@ _LEVEL_PRIOR = 3
 
 @dataclass(frozen=True, kw_only=True)
 class LearningPolicy(DraftPolicy):
-    """Measured costs, and sums over a row's past rounds that fade. Forced tokens are in none."""
+    """Measured costs, and sums over a row's past rounds that fade.
+
+    A forced token says nothing of the drafter, so it is left out of the first three sums.
+    """
 
     costs: Costs
     expected: Float[Array, "batch 2 levels"]

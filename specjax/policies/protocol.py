@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.pytrees import register_distinct
+from specjax.sampling import Options
 
 
 class Rows(NamedTuple):
@@ -129,7 +130,7 @@ class DraftPolicy:
     @property
     def max_drafts(self) -> int:
         """The `num_draft` that leaves all its choices open. It is 4 if there are no widths."""
-        return max(self.draft_widths, default=4)
+        return max(self.draft_widths, default=Options.num_draft)
 
     def choose_width(self, rows: Rows, widths: Sequence[int]) -> Int[Array, ""]:
         """Chooses the number of slots of the next round, for the whole batch.
@@ -159,7 +160,7 @@ class DraftPolicy:
             able: The rows that have drafted every earlier slot, and have room for this one.
 
         Returns:
-            Some of the `able` rows.
+            Whether each row should. One that is not `able` never does.
         """
         return able
 

@@ -7,11 +7,12 @@ from jaxtyping import Array
 from specjax import draft, verify
 from specjax.decode import State, drafting, init
 from specjax.decode.drafting import Drafts
-from specjax.decode.inputs import RoundInputs, check_pytrees
+from specjax.decode.inputs import RoundInputs
 from specjax.decode.round import verify_and_commit
 from specjax.draft import Drafter
 from specjax.draft.choice import Choice
 from specjax.models import Model
+from specjax.pytrees import check_pytrees
 from specjax.sampling import Options
 from specjax.testing.basics import LEVEL, expect, expect_batched, p_value
 from specjax.testing.decoding import NUM_DRAFT, TOLERANCE, check_decoding, repetitive_prompt

@@ -5,9 +5,9 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from numpy.typing import ArrayLike
 
-from specjax.decode.inputs import check_pytrees
 from specjax.models import Model, Target, as_target
 from specjax.ops import PADDING, Block
+from specjax.pytrees import check_pytrees
 from specjax.testing.basics import expect, expect_batched
 
 _BATCH, _WIDTH = 3, 5

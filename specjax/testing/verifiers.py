@@ -9,8 +9,8 @@ from jaxtyping import PyTree
 
 from specjax import verify
 from specjax.decode import State, init, step
-from specjax.decode.inputs import check_pytrees
 from specjax.draft import Lookup
+from specjax.pytrees import check_pytrees
 from specjax.sampling import Options
 from specjax.testing.basics import LEVEL, expect, p_value
 from specjax.testing.table import Table, joint_law, toy_model

@@ -121,8 +121,27 @@ def test_auto_neither_pays_for_forced_tokens_nor_credits_the_drafter_with_them()
 def test_each_prompt_has_its_own_or_none():
     each = specjax.PerPrompt([script(7, -1, -1, -1), None, script(-1, -1, -1, 20)])
     options = {"draft": MODEL, "num_draft": 1, "max_new_tokens": 4, "batch_size": 2}
+    options |= {"min_new_tokens": 2, "stop_tokens": [31]}  # it has no end of its own to clash with
     outs = specjax.generate_batch(MODEL, [[0]] * 3, constraint=each, **options)
     assert [out.tokens for out in outs] == [[7, 8, 9, 10], [1, 2, 3, 4], [1, 2, 0, 20]]
+
+
+class Unregistered(Script):
+    pass
+
+
+@register_distinct
+@dataclass(frozen=True)
+class Additive(Script):
+    def mask(self, at):
+        return jnp.where(super().mask(at), 0, -jnp.inf)
+
+
+@register_distinct
+@dataclass(frozen=True)
+class Stuck(Script):
+    def advance(self, at, token):
+        return None
 
 
 @pytest.mark.parametrize(
@@ -130,6 +149,9 @@ def test_each_prompt_has_its_own_or_none():
     [
         (MODEL, "a+", r"specjax\.constraint"),
         (counter(vocab=8), script(1), "8 tokens"),
+        (MODEL, Unregistered(jnp.array([1])), "register_dataclass"),
+        (MODEL, Additive(jnp.array([1])), "float32.*needs a bool"),
+        (MODEL, Stuck(jnp.array([1])), "advance must return"),
         (MODEL, [None] * 3, "one constraint or 2"),
         (MODEL, [script(1), script(1, 2)], "same shapes"),
     ],
@@ -142,3 +164,9 @@ def test_init_refuses_what_does_not_fit(model, constraint, named):
 def test_a_constraint_needs_something_to_compile(tiny):
     with pytest.raises(OptionError, match="json_schema or a regex"):
         specjax.constraint(tiny("llama"))
+
+
+def test_a_compiled_grammar_refuses_other_end_tokens(tiny):
+    constraint = specjax.constraint(tiny("llama"), regex="aaa")
+    with pytest.raises(OptionError, match="leave out stop_tokens"):
+        specjax.generate(tiny("llama"), "Hi", constraint=constraint, stop_tokens=[ord("a")])

@@ -7,7 +7,8 @@ import pytest
 
 import specjax
 from specjax.decode.drafting import Drafts
-from specjax.draft import Proposal
+from specjax.draft import Context, Proposal
+from specjax.draft.model import ModelDrafter
 from specjax.pytrees import register_distinct
 from specjax.testing.table import Table
 from tests.support import checkpoints
@@ -99,6 +100,20 @@ def test_a_vocabulary_padded_or_short_of_added_tokens(tiny, tmp_path, vocab):
     out = specjax.generate(tiny("llama"), prompt, draft=specjax.load(folder), **options)
     assert out.tokens == specjax.generate(tiny("llama"), prompt, **options).tokens
     assert out.stats.accepted > 0
+
+
+@register_distinct
+@dataclass(frozen=True)
+class OwnContext(ModelDrafter):
+    def propose(self, state, context):
+        return super().propose(state, Context(*context[:6]))
+
+
+def test_a_context_made_of_its_required_fields_still_fits_the_vocabulary():
+    wider, options = OwnContext(counter(vocab=40)), specjax.Options()
+    state = specjax.init(jax.random.key(0), counter(), wider, [[1]], [1], options)
+    _, info = jax.eval_shape(lambda: specjax.step(counter(), wider, "block", options, state))
+    assert info.tokens.shape == (1, 5)
 
 
 def test_a_draft_with_another_tokenizer(tiny, tmp_path):

@@ -25,7 +25,7 @@ class Growing(DraftPolicy):
     steps: jax.Array
 
     def should_draft(self, rows, confidence, slot, able):
-        return able & (slot < self.steps)
+        return slot < self.steps  # the round itself leaves out the rows that are not able
 
     def num_to_verify(self, rows, drafts):
         return jnp.full_like(drafts.counts, 3)
@@ -78,18 +78,41 @@ def test_step_runs_the_chosen_width_within_num_draft():
     assert state.tokens[0, :11].tolist() == list(range(11))
 
 
-def test_slips():
-    prompts = repeated([1], 1)
-    with pytest.raises(OptionError, match=r"specjax\.auto"):
-        specjax.init(KEY, MODEL, MODEL, *prompts, Options(), policy="auto")
+@register_distinct
+@dataclass(frozen=True)
+class Forgetful(DraftPolicy):
+    def update(self, rows, drafts, outcome):
+        return None
+
+
+class Unregistered(DraftPolicy):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("policy", "verifier", "named"),
+    [
+        ("auto", "block", r"specjax\.auto"),
+        (Unregistered(), "block", "register_dataclass"),
+        (Forgetful(), "block", "update must return"),
+        (DraftPolicy(), "top-k:2", "lossy"),
+    ],
+)
+def test_a_policy_that_cannot_work_is_refused(policy, verifier, named):
+    def one_round():
+        state = specjax.init(KEY, MODEL, MODEL, *repeated([1], 1), Options(), policy=policy)
+        return specjax.step(MODEL, MODEL, verifier, Options(), state)
+
+    with pytest.raises(OptionError, match=named):
+        jax.eval_shape(one_round)
+
+
+def test_other_slips():
     with pytest.raises(OptionError, match="batch_size"):
         specjax.auto(MODEL, MODEL, batch_size=0)
+    with pytest.raises(OptionError, match=r"outside jax\.jit"):
+        jax.jit(lambda: specjax.auto(MODEL, MODEL))()
+    with pytest.raises(OptionError, match="Did you mean num_draft"):
+        specjax.generate(MODEL, [0], policy=DraftPolicy())
     with pytest.raises(OptionError, match="lossy"):
         specjax.generate(MODEL, [0], draft=MODEL, num_draft=DraftPolicy(), verifier="top-k:2")
-
-    def lossy_step():
-        state = specjax.init(KEY, MODEL, MODEL, *prompts, Options(), policy=DraftPolicy())
-        return specjax.step(MODEL, MODEL, "top-k:2", Options(), state)
-
-    with pytest.raises(OptionError, match="lossy"):
-        jax.eval_shape(lossy_step)

@@ -94,7 +94,12 @@ def write_prompts(
     length = min(_LONGEST_TURN, settings.sequence_length // 5) if chat else _DOCUMENT_OPENING
     asked = [opening or tokenizer.encode("\n")] * count
     written = generate_batch(
-        target, asked, batch_size=settings.slots, temperature=1.0, max_new_tokens=length, seed=seed
+        target,
+        asked,
+        batch_size=settings.writing_batch_size,
+        temperature=1.0,
+        max_new_tokens=length,
+        seed=seed,
     )
     prompts = [
         tokenizer.encode(as_chat(out.text.strip())) if chat else opening + out.tokens

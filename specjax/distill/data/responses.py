@@ -1,5 +1,6 @@
 """Writing responses with the batched decoder, and scoring text in one pass of the target."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def respond(
 ) -> list[Sample]:
     """Has a model answer the prompts. With `top_logprobs`, the passes that write also score."""
     options |= options_for(prompts, settings)
-    completions = generate_batch(model, prompts, batch_size=settings.slots, **options)
+    completions = generate_batch(model, prompts, batch_size=settings.writing_batch_size, **options)
     return [
         Sample(
             np.concatenate([prompt, out.tokens]).astype(np.int32),
@@ -55,7 +56,7 @@ def score(target: Pretrained, sample: Sample, settings: Settings, layers: Layers
     tokens = np.pad(sample.tokens[:-1], padding).reshape(-1, 1, CHUNK)
     positions = np.pad(np.arange(count), padding, constant_values=PADDING).reshape(tokens.shape)
     cache, parts = target.init_cache(1, settings.sequence_length), []
-    for block in map(Block, tokens, positions):
+    for block in itertools.starmap(Block, zip(tokens, positions, strict=True)):
         part, cache = _score_chunk(target, block, cache, top, settings.temperature, layers)
         parts.append(part)
     scores, features = jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)

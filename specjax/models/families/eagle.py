@@ -43,10 +43,8 @@ def _read_speculators(fields: Fields) -> EagleConfig:
         layer = layer.with_defaults({"head_dim": 128})
     body = _read_layer(layer)
     window = layer.optional(layer.count, "sliding_window")
-    bias, windows = (
-        layer.flag("attention_bias", False),
-        llama.read_windows(layer, window, lambda _: False),
-    )
+    bias = layer.flag("attention_bias", False)
+    windows = llama.read_windows(layer, window, lambda _: False)
     body = replace(body, qk_norm=qk_norm, qkv_bias=bias, output_bias=bias, windows=windows)
     each, joint = fields.flag("fc_norm", False), fields.flag("norm_before_fc", False)
     if each and joint:
