@@ -42,6 +42,12 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, values)
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that take minutes go first, or one worker would wait for the other at the end."""
+    longest = "test_accelerator", "test_hosts", "test_install"
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
     """Names the real models that could not be had, so that a green run does not hide them."""

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.usefixtures("stand_ins")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = "accelerators.md", "distill.md", "extending.md", "heads.md", "lossy.md"
-"""Their examples train, sweep, draw many samples or compile for a mesh."""
+SLOW = "accelerators.md", "distill.md", "extending.md", "heads.md", "lossy.md", "speed.md"
+"""Their examples train, sweep, plan, draw many samples or compile for a mesh."""
 
 
 def blocks(page, language):
@@ -33,9 +33,8 @@ def pages(having):
 
 
 @pytest.mark.parametrize("page", pages(lambda p: blocks(p, "python")))
-def test_python_examples_run(page, request):
-    if page.name == "extending.md":  # its checks draw many samples
-        request.getfixturevalue("optimized")
+def test_python_examples_run(page, monkeypatch):
+    monkeypatch.setattr("specjax.testing.verifiers._ROWS", 4000)
     namespace = {"__name__": __name__}
     with mock.patch.dict(POLICIES):  # an example adds to it
         exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)

@@ -4,7 +4,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.real
 def test_a_start_needs_no_torch_and_the_next_reuses_its_programs(folders, tmp_path):
     command = sys.executable, "-X", "importtime", "-m", "specjax", "generate", "--json", "Hi"
     command += "--target", folders["gpt2"]

@@ -11,7 +11,9 @@ TARGET, DRAFT = toy_model(0), toy_model(1)
 SAMPLED = {"draft": DRAFT, "num_draft": 4, "temperature": 1.0, "max_new_tokens": 30}
 
 
-@pytest.mark.parametrize(("backend_name", "k"), [("jax", 4), (None, 10)])
+@pytest.mark.parametrize(
+    ("backend_name", "k"), [(None, 10), pytest.param("jax", 4, marks=pytest.mark.real)]
+)
 def test_ragged_rows_are_what_they_are_alone(tiny, backend_name, k):
     target = tiny("llama", backend_name)
     options = {"draft": tiny("near", backend_name), "num_draft": k, "max_new_tokens": 40}

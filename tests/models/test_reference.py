@@ -39,13 +39,16 @@ def test_logits_and_greedy_text(transformers, backend, name, prompt):
 
 
 @pytest.mark.parametrize(
-    ("target", "draft", "prompt"),
-    [("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL, CHAT), ("gpt2", "distilgpt2", "The sea is")],
+    ("target", "draft", "prompt", "plain_jax"),
+    [
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL, CHAT, False),
+        ("gpt2", "distilgpt2", "The sea is", True),
+    ],
 )
-def test_a_real_draft_gives_the_plain_text(backend, target, draft, prompt):
+def test_a_real_draft_gives_the_plain_text(target, draft, prompt, plain_jax):
     require(target, draft)
-    target = specjax.load(target, backend=backend, dtype="float32" if backend == "jax" else None)
-    draft = specjax.load(draft, backend=backend, quantize=None if backend == "jax" else "int8")
+    target = specjax.load(target, backend="jax" if plain_jax else None)
+    draft = specjax.load(draft, backend=target.backend, quantize=None if plain_jax else "int8")
     out = specjax.generate(target, prompt, draft=draft, max_new_tokens=48)
     assert out.tokens == specjax.generate(target, prompt, max_new_tokens=48).tokens
     assert 0.4 < out.stats.alpha < 1

@@ -84,6 +84,6 @@ def test_a_crash_or_a_hang_loses_nothing_else(scripts, monkeypatch, tmp_path):
 
 def test_the_greedy_check_fails_on_a_verifier_that_keeps_every_draft(scripts, monkeypatch):
     credulous = specjax.verify.Rule(lambda key, tokens, q, p: (len(tokens), p[-1].argmax()), True)
-    monkeypatch.setitem(specjax.verify.rules._NAMED, "block", credulous)
+    monkeypatch.setitem(specjax.verify.rules._EXACT, "block", credulous)
     with pytest.raises(AssertionError, match="below the best logit"):
         scripts.greedy("bfloat16", 2)

@@ -1,7 +1,6 @@
 """What can be shown of the accelerator path without one."""
 
 import importlib
-import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -72,14 +71,15 @@ def _rounds(platform, target, drafter, verifier, options, state):
 
 
 def cases():
-    for draft, name in itertools.product(DRAFTERS, VERIFIERS):
-        if draft != "auto" or ":" not in name:
-            quick = (draft, name) == ("both", "block")
-            yield pytest.param(draft, name, marks=[] if quick else pytest.mark.real)
+    """A drafter and a verifier meet only through arrays, so not every pair is needed."""
+    pairs = [(draft, "block") for draft in DRAFTERS] + [("model", name) for name in VERIFIERS[1:]]
+    for pair in pairs:
+        yield pytest.param(*pair, marks=[] if pair == ("both", "block") else pytest.mark.real)
 
 
 @platforms
 @pytest.mark.parametrize(("draft", "verifier"), list(cases()))
+@pytest.mark.usefixtures("all_widths")
 def test_the_round_exports(tiny, platform, draft, verifier):
     target, small = tiny("gemma", "jax", dtype="bfloat16"), tiny("gpt2", "jax", quantize="int8")
     trimmed = replace(small, shortlist=Shortlist(np.arange(9), np.ones((9, 32), np.float32)))
