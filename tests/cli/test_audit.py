@@ -28,6 +28,7 @@ def audit(capsys, monkeypatch, tmp_path):
     return audit
 
 
+@pytest.mark.real
 def test_the_status_carries_the_verdict(audit, run, folders):
     flags = "--temperature", 0.8, "--top-k", 50, "--seed", 0, "--max-new-tokens", 100
     flags += "--batch-size", 3, "--num-draft", 4  # the shapes of test_batch.py

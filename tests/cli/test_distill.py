@@ -15,6 +15,7 @@ def test_every_setting_is_a_flag():
     }
 
 
+@pytest.mark.real
 def test_it_trains_on_a_file_within_a_budget_of_minutes(folders, tmp_path, capsys):
     (tmp_path / "a.csv").write_text("id,question\n" + "".join(f"1,{p}\n" for p in PROMPTS))
     arguments = ["--target", folders["llama"], "--draft", folders["far"], "--out", tmp_path / "run"]

@@ -67,16 +67,19 @@ def drafted(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.real
 def test_auto_widens_for_a_good_draft(drafted):
     assert set(drafted(sure(), 0.1, 0.005)[5:-1]) == {15}
 
 
+@pytest.mark.real
 def test_auto_drops_a_useless_draft_and_tries_it_now_and_then(drafted):
     counts = drafted(sure(3), 0.2, 0.005)
     assert sum(counts) * 0.205 < 0.04 * len(counts)
     assert any(counts[200:])
 
 
+@pytest.mark.real
 def test_auto_never_runs_a_draft_that_costs_more_than_it_saves(drafted):
     assert not any(drafted(sure(), 1.1, 0.005))
 

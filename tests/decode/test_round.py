@@ -62,6 +62,7 @@ def test_the_state_from_init_can_be_donated():
     assert state.tokens[0, :7].tolist() == [1, 2, 3, 4, 5, 6, 7]
 
 
+@pytest.mark.real
 def test_prefill_rollout_and_an_update_in_one_jit(tiny):
     policy, draft, optimizer = tiny("llama", "jax"), tiny("near", "jax"), optax.sgd(1e-3)
     options = Options(temperature=1.0, max_new_tokens=8)

@@ -18,6 +18,7 @@ def found():
     return specjax.sweep(TARGET, PROMPTS, draft=DRAFT, max_new_tokens=200, **grid)
 
 
+@pytest.mark.real
 def test_the_control_has_no_damage_and_a_lossy_rule_buys_tokens(found):
     plain, exact, lossy, cut = found.verifiers
     assert [row["lossy"] for row in found.verifiers] == [False, False, True, False]

@@ -1,5 +1,7 @@
 """`num_draft="auto"`, on costs that are given and not timed."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from specjax import Options, draft, verify
 from specjax.generation import calibration
 from specjax.policies import Rows
 from specjax.policies.per_draft import PerDraftPolicy
+from specjax.policies.per_round import PerRoundPolicy
 from specjax.testing.table import Table, toy_model
 from tests.support import laws
 from tests.support.costs import costs
@@ -105,3 +108,14 @@ def fit(drafter):
 def test_it_stays_exact_and_would_not_if_it_decided_by_the_drawn_token():
     honest, peeking = ([PeeksAtItsDraw(DRAFT, peeks), draft.Lookup(3)] for peeks in (False, True))
     assert fit(honest) > laws.LEVEL > fit(peeking)
+
+
+@pytest.mark.parametrize(
+    ("step", "accepted", "width"), [(0.1, 20, 15), (0.1, 0, 0), (1.1, 20, 0), (0.1, 14, 3)]
+)
+def test_a_gpu_chooses_the_width_that_gives_the_most_tokens_a_second(step, accepted, width):
+    policy = PerRoundPolicy.start(costs(step, 0.005, k=15))
+    policy = replace(policy, steps=20.0, accepted=policy.accepted.at[0, 0].set(accepted))
+    rows = Rows(jnp.array([64]), jnp.array([True]))
+    policy = jax.tree.map(lambda x: jnp.asarray(x)[None], policy)
+    assert jax.jit(lambda p: p.choose_width(rows, p.draft_widths))(policy) == width
