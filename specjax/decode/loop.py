@@ -53,8 +53,11 @@ def advance(
         return (loop.rounds < rounds) & (loop.state.done.sum() == ended)
 
     def one_round(width: int, loop: _Loop) -> _Loop:
-        state, _ = step(target, drafter, verifier, options, _with_widths(loop.state, (width,)))
-        state = _with_widths(state, loop.state.policy.draft_widths)
+        # Given only its widest, capped at this one, the policy has no choice and keeps max_drafts.
+        own = loop.state.policy.draft_widths
+        state = _with_widths(loop.state, tuple(sorted(own)[-1:]))
+        state, _ = step(target, drafter, verifier, replace(options, num_draft=width), state)
+        state = _with_widths(state, own)
         return _Loop(loop.rounds + 1, state, next_width(state))
 
     def suits(width: int, loop: _Loop) -> Bool[Array, ""]:

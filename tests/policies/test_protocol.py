@@ -116,3 +116,21 @@ def test_other_slips():
         specjax.generate(MODEL, [0], policy=DraftPolicy())
     with pytest.raises(OptionError, match="lossy"):
         specjax.generate(MODEL, [0], draft=MODEL, num_draft=DraftPolicy(), verifier="top-k:2")
+
+
+@register_distinct
+@dataclass(frozen=True)
+class OneMore(DraftPolicy):
+    k: jax.Array
+
+    def choose_width(self, rows, widths):
+        return self.k[0]
+
+    def update(self, rows, drafts, outcome):
+        return replace(self, k=jnp.minimum(self.k + 1, self.max_drafts))
+
+
+def test_max_drafts_is_the_same_in_a_narrow_round():
+    policy = OneMore(jnp.int32(0), draft_widths=(0, 1))
+    pieces = specjax.stream(MODEL, [0], draft=MODEL, num_draft=policy, max_new_tokens=5)
+    assert [piece.drafted for piece in pieces] == [0, 1, 1]
