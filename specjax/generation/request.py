@@ -40,8 +40,9 @@ def prepare(
     target = _described(model)
     settings.check_names(given, len(prompts))
     varied = {name for name, value in given.items() if isinstance(value, PerPrompt)}
-    varied -= {"seed", "stop", "template_args", *constraints.OPTIONS}
-    shared = None if varied else settings.row_options(given, target)
+    varied -= {"seed", "template_args"}
+    own_options = varied - {"stop", *constraints.OPTIONS}
+    shared = None if own_options else settings.row_options(given, target)
     requests = []
     for index, prompt in enumerate(prompts):
         row = settings.row_settings(given, index)
@@ -49,7 +50,8 @@ def prepare(
             tokens = encode(model, prompt, row.get("template_args"))
             options = shared or settings.row_options(row, target)
             key, stop = settings.row_key(given, index), settings.row_stop(row, target)
-            constraint = constraints.row_constraint(row, target, options)
+            if index == 0 or varied:  # checking a constraint traces it, so a shared one is kept
+                constraint = constraints.row_constraint(row, target, options)
         requests.append(Request(tokens, options, key, stop, constraint))
     return requests
 
