@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -13,6 +12,7 @@ from specjax.draft.model import ModelDrafter
 from specjax.ops import Block
 from specjax.pytrees import register_distinct
 from specjax.testing.table import Table, toy_model
+from tests.support.table import Recurrent
 
 TARGET, DRAFT = (toy_model(seed, vocab_size=6) for seed in (0, 1))
 BOTH = [DRAFT, "lookup"]
@@ -90,24 +90,6 @@ class NeverRollsBack(Table):
     def __call__(self, tokens, positions, cache):
         logits, written = super().__call__(tokens, positions, cache)
         return logits, jnp.where(cache > 0, cache, written)
-
-
-@register_distinct
-@dataclass(frozen=True)
-class Recurrent:
-    """Its state is the sum of its tokens, which takes up a pass only when that is committed."""
-
-    logits: jax.Array
-    vocab_size, context_length = 6, 128
-
-    def init_cache(self, batch, capacity):
-        return jnp.zeros(batch, jnp.int32)
-
-    def __call__(self, tokens, positions, total):
-        return self.logits[(total[:, None] + jnp.cumsum(tokens, -1)) % len(self.logits)], total
-
-    def commit_block(self, total, kept):
-        return total + kept.tokens.sum(-1, where=kept.positions < specjax.PADDING)
 
 
 @register_distinct
