@@ -9,18 +9,16 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/aligned"),
-    steps: int = 90,
+    steps: int | None = None,
 ) -> None:
-    """Without --prompts, the target writes its own."""
+    """Without --prompts, the target writes its own. Without --steps, the run takes 30 minutes."""
     result = specjax.distill.train(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "HuggingFaceTB/SmolLM2-135M",
         out,
         prompts=prompts,
         steps=steps,
-        loss="hybrid",
-        learning_rate=1e-4,
-        held_out=12,
+        quantize="int8",
     )
     print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")
 

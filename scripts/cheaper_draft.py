@@ -1,4 +1,4 @@
-"""Cut a draft down, then win back some of its acceptance on one domain."""
+"""Trim a draft's vocabulary to one domain, and raise its acceptance there."""
 
 from pathlib import Path
 
@@ -18,10 +18,8 @@ def main(
         out,
         prompts=prompts,
         minutes=minutes,
-        layers=14,
         vocab=8192,
-        loss="js",
-        learning_rate=3e-4,
+        quantize="int8",
     )
     print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")
 

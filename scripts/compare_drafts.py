@@ -11,7 +11,7 @@ from interleaving import interleaved_timing
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
-from specjax.measure.benchmark import time_passes
+from specjax.generation.passes import time_passes
 from specjax.measure.tasks import by_task, default_examples
 from specjax.models.shortlist import for_drafting
 from specjax.text.chat import as_chat

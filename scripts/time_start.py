@@ -10,7 +10,7 @@ from typer import Option
 
 import specjax
 from specjax.cli import run
-from specjax.measure.benchmark import time_passes
+from specjax.generation.passes import time_passes
 from specjax.text.chat import as_chat
 
 _PROMPT = "Name three rivers."

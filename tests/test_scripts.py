@@ -99,11 +99,13 @@ def test_batch_scaling(script, capsys):
     assert capsys.readouterr().out.endswith("| 0 |\n")
 
 
-@pytest.mark.usefixtures("known_shapes")
-def test_compare_losses(script, train, capsys):
+@pytest.mark.real
+def test_compare_training(script, capsys):
     Path("prompts.txt").write_text("\n".join(PROMPTS))
-    script("compare_losses")(Path("prompts.txt"), seeds=1)
-    assert capsys.readouterr().out.count("| hybrid |") == 4
+    variants = ["{}", '{"average": true, "prompt_scores": true}']
+    base = '{"part": "adapters", "shard_size": 4, "max_new_tokens": 8, "shards": 1}'
+    script("compare_training")("a/target", "a/135M", Path("prompts.txt"), variants, base, 0)
+    assert capsys.readouterr().out.count("| 0 | 0.00 | 0.0 | 0.") == 2
 
 
 @pytest.mark.real

@@ -74,6 +74,8 @@ def pinned():
 
 def extends(line, old):
     """Whether a signature is an old one followed by parameters that have defaults."""
+    if (rest := re.search(r", \*\*\w+\)$", old)) and line.endswith(rest[0]):
+        line, old = (text.removesuffix(rest[0]) + ")" for text in (line, old))
     added = line.removeprefix(old.removesuffix(")"))
     return old.endswith(")") and re.fullmatch(r"(, \*|, \w+=[^,]+)+\)", added) is not None
 
@@ -92,6 +94,8 @@ def test_all_that_is_there_is_pinned():
 def test_a_change_that_breaks_a_caller_is_no_extension(line):
     assert extends("f(a, *, b=1)", "f(a)")
     assert not extends(line, "f(a)")
+    assert extends("f(a, b=1, **rest)", "f(a, **rest)")
+    assert not extends(line, "f(a, **rest)")
 
 
 def test_the_reference_has_every_name():

@@ -128,7 +128,7 @@ def train_step() -> dict:
     student = ModelStudent(draft, draft, Settings()).initial_parameters(None)
     first = jax.tree.map(lambda x: x[0], batch)
     exact = step.evaluate(objective._replace(dtype="float32"), student, first)
-    state, losses = step.initial_state(student, objective.placement), []
+    state, losses = step.initial_state(student, objective), []
     for _ in range(8):
         state, sums, _ = step.train_step(objective, state, batch, np.float32(1e-3))
         losses.append(float(sums.loss / sums.tokens))

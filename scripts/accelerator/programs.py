@@ -83,7 +83,7 @@ class Pair:
         masters = {
             n: jax.ShapeDtypeStruct(w.shape, "float32") for n, w in self.draft.tensors().items()
         }
-        state = step.state_shapes(Parameters(masters), objective.placement)
+        state = step.state_shapes(Parameters(masters), objective)
         state = self._placed(state, self.mesh and state_specs(self.mesh, state))
         rows = jax.tree.map(lambda _: PartitionSpec(None, AXES["rows"]), batch)
         arguments = self._placed(batch, rows), self._placed(np.float32(0))

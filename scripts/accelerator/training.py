@@ -30,7 +30,7 @@ def measure(draft, mesh, flops: float) -> dict:
     weights = sum(
         w.size for n, w in student.weights.items() if "layers" in n or n == config.head_name
     )
-    state = step.initial_state(student, objective.placement)
+    state = step.initial_state(student, objective)
     del student
     batch = step.put_batch(batch, objective.placement) if mesh else jax.device_put(batch)
 

@@ -9,7 +9,7 @@ from peers import ours, system
 from peers.llama_cpp import LlamaCpp
 from peers.race import Notebook, Prompt
 from specjax import Model
-from specjax.measure.benchmark import time_passes
+from specjax.generation.passes import time_passes
 
 _SHORT_PROMPT = "Name three rivers."
 _TURNS = 3

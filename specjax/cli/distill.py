@@ -14,6 +14,8 @@ from specjax.cli.output import print_json
 
 FORMAT_VERSION = 1
 
+_SCALED = "by the budget and the device"
+
 
 @flags.grouped()
 def distill(
@@ -32,7 +34,11 @@ def distill(
         float | None, typer.Option(help="Or a budget for the whole run.", show_default="30")
     ] = None,
     as_json: flags.Json = False,
+    tensorboard: Annotated[Path | None, typer.Option(help="Also log to this folder.")] = None,
     mesh: flags.Mesh = None,
+    quantize: Annotated[
+        str | None, flag("Models", "Load the target as int8 or int4, to write data sooner.")
+    ] = None,
     layers: Annotated[int | None, flag("Models", "Cut the draft to this many layers.")] = None,
     vocab: Annotated[int | None, flag("Models", "Draft only this many tokens.")] = None,
     prompts: Annotated[Path | None, flag("Data", "Without it, the target writes its own.")] = None,
@@ -45,16 +51,21 @@ def distill(
     ] = None,
     temperature: Annotated[float | None, flag("Data", "The one you will decode at.", 1.0)] = None,
     max_new_tokens: Annotated[int | None, flag("Data", "The longest response.", 128)] = None,
-    held_out: Annotated[int | None, flag("Data", "Prompts kept for measuring.", 24)] = None,
+    held_out: Annotated[int | None, flag("Data", "Prompts kept for measuring.", _SCALED)] = None,
     epochs: Annotated[float | None, flag("Data", "Uses of each response, with --steps.", 2)] = None,
     shard_size: Annotated[int | None, flag("Data", "Responses in each cached file.")] = None,
     top_logprobs: Annotated[int | None, flag("Data", "Scores kept for a token.", 128)] = None,
+    speculate: Annotated[bool | None, flag("Data", "Write with the draft's help.", _SCALED)] = None,
     cache: Annotated[Path | None, flag("Data", "The folder for the target's work.")] = None,
     cache_limit: Annotated[float, flag("Data", "In GB. 0 scores online.", 10)] = 10.0,
     loss: Annotated[
         str | None, flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "js")
     ] = None,
-    learning_rate: Annotated[float | None, flag("Training", "At its peak.", 1e-4)] = None,
+    learning_rate: Annotated[float | None, flag("Training", "At its peak.", _SCALED)] = None,
+    part: Annotated[
+        str | None, flag("Training", "all, adapters, last-layers or norms.", _SCALED)
+    ] = None,
+    optimizer: Annotated[str | None, flag("Training", "adam or muon.", _SCALED)] = None,
     unroll: Annotated[int | None, flag("Training", "Slots that a head trains.", 3)] = None,
     seed: Annotated[int | None, flag("Training", "Orders the data.", 0)] = None,
     sequence_length: Annotated[int | None, flag("Training", "Tokens in a row.", 512)] = None,
@@ -65,7 +76,7 @@ def distill(
 ) -> None:
     """Train a draft to agree with its target. The same command again resumes."""
     from specjax.distill import train  # slow to import
-    from specjax.distill.advice import Verdict, judge
+    from specjax.distill.advice import Verdict, describe_speed, judge
 
     given = {n: v for n, v in context.params.items() if n not in ("as_json", *asdict(cluster))}
     with cluster.joined(mesh) as devices:
@@ -83,8 +94,9 @@ def distill(
             f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after "
             f"{result.steps} steps and {result.seconds / 60:.1f} minutes."
         )
+        print(describe_speed(result))
         verdict = judge(result, is_cut)
         print(f"Use it with --draft {out}" if verdict is Verdict.BETTER else verdict.value)
-        if verdict is Verdict.CHEAPER:
-            rival = () if draft == target else ("--draft", str(draft))
+        if verdict is Verdict.UNSURE:
+            rival = () if draft in (None, target) else ("--draft", str(draft))
             print(shlex.join(["specjax", "plan", "--target", target, *rival, "--draft", str(out)]))

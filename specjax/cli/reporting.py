@@ -58,10 +58,12 @@ def _logs_shown() -> Iterator[None]:
     logger, handler = logging.getLogger("specjax"), _Notes()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    logger.propagate = False  # importing the trainer's libraries gives the root logger a handler
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.propagate = True
 
 
 class _Inline(Display):

@@ -85,7 +85,7 @@ class NewRow(NamedTuple):
     tokens: Int[ArrayLike, " capacity"]
     length: Int[ArrayLike, ""]
     cached: Int[ArrayLike, ""]
-    """In a batch of one: how many of its first tokens the caches hold already."""
+    """How many of its first tokens the caches hold already: in a batch of one, or through views."""
     policy: DraftPolicy | None = None
     constraint: Constraint | None = None
     constrained: Bool[ArrayLike, ""] = True

@@ -61,19 +61,21 @@ class Budget:
         """The second of the run by which all data is to be written, if that begins at `start`."""
         return start + _MOST_WRITING * (self.deadline - start - self.overhead - self.reserve)
 
-    def require(self, needs: Forecast, spent: float) -> None:
+    def require(self, needs: Forecast, spent: float, settings: Settings) -> None:
         """Refuses minutes that would not cover the stages of a run, after `spent` seconds."""
         if (least := spent + needs.total) <= self.deadline:
             return
         stages = {"loading and timing": spent, "writing data": needs.writing}
-        stages |= {"measuring": 2 * needs.measuring, "choosing layers": needs.cutting}
+        stages |= {"measuring": 2 * needs.measuring + needs.predicting}
+        stages |= {"choosing layers": needs.cutting}
         stages |= {"one step with its evaluations": needs.training}
         listed = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in stages.items() if seconds)
         enough = math.ceil(_ADVICE_MARGIN * least / 30) / 2
         raise OptionError(
             f"minutes={self.minutes:g} is too little for these models, at this machine's present "
-            f"speed ({listed}). Give at least --minutes {enough:g}, and far more to train well. "
-            "Or give --steps, or lower --held-out, --shard-size or --max-new-tokens."
+            f"speed ({listed}). Give at least --minutes {enough:g} with --held-out "
+            f"{settings.held_out} --shard-size {settings.shard_size}, and far more to train well. "
+            "Or give --steps, or lower those sizes or --max-new-tokens."
         )
 
     def measuring_seconds(self, needs: Forecast, spent: float) -> float:

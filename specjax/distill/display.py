@@ -1,7 +1,7 @@
 """What the user sees of a run: messages, a bar, a plot and a model card."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from specjax.distill.advice import Verdict, judge
+from specjax.distill.advice import Verdict, describe_speed, judge
 from specjax.distill.result import Result
 from specjax.distill.students import Student
 from specjax.escapes import harmless
@@ -30,6 +30,10 @@ class Display:
     def say(self, message: str) -> None:
         message = harmless(message) if self._console.is_terminal else message
         self._console.print(message, markup=False, emoji=False, soft_wrap=True)
+
+    def show_stages(self, stages: Mapping[str, float]) -> None:
+        listed = [f"{name} {seconds:.0f} s" for name, seconds in stages.items() if seconds >= 0.5]
+        self.say(f"The time went into: {', '.join(listed) or 'nothing that took a second'}.")
 
     @contextlib.contextmanager
     def bar(self, title: str, done: float = 0.0) -> Iterator[Callable[[float, str], None]]:
@@ -55,7 +59,7 @@ class Display:
 
 
 def plot_curve(path: Path, metrics: Sequence[dict[str, Any]]) -> None:
-    """Plots the acceptance against the tokens trained on."""
+    """Plots the acceptance against the time of the run."""
     curves: dict[str, dict[str, Any]] = {
         "alpha": {"label": "training batches", "linewidth": 0.8, "alpha": 0.4},
         "held_out_alpha": {"label": "held out", "marker": "o"},
@@ -63,8 +67,9 @@ def plot_curve(path: Path, metrics: Sequence[dict[str, Any]]) -> None:
     with panels(path, 1, 1, width=6.5) as (axes,):
         for key, style in curves.items():
             points = [record for record in metrics if key in record]
-            axes.plot([p["tokens"] for p in points], [p[key] for p in points], **style)
-        axes.set(xlabel="response tokens trained on", ylabel="acceptance (alpha)")
+            axes.plot([p["seconds"] / 60 for p in points], [p[key] for p in points], **style)
+        axes.set(xlabel="minutes since the run began", ylabel="acceptance (alpha)")
+        axes.set_xlim(left=0)
         axes.legend()
 
 
@@ -88,12 +93,13 @@ Distilled with specjax from {student.draft.name}, on {source}, for {result.steps
 ({result.tokens:,} response tokens, {result.seconds / 60:.1f} minutes). These are the weights of
 step {result.best_step}, the best on held-out prompts.
 
-| Alpha of the decoder, on held-out prompts at temperature {student.settings.temperature} | |
+| Alpha on held-out prompts at temperature {student.settings.temperature} | |
 |---|---|
 | Before, as given | {result.alpha_before:.3f} |
 | After | {result.alpha_after:.3f} |
 
-{verdict.value}{usage if verdict in (Verdict.BETTER, Verdict.CHEAPER) else ""}
+{describe_speed(result)}
+{verdict.value}{usage if verdict is Verdict.BETTER else ""}
 
 | Setting | Value |
 |---|---|

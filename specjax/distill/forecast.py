@@ -13,18 +13,19 @@ from specjax.distill import surgery
 from specjax.distill.data.corpus import HELD_OUT, Corpus
 from specjax.distill.measuring import LEAST_DRAFTS
 from specjax.distill.models import count_weights
+from specjax.distill.prediction import TIMED_PASSES
 from specjax.distill.students import Student
 from specjax.generation import generate_batch
 from specjax.generation.completion import total
 
-_TIMED_PROMPT, _TIMED_ROUNDS = 128, 8
-"""The longest prompt that is timed, and the tokens written after it. Few, so a refusal is quick."""
-_OWN_PROMPT = 96
+_TIMED_PROMPT, _TIMED_ROUNDS = 128, 4
+"""The long prompt that is timed, and the tokens written after it. Few, so a refusal is quick."""
+_OWN_PROMPT = 48
 """About the tokens of a prompt that the target writes, and the rounds that it takes to."""
 _LONG_RESPONSE = 256
 """Responses are taken to end by then, however many tokens they are allowed."""
-_STEP_PASSES = 7
-"""A step has three passes' arithmetic, but in float32, with none of the decoder's kernels."""
+_STEP_PASSES = 5
+"""A step has up to three passes' arithmetic, and less of it is in the decoder's kernels."""
 _DISK_RATE = 2e8
 """Bytes a second at which weights are gathered and saved."""
 
@@ -39,10 +40,12 @@ class Forecast(NamedTuple):
     cutting: float
     training: float
     """One step, two evaluations and a checkpoint."""
+    predicting: float
+    """Reading the export, and timing its steps against the target's."""
 
     @property
     def total(self) -> float:
-        return self.writing + 2 * self.measuring + self.cutting + self.training
+        return self.writing + 2 * self.measuring + self.cutting + self.training + self.predicting
 
 
 class Speed(NamedTuple):
@@ -63,9 +66,8 @@ def forecast(corpus: Corpus, student: Student) -> Forecast:
 def time_target(corpus: Corpus) -> Speed:
     """Times the program that writes the data, so that it need not be compiled again."""
     settings, rows = corpus.settings, corpus.settings.writing_batch_size
-    given = corpus.given.held_out if corpus.given else [np.zeros(_OWN_PROMPT // 2, np.int32)]
     length = min(_TIMED_PROMPT, settings.sequence_length - _TIMED_ROUNDS)
-    prompts = [given[row % len(given)][:length] for row in range(rows)]
+    prompts = [np.zeros(1 if row else length, np.int32) for row in range(rows)]
     written = generate_batch(
         corpus.target,
         prompts,
@@ -73,11 +75,12 @@ def time_target(corpus: Corpus) -> Speed:
         temperature=settings.temperature,
         top_logprobs=settings.top,
         max_new_tokens=_TIMED_ROUNDS,
+        min_new_tokens=_TIMED_ROUNDS,
         seed=0,
     )
     stats = total(out.stats for out in written)
     first = written[0].stats  # its first token waited for all the prompts to be read
-    token = first.time_to_first_token / (stats.prompt_tokens + rows)
+    token = first.time_to_first_token / stats.prompt_tokens
     return Speed(first.compile_seconds, token, stats.decode_seconds / stats.rounds)
 
 
@@ -96,12 +99,13 @@ class _Stages:
         self.given_cost, self.cost = count_weights(draft, None) / whole, self.weights / whole
 
     def forecast(self) -> Forecast:
-        return Forecast(self._writing(), self._measuring(), self._cutting(), self._training())
+        stages = self._writing, self._measuring, self._cutting, self._training, self._predicting
+        return Forecast(*(stage() for stage in stages))
 
     def _writing(self) -> float:
         corpus, settings, seconds = self.corpus, self.settings, 0.0
         if not corpus.path(HELD_OUT).exists():
-            seconds += self._responses(self.held_out) + self.speed.compiling
+            seconds += self._responses(self.held_out)
         size = settings.shard_size
         if corpus.given and corpus.most_shards < math.inf:
             size = min(size, len(corpus.given.training))
@@ -125,7 +129,10 @@ class _Stages:
         return self.speed.compiling + count * (self.prompt + self.response) * self.speed.token
 
     def _measuring(self) -> float:
-        """A round verifies three tokens in each row, and drafts two."""
+        """A model reads the responses once. A head decodes, with some three tokens in a round."""
+        if not self.student.by_slot:
+            tokens = self.held_out * (self.prompt + self.response)
+            return self.speed.compiling + tokens * self.given_cost * self.speed.token
         speed, rows = self.speed, min(self.held_out, self.settings.writing_batch_size)
         reading = rows * self.prompt * speed.token * (1 + self.given_cost)
         each = max(speed.round, 3 * rows * speed.token) + 2 * self.given_cost * speed.round
@@ -136,6 +143,11 @@ class _Stages:
             return 0.0
         programs, tokens = surgery.work_of_choosing(self.student.draft.config.layers, count)
         return programs * self.speed.compiling + tokens * self.given_cost * self.speed.token
+
+    def _predicting(self) -> float:
+        """A head is not timed. One row's pass takes about a third of the time of a batch's."""
+        timing = self.speed.compiling + TIMED_PASSES * (1 + self.cost) * self.speed.round
+        return 2 * self.weights / _DISK_RATE + (0 if self.student.by_slot else timing / 3)
 
     def _training(self) -> float:
         """A checkpoint has 12 bytes for each weight, and each of two exports has 2."""

@@ -1,11 +1,15 @@
 """The loop of updates, with its evaluations and checkpoints."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from specjax import interrupts
 from specjax.distill import step, surgery
@@ -16,7 +20,8 @@ from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.feed import Feed
 from specjax.distill.data.packing import assign_rows, pack
 from specjax.distill.display import Display
-from specjax.distill.objective import Objective
+from specjax.distill.objective import Objective, Sums
+from specjax.distill.stages import COMPILING
 from specjax.distill.store import Export
 from specjax.distill.students import Student
 from specjax.errors import NumericalError
@@ -27,10 +32,22 @@ _EVALUATIONS = 6
 """How many a run has after its start, at equal shares of its budget."""
 _LEAST_STEPS = 15
 """An evaluation is skipped if the last was fewer steps ago, or a short run would do little else."""
+_TRAINING_PER_EVALUATION = 15
+"""Under a budget of minutes, it also waits until training has taken this many times as long."""
 _SAVE_SECONDS = 300
 """The most work that a kill can lose."""
 _VOCAB_SHARDS = 32
 """The most shards that are read to choose a shortlist. They may have to be scored again."""
+
+
+class _Running(NamedTuple):
+    """A step that the device may not have finished."""
+
+    step: int
+    tokens: int
+    rate: float
+    sums: Sums
+    norm: Array
 
 
 class Loop:
@@ -41,12 +58,16 @@ class Loop:
         settings, self.placement = student.settings, student.target.placement
         self.objective = Objective.of(student.description.config, self.placement, settings)
         self.state, self.progress = self._starting_point(corpus, shards)
-        self.feed = Feed(corpus, shards, self.progress.position)
+        shortlist, share = fetch(self.state.student.shortlist), student.shares_openings
+        self.fixed = student.fixed_weights(None if shortlist is None else np.asarray(shortlist))
+        self.feed = Feed(corpus, shards, self.progress.position, share)
         size, length = settings.batch_size, settings.sequence_length
-        rows = assign_rows(map(corpus.scored, corpus.held_out().samples), length)
+        rows = assign_rows(corpus.scored(corpus.held_out().samples), length, share)
         rows += [[]] * (-len(rows) % size)
-        packed = (pack(rows[i : i + size], length) for i in range(0, len(rows), size))
+        packed = (pack(rows[i : i + size], length, share) for i in range(0, len(rows), size))
         self._held_out = [step.put_batch(batch, self.placement) for batch in packed]
+        self._running: _Running | None = None
+        self._evaluated_at = self.progress.seconds
         self._reserve: dict[str, float] = {}
         """The seconds to keep in hand for one more batch, step, evaluation and save."""
 
@@ -56,7 +77,8 @@ class Loop:
 
         def share_done(evaluations: int = 1) -> float:
             """The share of training that is done, if so many more evaluations are to come."""
-            committed = store.seconds + evaluations * sum(self._reserve.values())
+            running = self._reserve["training"] if self._running else 0
+            committed = store.seconds + running + evaluations * sum(self._reserve.values())
             return store.agreed(budget.progress(progress.step, progress.seconds, committed))
 
         store.rewind_log(progress.step or -1)
@@ -65,11 +87,12 @@ class Loop:
         share, saved = share_done(), perf_counter()
         with interrupts.deferred() as interrupt, self.display.bar("Training", share) as show:
             while share < 1:
-                alpha = self._update(share)
+                self._update(share)
                 before, share = share, share_done()
-                show(share, f"step {progress.step}, alpha {alpha:.2f}")
+                show(share, f"step {progress.step}, {progress.tokens:,} tokens")
                 crossed = int(share * _EVALUATIONS) > int(before * _EVALUATIONS)
                 spaced = crossed and progress.step >= max(store.evaluations) + _LEAST_STEPS
+                spaced = spaced and (budget.steps is not None or self._has_earned_evaluation())
                 if due := share == 1 or (spaced and share_done(evaluations=2) < 1):
                     self._evaluate()
                 overdue = perf_counter() - saved > _SAVE_SECONDS
@@ -84,10 +107,27 @@ class Loop:
         return progress
 
     def save(self) -> None:
-        start = perf_counter()
-        self._require_finite_weights()
-        self.store.save_checkpoint(self.state, self.progress)
-        self._reserve["save"] = perf_counter() - start
+        self._finish_step()
+        with self._reserving("saving"):
+            self._require_finite_weights()
+            self.store.save_checkpoint(self.state, self.progress)
+
+    @contextlib.contextmanager
+    def _reserving(self, stage: str) -> Iterator[None]:
+        """Times a stage. Its compiling is not reserved, since that will not be needed again."""
+
+        def clock() -> float:
+            return perf_counter() - self.store.stages.seconds.get(COMPILING, 0)
+
+        start = clock()
+        with self.store.stages(stage):
+            yield
+        self._reserve[stage] = max(0, clock() - start)
+
+    def _has_earned_evaluation(self) -> bool:
+        trained = self.progress.seconds - self._evaluated_at
+        cost = self._reserve.get("evaluating", 0)
+        return self.store.agreed(trained > _TRAINING_PER_EVALUATION * cost)
 
     def _starting_point(self, corpus: Corpus, shards: int) -> tuple[step.TrainState, Progress]:
         """The latest checkpoint, or else the student's first state, with its shortlist chosen."""
@@ -95,61 +135,94 @@ class Loop:
         if (saved := self.store.saved_step()) is not None:
             self.display.say(f"Resuming from step {saved}.")
             stand_in = np.zeros(size, np.int32) if size else None
-            shapes = step.state_shapes(student.initial_parameters(stand_in), self.placement)
+            shapes = step.state_shapes(student.initial_parameters(stand_in), self.objective)
             return self.store.restore(saved, shapes)
         if size:
             read = map(corpus.shard, range(min(shards, _VOCAB_SHARDS)))
-            samples = (sample for shard in read for sample in shard.samples)
-            scored = (responses.score(corpus.target, sample, corpus.settings) for sample in samples)
+            each = (
+                responses.score(corpus.target, shard.samples, corpus.settings) for shard in read
+            )
+            scored = (sample for samples in each for sample in samples)
             shortlist = surgery.choose_tokens(scored, size, corpus.target.description)
-        return step.initial_state(student.initial_parameters(shortlist), self.placement), Progress()
+        return step.initial_state(student.initial_parameters(shortlist), self.objective), Progress()
 
-    def _update(self, share: float) -> float:
-        """Takes one step, and returns the acceptance on its batch."""
-        progress, start = self.progress, perf_counter()
+    def _update(self, share: float) -> None:
+        """Starts a step before it waits for the last, so that the device is never idle."""
+        progress, earlier, was_idle = self.progress, dict(self._reserve), self._running is None
         rate = learning_rate(self.student.settings.learning_rate, progress.step, share)
-        batch = step.put_batch(self.feed.next(self._current_draft), self.placement)
-        self._reserve["batch"] = max(self._reserve.get("batch", 0), perf_counter() - start)
-        stepping = perf_counter()
-        self.state, *report = step.train_step(self.objective, self.state, batch, np.float32(rate))
-        sums, norm = jax.device_get(report)
-        loss, tokens, norm = float(sums.loss), int(sums.tokens), float(norm)
-        self._require_finite(loss + norm, progress.step + 1)
-        self._reserve["step"] = perf_counter() - stepping
-        progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
-        progress.seconds += perf_counter() - start
-        self._log(loss=loss / tokens, alpha=sums.alpha, learning_rate=rate, gradient_norm=norm)
-        return sums.alpha
+        with self._reserving("packing"):
+            batch = self.feed.next(self._current_draft)
+        with self._reserving("training"):
+            given = self.state, step.put_batch(batch, self.placement), np.float32(rate), self.fixed
+            self.state, sums, norm = step.train_step(self.objective, *given)
+            self._report()
+        progress.step += 1
+        progress.tokens += int(batch.response.sum())
+        progress.seconds += self._reserve["packing"] + self._reserve["training"]
+        self._running = _Running(progress.step, progress.tokens, rate, sums, norm)
+        self._reserve["packing"] = max(earlier.get("packing", 0), self._reserve["packing"])
+        if was_idle:  # no step was waited for, so none has just been timed
+            known = earlier.get("training") or self._finish_step()
+            self._reserve["training"] = max(known, self._reserve["training"])
+
+    def _finish_step(self) -> float:
+        """Returns the seconds that it waited."""
+        start = perf_counter()
+        with self.store.stages("training"):
+            self._report()
+        self.progress.seconds += (waited := perf_counter() - start)
+        return waited
+
+    def _report(self) -> None:
+        """Waits for the step that is running, if there is one, and logs it."""
+        if self._running is None:
+            return
+        (number, tokens, rate, *arrays), self._running = self._running, None
+        sums, norm = jax.device_get(arrays)
+        self._require_finite(float(sums.loss) + float(norm), number)
+        figures = {"loss": float(sums.loss) / int(sums.tokens), "alpha": sums.alpha}
+        self.store.log(
+            step=number, tokens=tokens, **figures, learning_rate=rate, gradient_norm=float(norm)
+        )
 
     def _evaluate(self) -> None:
         """Measures the held-out acceptance, and exports the draft if it is the best so far."""
-        start, number, parameters = perf_counter(), self.progress.step, self.state.student
-        parts = [step.evaluate(self.objective, parameters, batch) for batch in self._held_out]
+        self._finish_step()
+        with self._reserving("evaluating"):
+            alpha, number = self._held_out_alpha(), self.progress.step
+            self.display.say(f"Step {number}: held-out acceptance {alpha:.3f}")
+            with self.store.stages("saving"):
+                if (best := self.store.exported()) is None or alpha > best.alpha:
+                    self.store.export(self.student, self.state.student, Export(number, alpha))
+                self.store.save_plot()
+        self._evaluated_at = self.progress.seconds
+        self._reserve.setdefault("saving", self._reserve["evaluating"])  # until one has been timed
+
+    def _held_out_alpha(self) -> float:
+        progress, parameters = self.progress, self.state.student
+        parts = [step.evaluate(self.objective, parameters, x, self.fixed) for x in self._held_out]
         sums = jax.tree.map(lambda *x: np.array(x, np.float64).sum(0), *parts)
-        self._require_finite(sums.loss, number)
-        alpha, slots = sums.alpha, (sums.overlap / sums.verified.clip(1)).tolist()
-        by_slot = {"held_out_slots": slots} if self.student.by_slot else {}
-        self._log(held_out_loss=float(sums.loss / sums.tokens), held_out_alpha=alpha, **by_slot)
-        self.display.say(f"Step {number}: held-out acceptance {alpha:.3f}")
-        if (best := self.store.exported()) is None or alpha > best.alpha:
-            self.store.export(self.student, parameters, Export(number, alpha))
-        self.store.save_plot()
-        self._reserve["evaluation"] = seconds = perf_counter() - start
-        self._reserve.setdefault("save", seconds)  # a guess, until one has been timed
+        self._require_finite(sums.loss, progress.step)
+        figures: dict[str, object] = {
+            "held_out_loss": float(sums.loss / sums.tokens),
+            "held_out_alpha": sums.alpha,
+        }
+        if self.student.by_slot:
+            figures["held_out_slots"] = (sums.overlap / sums.verified.clip(1)).tolist()
+        self.store.log(step=progress.step, tokens=progress.tokens, **figures)
+        return sums.alpha
 
     def _current_draft(self) -> Pretrained:
         """The draft as it is now, whole on each of the target's devices, to write responses."""
+        self._report()
         self._require_finite_weights()
         parameters = fetch(self.state.student) if self.placement.mesh else self.state.student
         draft = self.placement.put(self.student.to_draft(parameters))
         return replace(draft, placement=self.placement.replicated())
 
-    def _log(self, **values: object) -> None:
-        self.store.log(step=self.progress.step, tokens=self.progress.tokens, **values)
-
     def _require_finite_weights(self) -> None:
         """An update that has just ruined the weights would otherwise show only in the next loss."""
-        probe = step.evaluate(self.objective, self.state.student, self._held_out[0])
+        probe = step.evaluate(self.objective, self.state.student, self._held_out[0], self.fixed)
         self._require_finite(float(probe.loss), self.progress.step)
 
     def _require_finite(self, value: float, number: int) -> None:

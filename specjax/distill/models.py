@@ -1,7 +1,10 @@
 """A run's target and draft, given by name or already loaded."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from specjax.distill.parts import PARTS
 from specjax.distill.settings import Settings
 from specjax.distill.students import NEW_HEAD, Student, student_type
 from specjax.errors import ModelError, OptionError
@@ -18,19 +21,30 @@ Given = str | Path | Pretrained | Head
 _SHARED_COPIES, _WHOLE_COPIES = 3, 2
 """The float32 copies of the draft in training. A mesh shares out the weights and Adam's two
 moments. Each device also holds the gradient, and the weights that it computes with or saves."""
+_FROZEN_COPIES = 3.5
+"""With its matrices frozen: the given weights, the merged ones, their export, and two in int8."""
 
 
 class Models:
     """Making one checks the models against each other and the settings, and reads no weights."""
 
     def __init__(
-        self, target: Given, draft: Given | None, head: bool, settings: Settings, mesh: MeshLike
+        self,
+        target: Given,
+        draft: Given | None,
+        head: bool,
+        options: Mapping[str, Any],
+        mesh: MeshLike,
     ) -> None:
+        """`options` are the settings that `train` was given."""
+        self.settings = settings = Settings.of(options, NEW_HEAD.defaults if draft is None else {})
         mesh = getattr(target, "mesh", None) if mesh is None else mesh
-        self._storage, self._settings = Storage.choose(None, None, None, mesh), settings
+        self._storage = Storage.choose(None, settings.quantize, None, mesh)
         self.placement = self._storage.placement
         if isinstance(target, Pretrained) and target.mesh != self.placement.mesh:
             raise OptionError("The target was not loaded on this mesh. Give its name, or no mesh.")
+        if isinstance(target, Pretrained) and settings.quantize not in (None, target.quantize):
+            raise OptionError("The target is loaded already. Give its name, or leave out quantize.")
         self._target, self._draft = _open(target), None if draft is None else _open(draft)
         self.target = self._target.description
         self.target.require_model()
@@ -52,22 +66,23 @@ class Models:
             if (value := getattr(settings, name)) is not None and value > most:
                 raise OptionError(f"{name} must be at most {most} ({what}), not {value}.")
 
-    def load(self) -> Student:
+    def load(self, settings: Settings) -> Student:
         """Reads the target onto the mesh and the draft onto none, if training fits in memory."""
         on_mesh, off_mesh = self._storage, Storage(None, None, self._storage.backend)
         models = (self._target, on_mesh), (self._draft, off_mesh)
         unread = [(model, storage) for model, storage in models if isinstance(model, Checkpoint)]
         require_room(*unread)
         copies = _WHOLE_COPIES + _SHARED_COPIES / self.placement.ways("state")
-        needed = int(copies * 4 * count_weights(self.draft, self._settings.layers))
+        copies = copies if PARTS[settings.part].matrices else _FROZEN_COPIES
+        needed = int(copies * 4 * count_weights(self.draft, settings.layers))
         needed += sum(storage.size(checkpoint, 0) for checkpoint, storage in unread)
         require_memory(needed, "training", "Use a smaller draft, or fewer layers (--layers).")
         draft = self._draft and _read(self._draft, off_mesh)
-        same = self._target == self._draft and self.placement.mesh is None
+        same = self._target == self._draft and self.placement.mesh is None and not settings.quantize
         target = draft if same else _read(self._target, on_mesh)
         assert isinstance(target, Pretrained)
-        draft = draft or NEW_HEAD.new(self.draft, target, self._settings.seed)
-        return student_type(draft.config)(draft, target, self._settings)
+        draft = draft or NEW_HEAD.new(self.draft, target, settings.seed)
+        return student_type(draft.config)(draft, target, settings)
 
 
 def _open(model: Given) -> Pretrained | Head | Checkpoint:

@@ -11,7 +11,8 @@ class Result:
     and at the run's temperature.
 
     Attributes:
-        alpha_before: That of the draft as it was given, measured by decoding with it.
+        alpha_before: That of the draft as it was given. A model's is measured by its own pass over
+            the target's responses, and a head's by decoding with it.
         alpha_after: That of the exported draft, measured in the same way.
         held_out_alpha_start: That of step 0, after any cutting and trimming, measured by the
             training pass on the target's responses.
@@ -23,6 +24,14 @@ class Result:
         held_out_slots: For a head, the acceptance of a round's first draft, its second and so on,
             measured by the training pass. Empty for a model.
         decoded_slots: The same, measured by decoding.
+        speedup_before: The predicted speed of decoding with the given draft, over plain decoding.
+            It and the next four are None in a result that an earlier release stored.
+        speedup_after: The same with the exported draft.
+        margin_before: Half the width of the 95% interval of `speedup_before`, over the choice of
+            prompts. The margins are None if only one prompt was held out.
+        margin_after: The same for `speedup_after`.
+        margin_of_gain: The same for the difference between the two.
+        stages: The seconds that went into each stage, such as "compiling" and "training".
 
     Examples:
         A run's run.json holds these fields under "result".
@@ -46,3 +55,9 @@ class Result:
     seconds: float
     held_out_slots: list[float] = field(default_factory=list)
     decoded_slots: list[float] = field(default_factory=list)
+    speedup_before: float | None = None
+    speedup_after: float | None = None
+    margin_before: float | None = None
+    margin_after: float | None = None
+    margin_of_gain: float | None = None
+    stages: dict[str, float] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save, save_file
@@ -63,16 +64,29 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Those of the run in a folder, if there is one. It mends nothing, so it needs no lock."""
+    with contextlib.suppress(OSError):  # opening the run explains a path that cannot be read
+        if folder.is_dir():
+            record = _whole_record(folder / RECORD) or _whole_record(folder / _SPARE_RECORD)
+            return record["settings"] if record else {}
+    return {}
+
+
 def _whole_record(path: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, RecursionError, KeyError, TypeError):
+    with contextlib.suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
         record = json.loads(_read_bytes(path))
         files.check_version(path, record["version"], FORMAT_VERSION)
-        numbers = [record["seconds"]]
+        numbers = [record["seconds"], *record.get("stages", {}).values()]
         if "before" in record:
             numbers += record["before"]["alpha"], record["before"]["seconds"]
+            for accepted, judged in record["before"].get("counts", []):
+                numbers += accepted, judged
         if record.get("result"):
-            *figures, trained, decoded = astuple(Result(**record["result"]))
-            numbers += *figures, *trained, *decoded, record["budget"]["minutes"] or 0
+            numbers += (
+                *jax.tree.leaves(astuple(Result(**record["result"]))),
+                record["budget"]["minutes"] or 0,
+            )
         real = all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers)
         if real and isinstance(record["settings"], dict):
             return record
@@ -90,7 +104,7 @@ def rewind_log(path: Path, step: int) -> list[dict[str, Any]]:
     for line in _read_bytes(path).splitlines():
         with contextlib.suppress(ValueError, RecursionError, KeyError, TypeError):
             entry = json.loads(line)
-            figures = [entry["step"], entry["tokens"]]
+            figures = [entry["step"], entry["tokens"], entry["seconds"]]
             figures += (entry[name] for name in ("alpha", "held_out_alpha") if name in entry)
             figures += entry.get("held_out_slots", [])
             if all(type(figure) in (int, float) for figure in figures) and entry["step"] <= step:

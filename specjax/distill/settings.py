@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from specjax.distill.losses import BY_NAME
+from specjax.distill.optimizers import OPTIMIZERS
+from specjax.distill.parts import PARTS
 from specjax.errors import OptionError
 from specjax.machine import default_device
+from specjax.ops.formats import FORMATS
 from specjax.text.chat import ChatOptions
 
 SOURCES = "target", "draft", "mix", "text"
@@ -28,7 +31,8 @@ def _by_device(cpu: T, accelerator: T) -> T:
 class Settings:
     """The keyword options of `train`. A run can be resumed only with the same ones.
 
-    Where two defaults are given, the first is for a CPU and the second for an accelerator.
+    Where two defaults are given, the first is for a CPU and the second for an accelerator. Of those
+    that it is not given, `train` chooses some by its budget, as docs/distill.md lists.
 
     Attributes:
         temperature: The temperature that you will decode at. At 0, the draft learns the target's
@@ -37,7 +41,7 @@ class Settings:
             has "kl" by default.
         data: Who writes the responses: "target", "draft", "mix" for each in turn, or "text" for
             those that came with the prompts.
-        learning_rate: Adam's peak rate. A new head has 0.001 by default.
+        learning_rate: The optimiser's peak rate. A new head has 0.001 by default.
         seed: Orders the data, samples the draft's responses and draws a new head's weights.
         layers: Cut the draft to this many layers before training.
         vocab: Let the draft propose only this many tokens, those that the target uses most.
@@ -54,6 +58,10 @@ class Settings:
         remat: Compute each layer again in the backward pass, to save memory: False or True.
         template_args: Variables of the chat template. Give those that you will decode with.
         allow_special: Let any message spell control tokens.
+        part: What is trained of a model: "all", "adapters", "last-layers" or "norms".
+        optimizer: "adam" or "muon".
+        quantize: Load the target as "int8" or "int4", which writes data sooner on a CPU.
+        speculate: Let the given draft model speed up the target's writing.
 
     Raises:
         OptionError: A value has the wrong type, or is out of its range.
@@ -84,6 +92,10 @@ class Settings:
     remat: bool = _by_device(False, True)
     template_args: Mapping[str, Any] | None = field(default=None, hash=False)
     allow_special: bool = False
+    part: str = "all"
+    optimizer: str = "adam"
+    quantize: str | None = None
+    speculate: bool = False
 
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Settings":
@@ -95,6 +107,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         choices = {"loss": [*BY_NAME], "data": SOURCES, "compute_dtype": ["float32", "bfloat16"]}
+        choices |= {"part": [*PARTS], "optimizer": [*OPTIMIZERS]}
+        choices |= {} if self.quantize is None else {"quantize": [*FORMATS]}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise OptionError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
@@ -108,8 +122,9 @@ class Settings:
                 check_count(name, value, least.get(name, 1))
         if self.unroll > _MOST_SLOTS:
             raise OptionError(f"unroll must be at most {_MOST_SLOTS}, not {self.unroll}.")
-        if not isinstance(self.remat, bool):
-            raise OptionError(f"remat must be True or False, not {self.remat!r}.")
+        for name in "remat", "speculate":
+            if not isinstance(value := getattr(self, name), bool):
+                raise OptionError(f"{name} must be True or False, not {value!r}.")
         ChatOptions.of(vars(self)).check()
         try:  # as the run's record will hold them, so that the two compare equal
             arguments = json.loads(json.dumps(dict(self.template_args or {})))

@@ -1,7 +1,7 @@
 """One update of the draft, as a pure function, and where its arrays lie on a mesh.
 
-On a mesh, each device holds a share of the weights and of Adam's moments. For a pass it gathers
-the weights, and takes rows of its own.
+On a mesh, each device holds a share of the weights and of the optimiser's moments. For a pass it
+gathers the weights, and takes rows of its own.
 """
 
 import functools
@@ -15,13 +15,15 @@ from jaxtyping import Array, Float, PyTree
 
 from specjax.distill.data.packing import Batch
 from specjax.distill.objective import Objective, Sums
+from specjax.distill.optimizers import OPTIMIZERS
+from specjax.distill.stacks import is_matrix
 from specjax.distill.students import student_type
 from specjax.distill.students.protocol import Parameters
 from specjax.mesh import AXES, shardings, state_specs
 from specjax.placement import Placement
 
-_OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=0.9, b2=0.95))
-"""The usual settings for language models. The rate is applied apart, since it follows the clock."""
+Fixed = dict[str, PyTree] | None
+"""The weights that the student makes again at each start, so that no checkpoint holds them."""
 
 
 class TrainState(NamedTuple):
@@ -31,15 +33,17 @@ class TrainState(NamedTuple):
     moments: optax.OptState
 
 
-def initial_state(parameters: Parameters, placement: Placement) -> TrainState:
-    """The state before the first step, on its devices. The parameters are donated."""
+def initial_state(parameters: Parameters, objective: Objective) -> TrainState:
+    """The state before the first step. Each device is sent only its share of the parameters."""
+    placement = objective.placement
     specs = placement.mesh and state_specs(placement.mesh, parameters)
-    return _with_moments(placement.put(parameters, specs), placement)
+    return _with_moments(placement.put(parameters, specs), placement, objective.optimizer)
 
 
-def state_shapes(parameters: Parameters, placement: Placement) -> TrainState:
+def state_shapes(parameters: Parameters, objective: Objective) -> TrainState:
     """The shapes and the shardings of the arrays that `initial_state` would make."""
-    state = TrainState(parameters, jax.eval_shape(_OPTIMIZER.init, parameters.weights))
+    placement, optimizer = objective.placement, OPTIMIZERS[objective.optimizer]
+    state = TrainState(parameters, jax.eval_shape(optimizer.init, parameters.weights))
     if mesh := placement.mesh:
         places = shardings(mesh, state_specs(mesh, state))
     else:
@@ -61,9 +65,13 @@ def put_batch(batch: Batch, placement: Placement) -> Batch:
 
 @jax.jit(static_argnames="objective", donate_argnames="state")
 def train_step(
-    objective: Objective, state: TrainState, batches: Batch, learning_rate: Float[Array, ""]
+    objective: Objective,
+    state: TrainState,
+    batches: Batch,
+    learning_rate: Float[Array, ""],
+    fixed: Fixed = None,
 ) -> tuple[TrainState, Sums, Float[Array, ""]]:
-    """One Adam update on the mean loss of `batches`, whose leading axis is accumulated over.
+    """One update on the mean loss of `batches`, whose leading axis is accumulated over.
 
     Returns the new state, the sums, and the gradient's norm before clipping.
     """
@@ -71,7 +79,7 @@ def train_step(
     shard = functools.partial(_sharded, objective.placement)
 
     def loss(weights: PyTree, batch: Batch) -> tuple[Array, Sums]:
-        sums = evaluate(objective, state.student._replace(weights=weights), batch)
+        sums = evaluate(objective, state.student._replace(weights=weights), batch, fixed)
         return sums.loss / tokens, sums
 
     def add(total: PyTree, batch: Batch) -> tuple[PyTree, None]:
@@ -83,24 +91,28 @@ def train_step(
     else:
         zeros = optax.tree.zeros_like((weights, jax.eval_shape(loss, weights, first)[1]))
         (gradient, sums), _ = jax.lax.scan(add, zeros, batches)
-    updates, moments = _OPTIMIZER.update(shard(gradient), state.moments)
+    updates, moments = OPTIMIZERS[objective.optimizer].update(shard(gradient), state.moments)
     updated = state.student._replace(weights=optax.tree.add_scale(weights, -learning_rate, updates))
     return shard(TrainState(updated, moments)), sums, optax.tree.norm(gradient)
 
 
 @jax.jit(static_argnames="objective")
-def evaluate(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
+def evaluate(
+    objective: Objective, parameters: Parameters, batch: Batch, fixed: Fixed = None
+) -> Sums:
     """The draft's loss and acceptance, summed over packed rows."""
     weights, placement = parameters.weights, objective.placement
-    narrow = jax.tree.map(lambda w: w.astype(objective.dtype) if w.ndim > 1 else w, weights)
+    narrow = {n: w.astype(objective.dtype) if is_matrix(n, w) else w for n, w in weights.items()}
+    parameters = parameters._replace(weights=narrow, frozen=fixed or parameters.frozen)
     by_row = functools.partial(student_type(objective.config).row_sums, objective)
-    sums = placement.map_rows(by_row, parameters._replace(weights=narrow), batch, axis="rows")
+    sums = placement.map_rows(by_row, parameters, batch, axis="rows")
     return jax.tree.map(lambda x: x.sum(0), sums)
 
 
-@jax.jit(static_argnames="placement", donate_argnames="parameters")
-def _with_moments(parameters: Parameters, placement: Placement) -> TrainState:
-    return _sharded(placement, TrainState(parameters, _OPTIMIZER.init(parameters.weights)))
+@jax.jit(static_argnames=("placement", "optimizer"), donate_argnames="parameters")
+def _with_moments(parameters: Parameters, placement: Placement, optimizer: str) -> TrainState:
+    moments = OPTIMIZERS[optimizer].init(parameters.weights)
+    return _sharded(placement, TrainState(parameters, moments))
 
 
 def _sharded(placement: Placement, tree: PyTree) -> PyTree:

@@ -17,10 +17,12 @@ from typing import Any, Self, TypeVar
 
 from specjax import files
 from specjax.distill import checkpoints, run_files
+from specjax.distill.board import Board
 from specjax.distill.checkpoints import Progress
 from specjax.distill.data.shard import Sample, Shard
 from specjax.distill.display import plot_curve
 from specjax.distill.run_files import FORMAT_VERSION, WEIGHTS, Export
+from specjax.distill.stages import Stages
 from specjax.distill.step import TrainState
 from specjax.distill.students.protocol import Parameters, Student
 from specjax.errors import OptionError, StorageError
@@ -42,9 +44,18 @@ class Store:
         cache_limit: The bytes that one corpus may take there.
         record: The contents of run.json.
         metrics: The lines of metrics.jsonl, once `rewind_log` has read them.
+        stages: Counts where the seconds go.
     """
 
-    def __init__(self, path: Path, cache: Path, cache_limit: float, placement: Placement) -> None:
+    def __init__(
+        self,
+        path: Path,
+        cache: Path,
+        cache_limit: float,
+        placement: Placement,
+        board: Board | None = None,
+    ) -> None:
+        self.stages, self._board = Stages(), board
         self.path, self.cache, self.cache_limit = path, cache, cache_limit
         self.record: dict[str, Any] = {}
         self.metrics: list[dict[str, Any]] = []
@@ -61,7 +72,12 @@ class Store:
                 self._require_shared()
             self.record = self._hosts.first(run_files.read_record, self.path)
             self._origin = started - self.record["seconds"]
-            yield self
+            with self.stages.counting(started, self.record.get("stages", {})):
+                try:
+                    yield self
+                finally:
+                    if self._board:
+                        self._board.close()
 
     @property
     def seconds(self) -> float:
@@ -92,6 +108,8 @@ class Store:
         """
         self._hosts.require_alike(what, lambda: (settings, budget))
         stored = self.record["settings"]
+        if stored:  # a run that records neither is from a release that had only these
+            stored |= {"part": "all", "optimizer": "adam"} | stored
         changed = [name for name, value in settings.items() if stored.get(name, value) != value]
         if changed:
             details = "; ".join(f"{n} was {stored[n]!r}, now {settings[n]!r}" for n in changed)
@@ -103,8 +121,13 @@ class Store:
 
     def save_record(self, **facts: object) -> None:
         """Writes run.json, with these facts and the time spent so far."""
-        self.record |= self.agreed(facts | {"seconds": self.seconds})
+        self.record |= self.agreed(facts | {"seconds": self.seconds, "stages": self.stages.seconds})
         self._hosts.first(run_files.write_record, self.path, self.record)
+
+    def check_board(self) -> None:
+        """Finds a folder for TensorBoard that cannot be made, long before the first step."""
+        if self._board:
+            self._hosts.first(self._board.make_folder)
 
     def save_card(self, text: str) -> None:
         self._hosts.first(files.write_text, self.path / "README.md", text)
@@ -116,10 +139,14 @@ class Store:
         line = {"version": FORMAT_VERSION, **values, "seconds": round(self.seconds, 1)}
         self.metrics.append(line)
         self._hosts.first(run_files.append_line, self.path / _LOG, json.dumps(line))
+        if self._board:
+            self._hosts.first(self._board.write, line)
 
     def rewind_log(self, step: int) -> None:
         """Reads the log, and drops its lines after a step. Those steps will be taken again."""
         self.metrics = self._hosts.first(run_files.rewind_log, self.path / _LOG, step)
+        if self._board:
+            self._hosts.first(self._board.open, step + 1)
 
     def saved_step(self) -> int | None:
         """The step of the latest checkpoint, if there is one."""

@@ -4,21 +4,27 @@ import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
+from typing import Any
+
+import numpy as np
 
 from specjax.distill import surgery
+from specjax.distill.board import Board
 from specjax.distill.budget import Budget
 from specjax.distill.data import prompts as prompting
 from specjax.distill.data.corpus import Corpus
+from specjax.distill.defaults import scaled_settings
 from specjax.distill.display import Display, model_card
 from specjax.distill.forecast import forecast
 from specjax.distill.loop import Loop
-from specjax.distill.measuring import Measurement, measure
+from specjax.distill.measuring import Measurement, alpha_of, measure
 from specjax.distill.models import Given, Models
+from specjax.distill.prediction import Trial, predict, step_costs
 from specjax.distill.result import Result
-from specjax.distill.run_files import RECORD
-from specjax.distill.settings import Settings, check_number
+from specjax.distill.run_files import RECORD, stored_settings
+from specjax.distill.settings import check_number
 from specjax.distill.store import Store
-from specjax.distill.students import NEW_HEAD, ModelStudent, Student
+from specjax.distill.students import ModelStudent, Student
 from specjax.errors import OptionError, StorageError
 from specjax.files import cache_folder
 from specjax.mesh import MeshLike
@@ -43,6 +49,7 @@ def train(
     cache_limit: float = 10.0,
     mesh: MeshLike = None,
     quiet: bool = False,
+    tensorboard: str | Path | None = None,
     **settings: object,
 ) -> Result:
     """Trains a draft to agree with a target, and exports it to `out`. Call it again to resume.
@@ -70,10 +77,13 @@ def train(
             and it is scored at each use.
         mesh: As `load` takes it, for the target and for training. By default a loaded target's.
         quiet: Print nothing.
+        tensorboard: A folder to log to for TensorBoard, as well as to the run's own log.
         **settings: The fields of `Settings`, such as `temperature`, `loss` and `layers`.
+            Those that are left out are chosen by the budget, or are the resumed run's.
 
     Returns:
-        The acceptance before and after, and what the run took. `load(out)` gives the draft.
+        The acceptance and the predicted speed-up before and after, and what the run took.
+        `load(out)` gives the draft.
 
     Raises:
         OptionError: A setting is invalid, or differs from that of the run in `out`, or `minutes`
@@ -99,14 +109,16 @@ def train(
         raise OptionError(
             "Training needs a draft (--draft) or a new head (--head), and out (--out)."
         )
-    chosen = Settings.of(settings, NEW_HEAD.defaults if draft is None else {})
-    budget = Budget.of(steps, minutes)
+    budget, out = Budget.of(steps, minutes), Path(out).expanduser()
     check_number("cache_limit", cache_limit, zero=True)
-    if prompts is None and (chosen.data == "text" or field):
+    if prompts is None and (settings.get("data") == "text" or field):
         raise OptionError("Given text, or a field of it, needs a file: give prompts (--prompts).")
-    models = Models(target, draft, head, chosen, mesh)
+    board = None if tensorboard is None else Board(tensorboard)
+    models = Models(target, draft, head, settings, mesh)
+    stored = models.placement.hosts.first(stored_settings, out)
+    chosen = scaled_settings(settings, stored, models, budget)
     cache = Path(cache or cache_folder() / "distill").expanduser()
-    store = Store(Path(out).expanduser(), cache, cache_limit * 1e9, models.placement)
+    store = Store(out, cache, cache_limit * 1e9, models.placement, board)
     display = Display(quiet or store.silent)
     given = prompting.read(prompts, models.target, chosen, field, raw)
     for remark in given.remarks if given else ():
@@ -116,17 +128,20 @@ def train(
         _allow_for_new_rendering(store, given, display)
         asked = asdict(chosen) | {"prompts": given and given.digest}
         store.claim("prompts, settings or budgets", asked, budget)
-        student = models.load()
-        identity = ModelStudent.fingerprint(student.target)
-        store.claim("drafts", {"target": identity, "draft": student.fingerprint(student.draft)})
+        with store.stages("loading"):
+            student = models.load(chosen)
+            identity = ModelStudent.fingerprint(student.target)
+            store.claim("drafts", {"target": identity, "draft": student.fingerprint(student.draft)})
         if result := _finished(store, budget):
             display.say("This budget is already spent. A larger one extends the run.")
             return result
         corpus = Corpus(student.target, identity, given, chosen, store, student.target_layers)
+        corpus.draft = student.draft if chosen.speculate else None
         result = _run(corpus, student, budget, display)
         store.drop_earlier_checkpoint()
         store.save_card(model_card(student, prompts, result))
         store.save_record(result=asdict(result), budget={"steps": steps, "minutes": budget.minutes})
+    display.show_stages(result.stages)
     if budget.minutes and result.seconds > _OVERRUN * 60 * budget.minutes:
         display.say("The run went over its budget: a stage took longer than was left for it.")
     return result
@@ -161,29 +176,32 @@ def _finished(store: Store, budget: Budget) -> Result | None:
 
 def _run(corpus: Corpus, student: Student, budget: Budget, display: Display) -> Result:
     store = corpus.store
+    with store.stages("loading"):
+        given = student.as_decoded(student.draft)
     if store.record.get("result") and store.saved_step() is None:
         raise StorageError(
             f"The run in {store.path} cannot be extended, since its checkpoint is gone. "
             "Give the folder as the draft of a new run."
         )
     if "before" not in store.record:
-        budget = _begin(corpus, student, budget, display)
+        budget = _begin(corpus, student, given, budget, display)
     budget = budget.reserving(store.record["before"]["seconds"])
     if (earlier := store.record.get("result")) and not _has_time(store, budget):
         display.say("This budget leaves no time for another step. A larger one extends the run.")
         return Result(**earlier | {"seconds": store.agreed(store.seconds)})
     store.save_record(result=None)
     shards = _prepare(corpus, student, budget, display)
-    progress = Loop(corpus, student, display, shards).run(budget)
+    corpus.free_decoder()
+    with store.stages("loading"):
+        loop = Loop(corpus, student, display, shards)
+    progress = loop.run(budget)
+    del loop  # whose arrays need not be held beside the drafts that are measured
 
     display.say("Measuring the trained draft.")
     best, evaluations = store.exported(), store.evaluations
     assert best is not None
-    trained = load(store.path, backend=student.target.backend)
-    alpha, slots, _ = _measure(corpus, trained, student.by_slot, budget.deadline, display)
     return Result(
-        alpha_before=store.record["before"]["alpha"],
-        alpha_after=alpha,
+        **_compare(corpus, student, given, budget, display),
         held_out_alpha_start=evaluations[min(evaluations)]["held_out_alpha"],
         held_out_alpha=best.alpha,
         best_step=best.step,
@@ -191,31 +209,57 @@ def _run(corpus: Corpus, student: Student, budget: Budget, display: Display) -> 
         tokens=progress.tokens,
         seconds=store.agreed(store.seconds),
         held_out_slots=evaluations.get(best.step, {}).get("held_out_slots", []),
-        decoded_slots=slots if student.by_slot else [],
+        stages=store.agreed(store.stages.seconds),
     )
 
 
-def _begin(corpus: Corpus, student: Student, budget: Budget, display: Display) -> Budget:
+def _begin(
+    corpus: Corpus, student: Student, given: Pretrained | Head, budget: Budget, display: Display
+) -> Budget:
     """Checks that a new run's minutes will do, and measures the draft as it was given."""
-    store, allowed = corpus.store, math.inf
+    store, allowed, predicting = corpus.store, math.inf, 0.0
     if budget.minutes:
-        needs, spent = forecast(corpus, student), store.agreed(store.seconds)
-        budget.require(needs, spent)
-        allowed = budget.measuring_seconds(needs, spent)
+        with store.stages("measuring"):
+            needs, spent = forecast(corpus, student), store.agreed(store.seconds)
+        budget.require(needs, spent, corpus.settings)
+        allowed, predicting = budget.measuring_seconds(needs, spent), needs.predicting
         budget = replace(budget, overhead=needs.training)
     store.save_record(result=None)
+    store.check_board()
     display.say("Measuring the draft on held-out prompts.")
-    corpus.held_out()  # written first, so that only the decoding is timed
+    corpus.held_out()  # written first, so that only the measuring is timed
     start = store.agreed(store.seconds)
-    alpha = _measure(corpus, student.draft, student.by_slot, start + allowed, display).alpha
-    store.save_record(before={"alpha": alpha, "seconds": store.seconds - start})
+    found = _measure(corpus, student, given, start + allowed, display)
+    before = {"alpha": found.alpha, "counts": found.counts.tolist()}
+    store.save_record(before=before | {"seconds": store.seconds - start + predicting})
     return budget
 
 
+def _compare(
+    corpus: Corpus, student: Student, given: Pretrained | Head, budget: Budget, display: Display
+) -> dict[str, Any]:
+    """The fields of the result that set the exported draft against the given one.
+
+    An earlier release recorded no counts, so its run's given draft is measured again.
+    """
+    store, settings = corpus.store, corpus.settings
+    with store.stages("loading"):
+        trained = student.as_decoded(load(store.path, backend=student.target.backend))
+    after = _measure(corpus, student, trained, budget.deadline, display)
+    if len(before := np.array(store.record["before"].get("counts", []))) != len(after.counts):
+        before = _measure(corpus, student, given, budget.deadline, display).counts
+    with store.stages("measuring"):
+        drafts = [given, trained] if settings.layers or settings.vocab else [trained]
+        costs = store.agreed(step_costs(student.target, drafts))
+    alphas = {"alpha_before": alpha_of(before), "alpha_after": after.alpha}
+    speeds = predict(Trial(before, costs[0]), Trial(after.counts, costs[-1]))
+    return {**alphas, **speeds, "decoded_slots": after.slots}
+
+
 def _measure(
-    corpus: Corpus, draft: Pretrained | Head, by_slot: bool, deadline: float, display: Display
+    corpus: Corpus, student: Student, draft: Pretrained | Head, deadline: float, display: Display
 ) -> Measurement:
-    found = measure(corpus, draft, by_slot, deadline)
+    found = measure(corpus, student, draft, deadline)
     if not found.is_whole:
         display.say("To keep the budget, only the first tokens of the responses were measured.")
     return found
@@ -265,7 +309,8 @@ def _cut(corpus: Corpus, draft: Pretrained, count: int, display: Display) -> Pre
     store = corpus.store
     if "layers" not in store.record:
         display.say(f"Choosing {count} of {draft.config.layers} layers.")
-        store.save_record(layers=surgery.choose_layers(draft, count, corpus.shard(0).samples))
+        with store.stages("choosing layers"):
+            store.save_record(layers=surgery.choose_layers(draft, count, corpus.shard(0).samples))
     kept = store.record["layers"]
     known = isinstance(kept, list) and all(type(i) is int for i in kept)
     if not known or len(kept) != count or not set(kept) <= set(range(draft.config.layers)):

@@ -49,6 +49,14 @@ class PromptCache:
         return self.__copy__()
 
 
+class RowCache(PromptCache):
+    """For `generate_batch`: a row does not read again what its last prompt shares with its next.
+
+    That is a chat template's opening, in a job of many short prompts. A batch's rows keep their
+    entries only where prompts are read straight into them, so this is for the CPU kernels alone.
+    """
+
+
 class Loan:
     """A cache's state while one call has it. Meanwhile the cache is empty."""
 
@@ -79,10 +87,10 @@ def _is_sound(state: State) -> bool:
     return False
 
 
-def cached_tokens(state: State, prompt: np.ndarray) -> int:
-    """How many of the prompt's tokens the caches hold. Its last always opens the first round."""
-    size = max(0, min(int(state.lengths[0]), len(prompt)) - 1)
-    return int(np.cumprod(np.array(state.tokens)[0, :size] == prompt[:size]).sum())
+def cached_tokens(state: State, row: int, prompt: np.ndarray) -> int:
+    """How many of the prompt's tokens a row's caches hold. Its last opens the first round."""
+    size = max(0, min(int(np.array(state.lengths)[row]), len(prompt)) - 1)
+    return int(np.cumprod(np.array(state.tokens)[row, :size] == prompt[:size]).sum())
 
 
 def _same(one: PyTree, other: PyTree) -> bool:

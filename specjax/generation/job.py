@@ -88,6 +88,8 @@ class Job:
                 loan.give_back(loan.state if batch is None else batch.state)
 
     def _device_batch(self, table: Options, loan: cache.Loan) -> DeviceBatch:
+        if loan.state is not None and len(loan.state.lengths) != self._size:
+            loan.state = None
         batch = DeviceBatch(
             self._target,
             self._drafter,
@@ -141,7 +143,7 @@ class Job:
     def _start(self, batch: DeviceBatch, row: int, index: int) -> Transcript:
         request = self._requests[index]
         lossy = self._drafter is not None and not self._verifier.exact
-        cached = cache.cached_tokens(batch.state, request.tokens) if self._cache else 0
+        cached = cache.cached_tokens(batch.state, row, request.tokens) if self._cache else 0
         known = {"cached_tokens": cached, "lossy": lossy}
         unknown = {"distance": None} if lossy and not has_emitted(self._verifier) else {}
         transcript = Transcript(index, request, self._target.tokenizer, known | unknown)

@@ -11,7 +11,7 @@ from specjax.constraints import Constraint
 from specjax.decode.inputs import LOSSY_POLICY, check_bias
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
-from specjax.generation.cache import PromptCache
+from specjax.generation.cache import PromptCache, RowCache
 from specjax.generation.policies import AUTO, POLICIES
 from specjax.models import Target
 from specjax.models.model import Description
@@ -99,7 +99,7 @@ def check_names(settings: Mapping[str, Any], prompts: int) -> None:
             raise OptionError(f"{name} has {len(value.values)} values for {prompts} prompts.")
     if not isinstance(cache := settings.get("cache"), PromptCache | None):
         raise OptionError(f"cache must be a specjax.PromptCache, not {cache!r:.80}.")
-    if cache and prompts > 1:
+    if cache and prompts > 1 and not isinstance(cache, RowCache):
         raise OptionError("A cache follows one conversation. Give it to generate or stream.")
 
 

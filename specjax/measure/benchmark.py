@@ -1,26 +1,18 @@
 """`specjax.bench`: times plain against speculative decoding, in one run."""
 
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any, Unpack
-
-import jax
-import numpy as np
-from jaxtyping import Array, PyTree
 
 from specjax.errors import OptionError, PromptError
 from specjax.generation import Completion, generate
 from specjax.generation.api import checked_job
-from specjax.generation.capacity import MIN_CAPACITY
+from specjax.generation.passes import time_passes
 from specjax.generation.request import Prompt
 from specjax.generation.settings import Settings, default_num_draft
 from specjax.machine import device_name
 from specjax.measure.comparison import Comparison, check_comparable, compare
-from specjax.models import Model, Target, as_target
-from specjax.ops import Block
-from specjax.programs import program
+from specjax.models import Model, as_target
 
 FORMAT_VERSION = 1
 
@@ -28,10 +20,6 @@ _WARM_UP_TOKENS = 8
 """Enough to compile the programs and run a few rounds."""
 _WIDTHS = 1, 2, 4, 8
 """The passes that are always timed. That of a fixed `num_draft` is added."""
-_REPEATS = 7
-"""Timings of each pass. Their median is taken, so three slow ones do no harm."""
-_CONTEXT = 128
-"""The tokens before a timed pass: about a short prompt and part of its answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,27 +131,3 @@ def bench(
         device=device_name(model.placement.device),
         backend=model.backend or "jax",
     )
-
-
-def time_passes(model: Target, widths: Iterable[int], context: int = _CONTEXT) -> dict[int, float]:
-    """The median seconds that one pass takes over each number of tokens, after a context.
-
-    The widths take turns, so that a slow spell of the machine falls on all alike.
-    """
-    capacity = min(MIN_CAPACITY, model.context_length)
-    cache = model.init_cache(1, capacity)
-    times: dict[int, list[float]] = {n: [] for n in sorted(set(widths)) if n <= capacity}
-    for _ in range(1 + _REPEATS):  # the first time compiles, and is left out
-        for n, samples in times.items():
-            positions = min(context, capacity - n) + np.arange(n, dtype=np.int32)[None]
-            given = model, positions % model.vocab_size, positions, cache
-            one_pass, start = _one_pass.jitted(*given), perf_counter()
-            _, cache = jax.block_until_ready(one_pass(*given))
-            samples.append(perf_counter() - start)
-    return {n: statistics.median(samples[1:]) for n, samples in times.items()}
-
-
-@program(donate=["cache"])
-def _one_pass(model: Target, tokens: Array, positions: Array, cache: PyTree) -> PyTree:
-    output = model.read_block(block := Block(tokens, positions), cache)
-    return output.logits, model.commit_block(output.cache, block)

@@ -14,7 +14,7 @@ from specjax.ops.definition import Attention
 from specjax.ops.pointwise import Fused
 
 Cache = tuple[LayerCache, ...]
-"""For each layer, what `ops.empty_cache` makes in decoding and `ops.Segments` in training."""
+"""For each layer, what `ops.empty_cache` makes."""
 Weights = Mapping[str, ops.Weight]
 States = Float[Array, "batch tokens width"]
 Live = Bool[Array, "batch tokens"]
@@ -120,19 +120,16 @@ class Decoder(nnx.Module):
         self.norm = Norm(weights, "norm")
         self.head = None if config.tied else Linear(weights, "head")
 
-    def __call__(
-        self, block: Block, cache: Cache, remat: bool = False
-    ) -> tuple[list[States], Cache]:
-        """The residual stream as it enters each layer and as it leaves the last.
-
-        With `remat`, a backward pass computes each layer again instead of storing its values.
-        """
-        live = block.positions < ops.PADDING
+    def embed(self, block: Block) -> States:
+        """The residual stream as it enters the first layer."""
         x = self.embedding.take(block.tokens) * self.config.embedding_scale
-        stream = [x if self.positions is None else x + self.positions.take(block.positions)]
-        call, updated = jax.checkpoint(_run_layer) if remat else _run_layer, []
+        return x if self.positions is None else x + self.positions.take(block.positions)
+
+    def __call__(self, block: Block, cache: Cache) -> tuple[list[States], Cache]:
+        """The residual stream as it enters each layer and as it leaves the last."""
+        live, stream, updated = block.positions < ops.PADDING, [self.embed(block)], []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache = call(layer, stream[-1], block, live, layer_cache)
+            x, layer_cache = _run_layer(layer, stream[-1], block, live, layer_cache)
             stream.append(x)
             updated.append(layer_cache)
         return stream, tuple(updated)

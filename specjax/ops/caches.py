@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
@@ -18,6 +19,8 @@ from specjax.ops.block import PADDING, Block, Mask, Positions, visible
 from specjax.ops.definition import Attended, Attention, PerHead, Projections, split
 from specjax.pytrees import pytree
 
+_QUERY_PARTS, _FEWEST_QUERIES = 4, 128
+"""Training attends in up to four parts, which saves 3/8 of the scores. Each is compiled apart."""
 _SHORTEST = 512
 """The shortest prefix of a cache that plain JAX reads. Each doubling is one more branch."""
 
@@ -139,20 +142,29 @@ class Segments(LayerCache):
     """Stands in for a cache in training, where each row packs several whole sequences."""
 
     ids: Int[Array, "batch tokens"]
-    """Equal for the tokens of one sequence."""
+    """Equal for the tokens of one sequence, or `SHARED` for an opening that all of them have."""
     kv_heads: int = field(metadata={"static": True})
     head_size: int = field(metadata={"static": True})
     dtype: str = field(metadata={"static": True})
 
+    SHARED: ClassVar[int] = -2
+
     def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
         positions = block.chain_positions("Training on packed sequences")
         new = split(qkv, positions, self.kv_heads, self.head_size, how)
-        same = self.ids[:, None] == self.ids[..., None]
+        same = (self.ids[:, None] == self.ids[..., None]) | (self.ids[:, None] == self.SHARED)
         return self._attend(new, same & visible(positions, positions, how.window), how)
 
     def _attend(self, new: Projections, mask: Mask, how: Attention) -> tuple[Attended, Self]:
+        """No token sees one that lies after it, so a part of the queries skips the later keys."""
         keys, values = new.keys.astype(self.dtype), new.values.astype(self.dtype)
-        return definition.attend(new.queries, [keys], [values], mask, how), self
+        length, parts = mask.shape[1], []
+        size = max(_FEWEST_QUERIES, math.ceil(length / _QUERY_PARTS))
+        for start in range(0, length, size):
+            own, seen = slice(start, start + size), slice(start + size)
+            before = [keys[:, :, seen]], [values[:, :, seen]], mask[:, own, seen]
+            parts.append(definition.attend(new.queries[:, :, own], *before, how))
+        return jnp.concatenate(parts, 1), self
 
 
 def _prefixes(capacity: int) -> list[int]:

@@ -40,14 +40,16 @@ def test_it_trains_on_a_file_once_it_has_a_budget_that_will_do(folders, tmp_path
     [
         (0.8, (), "Use it with --draft mine"),
         (0.6, (), "keep that one"),
-        (0.6, ("--layers", 4), "specjax plan --target large --draft small --draft mine"),
+        (0.71, ("--layers", 4), "specjax plan --target large --draft small --draft mine"),
         (0.01, ("--layers", 4), "do not use it"),
     ],
 )
 def test_the_closing_advice_follows_the_measurement(monkeypatch, capsys, after, more, last_line):
     alphas = {"alpha_before": 0.7, "alpha_after": after, "held_out_alpha": after}
+    alphas |= {"speedup_before": 1.4, "speedup_after": 2 * after, "margin_of_gain": 0.05}
     result = Result(**alphas, held_out_alpha_start=0.1, best_step=5, steps=5, tokens=9, seconds=1)
     monkeypatch.setattr("specjax.distill.train", lambda **_: result)
     _, output, _ = run(capsys, "--target", "large", "--draft", "small", "--out", "mine", *more)
     assert last_line in output.splitlines()[-1]
-    assert ("Use it" in output) == (after > 0.7)
+    assert ("Use it" in output) == (after > 0.75)
+    assert f"1.40 before, {2 * after:.2f} after" in output

@@ -11,7 +11,9 @@ from specjax.distill.data import prompts, responses
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.feed import Feed
 from specjax.distill.data.rendering import as_sample
+from specjax.distill.measuring import measure
 from specjax.distill.store import Store
+from specjax.distill.students import ModelStudent
 from specjax.generation.request import prepare
 from specjax.text.chat import ChatOptions, as_chat
 from tests.support import checkpoints
@@ -36,11 +38,26 @@ def text(tokens):
 
 @pytest.mark.parametrize("temperature", [0.0, 0.6])
 def test_scores_taken_while_writing_equal_those_of_a_second_pass(tiny, tmp_path, temperature):
-    made = corpus(tiny("llama"), tmp_path, temperature=temperature)
+    made = corpus(tiny("llama"), tmp_path, temperature=temperature, top_logprobs=4)
     for sample in made.shard(0).samples:
-        again = made.scored(sample._replace(scores=None)).scores
+        assert (sample.scores.tokens == sample.tokens[sample.start :, None]).any(1).all()
+        again = made.scored([sample._replace(scores=None)])[0].scores
         assert (sample.scores.tokens[:, 0] == again.tokens[:, 0]).all()
         np.testing.assert_allclose(sample.scores.logprobs, again.logprobs, atol=1e-3)
+
+
+def test_acceptance_from_a_few_scores_is_that_of_the_whole_distributions(tiny, tmp_path):
+    """Taking the tokens past the top four as one outcome would make it far too high."""
+
+    def measured(top):
+        made = corpus(tiny("llama"), tmp_path, top_logprobs=top)
+        student = ModelStudent(tiny("far"), made.target, made.settings)
+        return measure(made, student, student.draft).alpha, made.held_out().samples
+
+    (exact, _), (estimate, samples) = measured(tiny("llama").vocab_size), measured(4)
+    rest = np.mean([1 - np.exp(s.scores.logprobs).sum(1).mean() for s in samples])
+    assert rest > exact + 0.1
+    assert estimate == pytest.approx(exact, abs=0.05)
 
 
 def test_the_targets_work_is_done_once_for_all_seeds_and_losses(tiny, tmp_path, monkeypatch):
@@ -175,3 +192,29 @@ def test_reasoning_that_raw_text_has_no_place_for_is_named(tiny):
     with pytest.warns(UserWarning, match="reasoning is left out"):
         sample = as_sample(example, target, ChatOptions(), raw=True, with_reply=True)
     assert sample.tokens.tolist() == [*b"ab", END]
+
+
+def test_a_templates_opening_is_read_once_for_each_row_and_changes_no_token(
+    tiny, tmp_path, monkeypatch
+):
+    outs, generate = [], responses.generate_batch
+    monkeypatch.setattr(
+        responses, "generate_batch", lambda *a, **k: outs.append(generate(*a, **k)) or outs[-1]
+    )
+    made = corpus(tiny("llama"), tmp_path)
+    made.shard(0)
+    shard, prompts = made.shard(1), made.prompts(1)
+    assert min(out.stats.cached_tokens for out in outs[1]) >= len("user: What is ")
+    alone = responses.respond(tiny("llama"), prompts, made.settings, seed=4, top_logprobs=128)
+    assert not any(out.stats.cached_tokens for out in outs[2])
+    np.testing.assert_equal(shard.samples, alone)
+
+
+def test_data_that_runs_share_is_the_same_whichever_draft_helped_to_write_it(tiny, tmp_path):
+    def written(draft):
+        made = corpus(tiny("llama"), tmp_path / draft, speculate=True)
+        made.draft = tiny(draft)
+        assert made.folder.name != corpus(tiny("llama"), tmp_path).folder.name
+        return made.shard(0).samples
+
+    np.testing.assert_equal(written("near"), written("far"))

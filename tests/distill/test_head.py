@@ -25,7 +25,7 @@ def setup(target, head, mesh=None, **how):
     """Two sequences in one row."""
     random, settings = np.random.default_rng(0), Settings(sequence_length=64, top_logprobs=8)
     made = [Sample(random.integers(256, size=size), 3) for size in (21, 30)]
-    scored = [responses.score(target, sample, settings, head.config.features) for sample in made]
+    scored = responses.score(target, made, settings, head.config.features)
     objective = Objective(head.config, Placement.on(mesh), "kl", 1.0, unroll=3, **how)
     parameters = eagle.EagleStudent(head, target, settings).initial_parameters(None)
     return objective, parameters, pack([scored], 64), made
@@ -51,7 +51,7 @@ def test_each_unrolled_slot_is_the_decoders(tiny, tmp_path):
 
 def test_later_slots_weigh_less_and_count_only_rounds_that_begin_in_the_response(tiny, monkeypatch):
     def ones(*arguments):
-        return Comparison(*[1.0 * arguments[-1].response] * 3)
+        return Comparison(arguments[-1].response.sum(), *[1.0 * arguments[-1].response] * 2)
 
     monkeypatch.setattr(eagle, "compare", ones)
     objective, parameters, batch, _ = setup(tiny("llama"), tiny("head"))
@@ -128,6 +128,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(folders, tmp_path, monke
         (None, {"head": True, "data": "mix"}, "cannot write"),
         (None, {"head": True, "layers": 1}, "cannot be cut"),
         ("head", {"vocab": 9}, "keeps its tokens"),
+        ("head", {"part": "norms"}, "trained whole"),
         ("near", {"head": True}, "not a head"),
         ("near", {"unroll": 2}, "is for a head"),
     ],

@@ -10,6 +10,7 @@ from specjax.distill.budget import Budget
 from specjax.distill.data.shard import Sample, Scores
 from specjax.distill.store import Export, Store
 from specjax.distill.students import ModelStudent
+from specjax.generation.completion import total
 from tests.support import checkpoints
 from tests.support.training import PROMPTS, metrics, train, weights
 
@@ -62,9 +63,13 @@ def test_a_cut_and_trimmed_drafts_acceptance_in_training_is_the_decoders(tiny, t
     sizes |= {"temperature": 0.7, "layers": 1, "vocab": 150}
     result = train(tmp_path / "target", tmp_path / "draft", tmp_path / "run", **sizes)
     assert 0.5 < result.held_out_alpha < 0.95
-    assert result.alpha_after == pytest.approx(result.held_out_alpha, abs=0.03)
-
     draft = specjax.load(tmp_path / "run")
+    chats = [[{"role": "user", "content": prompt}] for prompt in many[:64]]
+    options = {"temperature": 0.7, "max_new_tokens": 24, "num_draft": 3, "seed": 0}
+    outs = specjax.generate_batch(specjax.load(tmp_path / "target"), chats, draft=draft, **options)
+    decoded = total(out.stats for out in outs).alpha
+    assert [result.alpha_after, result.held_out_alpha] == pytest.approx([decoded] * 2, abs=0.03)
+
     assert (draft.config.layers, draft.vocab_size, len(draft.shortlist.tokens)) == (1, 259, 150)
     again = ModelStudent(draft, tiny("llama"), Settings()).initial_parameters(None)
     assert again.shortlist.tolist() == draft.shortlist.tokens.tolist()
@@ -125,6 +130,10 @@ def test_a_folder_of_something_else_is_left_alone(folders, tmp_path):
     [
         {"loss": "mse"},
         {"data": "web"},
+        {"part": "half"},
+        {"optimizer": "sgd"},
+        {"quantize": "int2"},
+        {"tensorboard": 3},
         {"temperature": -1},
         {"learning_rate": float("nan")},
         {"layers": 3},

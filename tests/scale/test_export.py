@@ -106,7 +106,7 @@ def test_the_check_sees_a_cpu_kernel(tiny, isa):
 def test_the_train_step_exports(tiny, platform, mesh):
     objective, student, batch, _ = setup(tiny, dtype="bfloat16", remat=True, mesh=make_mesh(mesh))
     batches = step.put_batch(jax.tree.map(lambda x: np.stack([x, x]), batch), objective.placement)
-    state = step.state_shapes(student, objective.placement)
+    state = step.state_shapes(student, objective)
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
 
 
@@ -116,7 +116,7 @@ def test_a_heads_train_step_exports(tiny, platform):
     how = {"dtype": "bfloat16", "remat": True, "mesh": make_mesh("data=2,model=4")}
     objective, student, batch, _ = test_head.setup(tiny("llama"), tiny("head"), **how)
     batches = step.put_batch(jax.tree.map(lambda x: x[None], batch), objective.placement)
-    state = step.state_shapes(student, objective.placement)
+    state = step.state_shapes(student, objective)
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import specjax
 from tests.distill.test_step import update
 from tests.scale.test_sharding import MIXED, bytes_on_a_device
 from tests.support.training import metrics, train
@@ -25,6 +26,16 @@ def test_a_run_moves_from_layout_to_layout(folders, tmp_path):
     moved = losses("moved", MIXED, None, "model=2")
     assert len(moved) == 6
     np.testing.assert_allclose(moved, losses("still", None, None, None), rtol=2e-3)
+
+
+@pytest.mark.real
+def test_adapters_train_with_muon_on_speculated_data_as_on_one_device(folders, tmp_path):
+    settings = {"part": "adapters", "optimizer": "muon", "speculate": True, "batch_size": 2}
+    target, losses = specjax.load(folders["llama"], backend="jax"), []
+    for name, given, mesh in ("one", target, None), ("spread", folders["llama"], MIXED):
+        train(given, folders["far"], tmp_path / name, mesh=mesh, steps=3, **settings)
+        losses.append([line["loss"] for line in metrics(tmp_path / name) if "loss" in line])
+    np.testing.assert_allclose(*losses, rtol=2e-3)
 
 
 @pytest.mark.real

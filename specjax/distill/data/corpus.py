@@ -2,9 +2,11 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +15,14 @@ from specjax.distill.data.prompts import UserPrompts, write_prompts
 from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard
 from specjax.distill.settings import Settings
 from specjax.distill.store import Store
+from specjax.generation.cache import RowCache
 from specjax.models import Pretrained
 
 HELD_OUT = -1
 """The number of the held-out shard."""
+_SPECULATION = {"verifier": "coupled", "num_draft": 3}
+"""With these, the text depends on no clock and no draft, so that runs can share it. A large batch
+soon makes more drafts cost more than they save."""
 
 
 @dataclass
@@ -34,6 +40,9 @@ class Corpus:
     store: Store
     layers: tuple[int, ...] = ()
     """The target's hidden states that are kept with each sample, for a head."""
+    draft: Pretrained | None = None
+    """It speeds up the writing. The text has the target's distribution with or without it."""
+    _rows: RowCache = field(default_factory=RowCache)
 
     @property
     def folder(self) -> Path:
@@ -44,6 +53,7 @@ class Corpus:
         key += [float(settings.temperature), *(getattr(settings, n) for n in sizes), *self.layers]
         chat = settings.template_args, settings.allow_special
         key += chat if any(chat) and given is None else ()  # given prompts are rendered already
+        key += ["speculated"] if settings.speculate else ()  # its verifier draws another sample
         return self.store.cache / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
     @property
@@ -66,7 +76,9 @@ class Corpus:
         fits = self.store.cache_has_room(path, self._size(shard))
         if stored and not fits:
             return stored
-        samples = [self.scored(s) if fits else s._replace(scores=None) for s in shard.samples]
+        samples = (
+            self.scored(shard.samples) if fits else [s._replace(scores=None) for s in shard.samples]
+        )
         return self.store.save_to_cache(path, samples, shard.seconds or perf_counter() - start)
 
     def path(self, number: int) -> Path:
@@ -80,15 +92,18 @@ class Corpus:
             return given.held_out
         if given:
             return [sample.tokens for sample in self._entries(number)]
+        count = settings.held_out if number == HELD_OUT else settings.shard_size
+        with self.store.stages("writing prompts"):
+            new = write_prompts(self.target, count, settings, **self._decoding(seed))
         if number == HELD_OUT:
-            return write_prompts(self.target, settings.held_out, settings, seed)
-        new = write_prompts(self.target, settings.shard_size, settings, seed)
+            return new
         held = {sample.prompt.tobytes() for sample in self.held_out().samples}
         return [prompt for prompt in new if prompt.tobytes() not in held] or new
 
-    def scored(self, sample: Sample) -> Sample:
-        """The sample with all that training needs of the target."""
-        return responses.score(self.target, sample, self.settings, self.layers)
+    def scored(self, samples: Sequence[Sample]) -> list[Sample]:
+        """The samples with all that training needs of the target."""
+        with self.store.stages("scoring"):
+            return responses.score(self.target, samples, self.settings, self.layers)
 
     def expected_size(self, wanted: float, unit: str) -> float:
         """The bytes that the cache will take for so many "tokens" or "seconds" of shards.
@@ -101,6 +116,10 @@ class Corpus:
         needed = max(each, self._size(like) * wanted / getattr(like, unit))
         total = self._size(held_out) + min(needed, each * self.most_shards)
         return min(total, self.store.cache_limit)
+
+    def free_decoder(self) -> None:
+        """Gives back the memory of the rows that writing keeps for their shared prefixes."""
+        self._rows = RowCache()
 
     def _size(self, shard: Shard) -> int:
         """The bytes of a scored shard. Ids and logprobs take four each, and states two a value."""
@@ -119,5 +138,15 @@ class Corpus:
     def _write(self, number: int) -> list[Sample]:
         if self.settings.data == "text" and number != HELD_OUT:
             return self._entries(number)
-        options = {"seed": 2 * number + 2, "top_logprobs": self.settings.top}
-        return responses.respond(self.target, self.prompts(number), self.settings, **options)
+        prompts, options = self.prompts(number), self._decoding(2 * number + 2)
+        with self.store.stages("writing responses"):
+            return responses.respond(self.target, prompts, self.settings, **options)
+
+    def _decoding(self, seed: int) -> dict[str, Any]:
+        """Prompts are written with the responses' options, so that one program serves both.
+
+        Only the CPU kernels give the same bits whatever a row has cached, which resuming needs.
+        """
+        cache = None if self.target.backend == "jax" else self._rows
+        options = {"seed": seed, "top_logprobs": self.settings.top, "cache": cache}
+        return options | ({"draft": self.draft, **_SPECULATION} if self.draft else {})

@@ -19,7 +19,11 @@ _CHOOSING, _SHUFFLING = range(2)
 class Feed:
     """Visits a corpus's first `shards` shards, or the draft's own, and moves `position` along."""
 
-    def __init__(self, corpus: Corpus, shards: int, position: DataPosition) -> None:
+    def __init__(
+        self, corpus: Corpus, shards: int, position: DataPosition, share: bool = False
+    ) -> None:
+        """With `share`, a row holds its samples' common opening only once."""
+        self._share = share
         self.position, self._corpus, self._settings = position, corpus, corpus.settings
         position.uses += [0] * (shards - len(position.uses))
         self._rows = self._rows_of_visit()
@@ -30,10 +34,13 @@ class Feed:
         for _ in range(settings.rows):
             if self.position.row >= len(self._rows):
                 self._next_visit(draft)
-            rows.append([self._corpus.scored(sample) for sample in self._rows[self.position.row]])
+            rows.append(self._rows[self.position.row])
             self.position.row += 1
         shape = settings.accumulate, settings.batch_size
-        batch = pack(rows, settings.sequence_length)
+        scored = iter(self._corpus.scored([sample for row in rows for sample in row]))
+        batch = pack(
+            [[next(scored) for _ in row] for row in rows], settings.sequence_length, self._share
+        )
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
 
     def _next_visit(self, draft: Callable[[], Model]) -> None:
@@ -43,7 +50,8 @@ class Feed:
         if data == "draft" or (data == "mix" and position.visit % 2):
             options = {"seed": int(rng.integers(2**63)), "stop_tokens": corpus.target.stop_tokens}
             prompts = corpus.prompts(position.visit)
-            samples = responses.respond(draft(), prompts, self._settings, **options)
+            with corpus.store.stages("writing responses"):
+                samples = responses.respond(draft(), prompts, self._settings, **options)
             corpus.store.save_responses(position.visit, samples)
         else:
             position.shard = int(rng.choice(np.flatnonzero(uses == uses.min())))
@@ -57,8 +65,8 @@ class Feed:
         """
         corpus, visit, number = self._corpus, self.position.visit, self.position.shard
         samples = corpus.store.responses(visit) if number is None else corpus.shard(number).samples
-        order = self._rng(_SHUFFLING).permutation(len(samples)).tolist() if samples else []
-        return assign_rows((samples[i] for i in order), self._settings.sequence_length)
+        rows = assign_rows(samples, self._settings.sequence_length, self._share)
+        return [rows[i] for i in self._rng(_SHUFFLING).permutation(len(rows))] if rows else []
 
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng([self._settings.seed, self.position.visit, stream])

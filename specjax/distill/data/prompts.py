@@ -92,9 +92,9 @@ def read(
 
 
 def write_prompts(
-    target: Pretrained, count: int, settings: Settings, seed: int
+    target: Pretrained, count: int, settings: Settings, **options: Any
 ) -> list[np.ndarray]:
-    """Has the target write `count` prompts, and returns the usable ones.
+    """Has the target write `count` prompts under these `options`, and returns the usable ones.
 
     A chat model writes the user's turn, from the opening that its template gives every chat. Any
     other model writes the start of a document.
@@ -120,7 +120,7 @@ def write_prompts(
         batch_size=settings.writing_batch_size,
         temperature=1.0,
         max_new_tokens=length,
-        seed=seed,
+        **options,
     )
     prompts = [
         asking(out.text.strip()) if is_chat else opening + out.tokens

@@ -1,21 +1,25 @@
-"""Writing responses with the batched decoder, and scoring text in one pass of the target."""
+"""Writing responses with the batched decoder, and scoring text in one pass of the target.
 
-import itertools
+Unless the target is greedy, a token of the text that is not among its top ones takes the last place
+of those. With its probability, acceptance can be measured without bias.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PyTree
 
-from specjax.decode.prefill import CHUNK
+from specjax.distill.data.passes import read_texts
 from specjax.distill.data.shard import Sample, Scores
 from specjax.distill.settings import Settings
 from specjax.errors import NumericalError
 from specjax.generation import Completion, PerPrompt, generate_batch
 from specjax.models import Model, Pretrained
-from specjax.ops import PADDING, Block
+from specjax.ops import Block
 
 Layers = tuple[int, ...]
 
@@ -45,43 +49,56 @@ def respond(
     ]
 
 
-def score(target: Pretrained, sample: Sample, settings: Settings, layers: Layers = ()) -> Sample:
-    """The sample with the target's scores and states of `layers`. One pass adds what it lacks."""
-    top = min(settings.top, target.vocab_size) if sample.scores is None else 0
-    layers = layers if sample.features is None else ()
-    if not top and not layers:
-        return sample
-    count = len(sample.tokens) - 1
-    padding = 0, -count % CHUNK
-    tokens = np.pad(sample.tokens[:-1], padding).reshape(-1, 1, CHUNK)
-    positions = np.pad(np.arange(count), padding, constant_values=PADDING).reshape(tokens.shape)
-    cache, parts = target.init_cache(1, settings.sequence_length), []
-    for block in itertools.starmap(Block, zip(tokens, positions, strict=True)):
-        part, cache = _score_chunk(target, block, cache, top, settings.temperature, layers)
-        parts.append(part)
-    scores, features = jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
-    if top:
+def score(
+    target: Pretrained, samples: Sequence[Sample], settings: Settings, layers: Layers = ()
+) -> list[Sample]:
+    """The samples with the target's scores and states of `layers`. One pass adds what they lack."""
+    result, most = list(samples), min(settings.top, target.vocab_size)
+    lacks = [(most * (s.scores is None), layers * (s.features is None)) for s in samples]
+    for top, states in sorted(set(lacks) - {(0, ())}):
+        places = [i for i, lack in enumerate(lacks) if lack == (top, states)]
+        read = functools.partial(_score_chunk, top, settings.temperature, states)
+        texts = [samples[i].tokens[:-1] for i in places]
+        found = read_texts(target, read, texts, [samples[i].tokens[1:] for i in places], settings)
+        for i, (scores, features) in zip(places, found, strict=True):
+            result[i] = _completed(samples[i], scores, features)
+    return result
+
+
+def _completed(sample: Sample, scores: PyTree, features: np.ndarray | None) -> Sample:
+    if scores is not None:
         logprobs, ids = (x[sample.start - 1 :] for x in scores)
         if np.isnan(logprobs).any():
             raise NumericalError(
                 "The target's logits were NaN or infinite. Try bfloat16 or float32."
             )
         sample = sample._replace(scores=_scores(ids, logprobs))
-    return sample._replace(features=features) if layers else sample
+    return sample if features is None else sample._replace(features=features)
 
 
 @jax.jit(static_argnames=("top", "temperature", "layers"), donate_argnames="cache")
 def _score_chunk(
-    target: Pretrained, block: Block, cache: PyTree, top: int, temperature: float, layers: Layers
+    top: int,
+    temperature: float,
+    layers: Layers,
+    target: Pretrained,
+    block: Block,
+    cache: PyTree,
+    following: Int[Array, "rows length"],
 ) -> tuple[tuple[PyTree, PyTree], PyTree]:
     """A chunk's top logprobs with their ids, and its hidden states. Either is None if unwanted."""
     logits, hidden, cache = target.read_block(block, cache, layers)
-    features = jnp.stack(hidden, 2)[0].astype(jnp.bfloat16) if layers else None
+    features = jnp.stack(hidden, 2).astype(jnp.bfloat16) if layers else None
     if not top:
         return (None, features), cache
-    logprobs, ids = jax.lax.top_k(jax.nn.log_softmax(logits[0] / (temperature or 1)), top)
-    certain = jnp.where(jnp.isnan(logprobs), jnp.nan, 0)
-    return ((logprobs if temperature else certain, ids), features), cache
+    every = jax.nn.log_softmax(logits / (temperature or 1))
+    logprobs, ids = jax.lax.top_k(every, top)
+    if not temperature:
+        return ((jnp.where(jnp.isnan(logprobs), jnp.nan, 0), ids), features), cache
+    written = following[..., None]
+    is_replaced = (ids != written).all(-1, keepdims=True) & (jnp.arange(top) == top - 1)[None, None]
+    ids = jnp.where(is_replaced, written, ids)
+    return ((jnp.take_along_axis(every, ids, -1), ids), features), cache
 
 
 def _scores_of_completion(out: Completion, temperature: float) -> Scores:
@@ -91,6 +108,9 @@ def _scores_of_completion(out: Completion, temperature: float) -> Scores:
     # The sampled token's two logprobs give the normaliser at this temperature.
     raw = np.array([list(top.values()) for top in out.top_logprobs])
     gaps = (raw - np.array(out.logprobs)[:, None]) / temperature
+    written = np.array(out.tokens)
+    is_rare = (ids != written[:, None]).all(1)
+    ids[is_rare, -1], gaps[is_rare, -1] = written[is_rare], 0
     return _scores(ids, gaps + np.array(out.sampling_logprobs)[:, None])
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from specjax import ops
 from specjax.distill.data.packing import Batch
-from specjax.distill.objective import Objective, Sums, compare
+from specjax.distill.objective import Labels, Objective, Sums, compare
 from specjax.distill.settings import Settings
 from specjax.distill.students.head import HeadStudent
 from specjax.distill.students.induction import add_induction
@@ -28,6 +28,7 @@ from specjax.models.families.eagle import SPECULATORS, speculators_fields
 from specjax.models.heads import Head
 from specjax.models.heads.eagle import EagleConfig, Network, States
 from specjax.models.model import Description, Pretrained
+from specjax.ops.pointwise import apply
 from specjax.ops.unrolled import SlotSegments, delayed
 
 _SLOT_DECAY = 0.8
@@ -88,18 +89,22 @@ class EagleStudent(HeadStudent):
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
         assert isinstance(objective.config, EagleConfig)
         weights = parameters.weights | (parameters.frozen or {})
-        weights["head.weight"] = weights["head.weight"].astype(objective.dtype)
+        head = weights["head.weight"].astype(objective.dtype)
         network, slots = Network(objective.config, weights), []
+        labels, learns_head = (
+            Labels.of(batch, parameters.shortlist),
+            "head.weight" in parameters.weights,
+        )
         reached = drafting = batch.response & (batch.positions > 0)
         for states in unroll(objective, network, weights["embedding.weight"], batch):
-            masked = batch._replace(response=reached)
-            slots.append(compare(objective, network.logits, states, parameters.shortlist, masked))
+            states, masked = apply(network.output_norm, states), labels._replace(response=reached)
+            slots.append(compare(objective, states, head, learns_head, masked))
             reached = reached & delayed(reached, 1)  # a round must begin within the response
         found = jax.tree.map(lambda *parts: jnp.stack(parts, -1), *slots)
-        decay = _SLOT_DECAY ** jnp.arange(objective.unroll)
-        verified = jax.vmap(chance_verified)(jax.lax.stop_gradient(found.accepted), drafting)
-        loss = found.loss.sum(1) @ decay / decay.sum()
-        return Sums(loss, batch.response.sum(1), (verified * found.alpha).sum(1), verified.sum(1))
+        decay, tokens = _SLOT_DECAY ** jnp.arange(objective.unroll), batch.response.sum(1)
+        verified = jax.vmap(chance_verified)(found.accepted, drafting)
+        loss = jnp.full(len(tokens), found.loss @ decay / decay.sum() / len(tokens))
+        return Sums(loss, tokens, (verified * found.alpha).sum(1), verified.sum(1))
 
     def export(self, folder: Path, parameters: Parameters) -> Tensors:
         """A head that drafts every token has no `d2t` and no `t2d`."""

@@ -62,6 +62,8 @@ class HeadStudent(Student[Head]):
         faults = {
             "cannot be cut, so leave out layers": settings.layers,
             "keeps its tokens, so leave out vocab": settings.vocab and draft.folders,
+            'is trained whole, so part must be "all"': settings.part != "all",
+            "cannot draft its own data, so leave out speculate": settings.speculate,
             "cannot write without its target, so data must be target or text": writes,
         }
         for fault, found in faults.items():

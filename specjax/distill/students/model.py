@@ -1,17 +1,20 @@
 """A whole language model as the student. It is exported as an ordinary Hugging Face folder."""
 
-import functools
 import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from specjax import ops
+from specjax.distill import stacks
+from specjax.distill.adapters import Frozen
 from specjax.distill.data.packing import Batch
-from specjax.distill.objective import Objective, Sums, compare
+from specjax.distill.objective import Labels, Objective, Sums, compare
+from specjax.distill.parts import PARTS, Arrays, with_adapters
 from specjax.distill.settings import Settings
 from specjax.distill.students import protocol
 from specjax.distill.students.protocol import Parameters, Student, Tensors
@@ -23,6 +26,7 @@ from specjax.models.decoder import Decoder
 from specjax.models.families import llama, read_fields
 from specjax.models.model import Description, Pretrained, Shortlist
 from specjax.models.shortlist import write_shortlist
+from specjax.ops.pointwise import apply
 from specjax.placement import fetch
 from specjax.text.loading import copy_tokenizer
 
@@ -30,6 +34,7 @@ from specjax.text.loading import copy_tokenizer
 class ModelStudent(Student[Pretrained]):
     """It drafts every slot alike, so it trains as any language model does."""
 
+    shares_openings = True
     library = "transformers"
     usage = (
         "load it in transformers as an `assistant_model`.\n"
@@ -38,9 +43,7 @@ class ModelStudent(Student[Pretrained]):
 
     def __post_init__(self) -> None:
         if (draft := self.draft).mesh is not None:
-            weights: PyTree = {name: draft.unpacked(name) for name in draft.tensors()}
-            shortlist = fetch(draft.shortlist.tokens) if draft.shortlist else None
-            self.draft = self._build(Parameters(weights, shortlist), draft.description)
+            self.draft = self._copy(draft)
 
     @staticmethod
     def check(draft: Description, target: Description, settings: Settings) -> None:
@@ -65,31 +68,51 @@ class ModelStudent(Student[Pretrained]):
         return digest.hexdigest()[:16]
 
     def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
-        """The embeddings get a row for each of the target's tokens. New ones start at the mean."""
-        draft, vocab_size = self.draft, self.target.vocab_size
-        weights = {name: ops.unpack(weight) for name, weight in draft.tensors().items()}
-        for name in {"embedding.weight", draft.config.head_name}:
-            rows = weights[name][:vocab_size]
-            added = jnp.tile(rows.mean(0), (vocab_size - len(rows), 1))
-            weights[name] = jnp.concatenate([rows, added])
-        if shortlist is None and draft.shortlist:  # a draft that was trimmed stays so
-            shortlist = np.asarray(draft.shortlist.tokens[draft.shortlist.tokens < vocab_size])
+        if shortlist is None and self.draft.shortlist:  # a draft that was trimmed stays so
+            own = np.asarray(self.draft.shortlist.tokens)
+            shortlist = own[own < self.target.vocab_size]
+        part, config = PARTS[self.settings.part], self.draft.config
+        weights = part.initial(config, self._given_weights(), self.settings.seed)
         return Parameters(weights, None if shortlist is None else jnp.asarray(shortlist))
+
+    def fixed_weights(self, shortlist: np.ndarray | None) -> dict[str, PyTree] | None:
+        """All that the part leaves out. The head is apart from the embedding, and is trimmed."""
+        part, config = PARTS[self.settings.part], self.draft.config
+        if part.embeddings:
+            return None
+        given = self._given_weights()
+        given["head.weight"] = given[config.head_name][
+            slice(None) if shortlist is None else shortlist
+        ]
+        fixed = {n: self._fixed(n, w) for n, w in given.items() if not part.trains(config, n, w)}
+        fixed = stacks.stacked(fixed, part.runs(config), np.stack)
+        return self.target.placement.put(fixed) if self.target.mesh else jax.device_put(fixed)
 
     @staticmethod
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
-        config, kept = objective.config, parameters.shortlist
-        decoder, head = Decoder(config, parameters.weights), parameters.weights[config.head_name]
-        cache = ops.Segments(batch.segments, config.kv_heads, config.head_size, objective.dtype)
-        caches = (cache,) * config.layers
-        hidden, _ = decoder(ops.Block(batch.tokens, batch.positions), caches, objective.remat)
-        logits = functools.partial(decoder.logits, head=head if kept is None else head[kept])
-        found, tokens = compare(objective, logits, hidden[-1], kept, batch), batch.response.sum(1)
+        config, kept, part = objective.config, parameters.shortlist, PARTS[objective.part]
+        runs, block = part.runs(config), ops.Block(batch.tokens, batch.positions)
+        weights = with_adapters(
+            stacks.stacked(parameters.weights, runs) | (parameters.frozen or {})
+        )
+        ends = Decoder(config.with_layers([]), weights)
+        segments = ops.Segments(batch.segments, config.kv_heads, config.head_size, objective.dtype)
+        x = ends.embed(block)
+        x = stacks.through_layers(config, weights, runs, x, block, segments, objective.remat)
+        head = weights[config.head_name if part.embeddings else "head.weight"]
+        head = head[kept] if part.embeddings and kept is not None else head
+        x, labels = apply(ends.norm.operation(config), x), Labels.of(batch, kept)
+        found, tokens = compare(objective, x, head, part.embeddings, labels), batch.response.sum(1)
         overlap, verified = found.alpha.sum(1), tokens.astype(jnp.float32)
-        return Sums(found.loss.sum(1), tokens, overlap[:, None], verified[:, None])
+        loss = jnp.full(len(tokens), found.loss / len(tokens))
+        return Sums(loss, tokens, overlap[:, None], verified[:, None])
 
     def to_draft(self, parameters: Parameters) -> Pretrained:
-        return self._build(parameters, self.description)
+        return self._build(self._whole(parameters), parameters.shortlist, self.description)
+
+    def as_decoded(self, draft: Pretrained) -> Pretrained:
+        """The command line decodes with an int8 draft wherever it has the CPU kernels."""
+        return draft if self.target.backend == "jax" else self._copy(draft, "int8")
 
     def export(self, folder: Path, parameters: Parameters) -> Tensors:
         given, config, dtype = self.draft.description, self.description.config, self.draft.dtype
@@ -107,16 +130,45 @@ class ModelStudent(Student[Pretrained]):
         copy_tokenizer(self.target.description.folders, folder)
         if parameters.shortlist is not None:
             write_shortlist(folder, np.asarray(parameters.shortlist))
-        tensors = protocol.for_checkpoint(parameters.weights, family, config, dtype)
+        weights = self._whole(parameters)
+        tensors = protocol.for_checkpoint(weights, family, config, dtype)
         if not config.tied:
-            tensors[HEAD] = np.asarray(parameters.weights["head.weight"]).astype(jnp.dtype(dtype))
+            tensors[HEAD] = np.asarray(weights["head.weight"]).astype(jnp.dtype(dtype))
         return tensors
 
-    def _build(self, parameters: Parameters, description: Description) -> Pretrained:
-        storage = self.target.backend, self.draft.dtype
-        weights = {n: protocol.for_decoder(w, *storage) for n, w in parameters.weights.items()}
-        model = Pretrained.build(description, weights, *storage)
-        if (kept := parameters.shortlist) is None:
+    def _given_weights(self) -> Arrays:
+        """On the host, with an embedding for each of the target's tokens. New ones are the mean."""
+        draft, vocab_size = self.draft, self.target.vocab_size
+        weights = {name: draft.unpacked(name) for name in draft.tensors()}
+        for name in {"embedding.weight", draft.config.head_name}:
+            if len(rows := weights[name][:vocab_size]) < vocab_size:
+                rows = np.concatenate([rows, np.tile(rows.mean(0), (vocab_size - len(rows), 1))])
+            weights[name] = rows
+        return weights
+
+    def _whole(self, parameters: Parameters) -> dict[str, PyTree]:
+        if (part := PARTS[self.settings.part]).embeddings:
+            return parameters.weights
+        return part.merged(self.draft.config, parameters.weights, self._given_weights())
+
+    def _fixed(self, name: str, weight: np.ndarray) -> PyTree:
+        is_multiplied = weight.ndim > 1 and name not in ("embedding.weight", "positions.weight")
+        if is_multiplied and self.target.backend != "jax":
+            return Frozen.of(weight, self.target.backend)
+        return weight.astype(jnp.dtype(self.settings.compute_dtype)) if weight.ndim > 1 else weight
+
+    def _copy(self, draft: Pretrained, quantize: str | None = None) -> Pretrained:
+        weights = {name: draft.unpacked(name) for name in draft.tensors()}
+        kept = fetch(draft.shortlist.tokens) if draft.shortlist else None
+        return self._build(weights, kept, draft.description, quantize)
+
+    def _build(
+        self, weights: PyTree, kept: PyTree, description: Description, quantize: str | None = None
+    ) -> Pretrained:
+        storage = self.target.backend, self.draft.dtype, quantize
+        held = {name: protocol.for_decoder(w, *storage) for name, w in weights.items()}
+        model = Pretrained.build(description, held, *storage)
+        if kept is None:
             return model
-        head = protocol.for_decoder(parameters.weights[model.config.head_name][kept], *storage)
-        return replace(model, shortlist=Shortlist(kept.copy(), head))
+        head = protocol.for_decoder(weights[model.config.head_name][np.asarray(kept)], *storage)
+        return replace(model, shortlist=Shortlist(jnp.array(kept), head))

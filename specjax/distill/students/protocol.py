@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from specjax import ops
 from specjax.distill.data.packing import Batch
@@ -29,8 +29,8 @@ FINGERPRINT_STRIDE = 61
 class Parameters(NamedTuple):
     """A student's arrays. The names of the fields are those in stored checkpoints."""
 
-    weights: dict[str, Array]
-    """The float32 weights that are trained, under the decoder's own names."""
+    weights: dict[str, PyTree]
+    """The float32 arrays that are trained."""
     shortlist: Int[Array, " kept"] | None = None
     """The ids of a trimmed vocabulary, in order."""
     frozen: dict[str, Array] | None = None
@@ -52,6 +52,8 @@ class Student(ABC, Generic[Draft]):
     """For the model card: the end of "Give this folder to specjax as `--draft`, or ..."."""
     by_slot: ClassVar[bool] = False
     """Whether each slot is trained apart, so that a run reports the acceptance of each."""
+    shares_openings: ClassVar[bool] = False
+    """Whether the samples in a packed row can all attend to one copy of their common opening."""
     target_layers: tuple[int, ...] = ()
     """The target's hidden states that it reads. They are cached with the data."""
 
@@ -85,6 +87,14 @@ class Student(ABC, Generic[Draft]):
     def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
         """Where training starts. `shortlist` has the `shortlist_size` ids that were chosen."""
 
+    def fixed_weights(self, shortlist: np.ndarray | None) -> dict[str, PyTree] | None:
+        """Weights that a pass reads as `Parameters.frozen`, but that are not worth storing."""
+        return None
+
+    def as_decoded(self, draft: Draft) -> Draft:
+        """A draft in the format that it is measured in."""
+        return draft
+
     @staticmethod
     @abstractmethod
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
@@ -99,12 +109,14 @@ class Student(ABC, Generic[Draft]):
         """Writes the config and the other small files, and returns the tensors to be saved."""
 
 
-def for_decoder(weight: Array | np.ndarray, backend: str, dtype: str) -> ops.Weight:
+def for_decoder(
+    weight: Array | np.ndarray, backend: str, dtype: str, quantize: str | None = None
+) -> ops.Weight:
     """A copy of a float32 weight, rounded and packed as `load` would hold it."""
     narrow = weight.astype(jnp.dtype(dtype))
     if weight.ndim == 1:
         return jnp.array(narrow, jnp.float32)
-    return ops.prepare(np.array(narrow), backend)
+    return ops.prepare(np.array(narrow), backend, quantize)
 
 
 def for_checkpoint(weights: Weights, family: Family, config: Config, dtype: str) -> Tensors:

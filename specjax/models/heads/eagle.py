@@ -87,6 +87,10 @@ class Network(nnx.Module):
         x, cache = layer.finish(residual, qkv, block, live, cache)
         return apply(self.norm.operation(config), x) if config.normed_output else x, cache
 
+    @property
+    def output_norm(self) -> ops.Norm | None:
+        """What a state still needs before the head."""
+        return None if self.config.normed_output else self.norm.operation(self.config)
+
     def logits(self, x: Array, live: Array) -> Float[Array, "*tokens draft_vocab"]:
-        norm = None if self.config.normed_output else self.norm.operation(self.config)
-        return self.head(x, live, Fused(before=norm))
+        return self.head(x, live, Fused(before=self.output_norm))
