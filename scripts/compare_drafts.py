@@ -13,6 +13,7 @@ from specjax.cli import run
 from specjax.generation.completion import total
 from specjax.generation.passes import time_passes
 from specjax.measure.tasks import by_task, default_examples
+from specjax.models import as_target
 from specjax.models.shortlist import for_drafting
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
@@ -62,7 +63,9 @@ def main(
 
 def _step(draft):
     """The seconds of one draft step, or NaN for a head, which cannot run without its target."""
-    return np.nan if draft.description.is_head else time_passes(for_drafting(draft), [1])[1]
+    if draft.description.is_head:
+        return np.nan
+    return time_passes(as_target(for_drafting(draft)), [1])[1]
 
 
 if __name__ == "__main__":
