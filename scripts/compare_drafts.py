@@ -11,10 +11,8 @@ from interleaving import interleaved_timing
 import specjax
 from specjax.cli import run
 from specjax.generation.completion import total
-from specjax.generation.passes import time_passes
+from specjax.generation.passes import time_draft_step
 from specjax.measure.tasks import by_task, default_examples
-from specjax.models import as_target
-from specjax.models.shortlist import for_drafting
 from specjax.text.chat import as_chat
 from specjax.text.prompts import read_prompts
 
@@ -54,6 +52,7 @@ def main(
     print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
     # The drafts take turns, so that the machine's drift does not affect their ratio.
     turns = [[_step(variants[name]) for name in drafts] for _ in range(9)]
+    options["num_draft"] = num_draft or 3  # in a batch, "auto" may draft nothing to measure
     for name, step in zip(drafts, 1e3 * np.median(turns, 0), strict=True):
         outs = specjax.generate_batch(model, chats(limit), draft=variants[name], seed=0, **options)
         alpha, speed = total(out.stats for out in outs).alpha, total(runs[name]).tokens_per_second
@@ -63,9 +62,7 @@ def main(
 
 def _step(draft):
     """The seconds of one draft step, or NaN for a head, which cannot run without its target."""
-    if draft.description.is_head:
-        return np.nan
-    return time_passes(as_target(for_drafting(draft)), [1])[1]
+    return np.nan if draft.description.is_head else time_draft_step(draft)
 
 
 if __name__ == "__main__":

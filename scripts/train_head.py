@@ -9,7 +9,7 @@ from specjax.cli import run
 def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/head"),
-    minutes: float = 25,
+    minutes: float = 30,
 ) -> None:
     """Without --prompts, the target writes its own. The same command again resumes."""
     result = specjax.distill.train(

@@ -145,9 +145,9 @@ class _Stages:
         return programs * self.speed.compiling + tokens * self.given_cost * self.speed.token
 
     def _predicting(self) -> float:
-        """A head is not timed. One row's pass takes about a third of the time of a batch's."""
-        timing = self.speed.compiling + TIMED_PASSES * (1 + self.cost) * self.speed.round
-        return 2 * self.weights / _DISK_RATE + (0 if self.student.by_slot else timing / 3)
+        """The target is timed at two widths. One row takes about a third of a batch's time."""
+        timing = 2 * self.speed.compiling + TIMED_PASSES * (2 + self.cost) * self.speed.round
+        return 2 * self.weights / _DISK_RATE + timing / 3
 
     def _training(self) -> float:
         """A checkpoint has 12 bytes for each weight, and each of two exports has 2."""

@@ -1,6 +1,5 @@
 """The speed-up that a draft's acceptance and cost predict, and how sure that is."""
 
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,12 +9,11 @@ from scipy.special import stdtrit
 from specjax import theory
 from specjax.distill.measuring import alpha_of
 from specjax.distill.models import count_weights
-from specjax.generation.passes import REPEATS, time_passes
-from specjax.models import Head, Pretrained, as_target
-from specjax.models.shortlist import for_drafting
+from specjax.generation.passes import REPEATS, time_draft_step, time_passes
+from specjax.models import Head, Pretrained
 
 _MOST_DRAFTS = 4
-"""The formula takes a verify pass to cost what a plain one does. On a CPU it does, up to here."""
+"""The most drafts that are considered. Up to here, a verify pass costs little more on a CPU."""
 _TURNS = 3
 """The models take turns to be timed, so that a slow spell of the machine falls on all alike."""
 TIMED_PASSES = _TURNS * (1 + REPEATS)
@@ -28,7 +26,7 @@ class Trial(NamedTuple):
     counts: np.ndarray
     """As in `Measurement`."""
     cost: float
-    """The time of one of its steps over that of a pass of the target."""
+    """The time that each of its drafts adds to a round, over that of a plain pass."""
 
     def speedup(self, without: int | None = None) -> float:
         """At the best number of drafts, by Leviathan et al. It may leave out one prompt."""
@@ -38,13 +36,24 @@ class Trial(NamedTuple):
 
 
 def step_costs(target: Pretrained, drafts: Sequence[Pretrained | Head]) -> list[float]:
-    """A head cannot run alone, so its cost is its share of the weights that a pass reads."""
-    if not all(isinstance(draft, Pretrained) for draft in drafts):
+    """What each drafted token adds to a round: a step of the draft, and a wider verify pass.
+
+    A head cannot run alone, so its step is taken to cost its share of the weights.
+    """
+
+    def one_turn() -> list[float]:
+        passes = time_passes(target, [1, 1 + _MOST_DRAFTS])
+        widening = max(0, passes[max(passes)] / passes[1] - 1) / _MOST_DRAFTS
         whole = count_weights(target.description, None)
-        return [count_weights(draft.description, None) / whole for draft in drafts]
-    models = [target, *(as_target(for_drafting(d)) for d in drafts if isinstance(d, Pretrained))]
-    turns = [[time_passes(model, [1])[1] for model in models] for _ in range(_TURNS)]
-    return [statistics.median(turn[i] / turn[0] for turn in turns) for i in range(1, len(models))]
+        steps = [
+            time_draft_step(draft) / passes[1]
+            if isinstance(draft, Pretrained)
+            else count_weights(draft.description, None) / whole
+            for draft in drafts
+        ]
+        return [step + widening for step in steps]
+
+    return np.median([one_turn() for _ in range(_TURNS)], 0).tolist()
 
 
 def predict(before: Trial, after: Trial) -> dict[str, float | None]:

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from specjax.generation.capacity import MIN_CAPACITY
-from specjax.models import Target
+from specjax.models import Model, Target, as_target
+from specjax.models.shortlist import for_drafting
 from specjax.ops import Block
 from specjax.programs import program
 
@@ -35,6 +36,11 @@ def time_passes(model: Target, widths: Iterable[int], context: int = _CONTEXT) -
             _, cache = jax.block_until_ready(one_pass(*given))
             samples.append(perf_counter() - start)
     return {n: statistics.median(samples[1:]) for n, samples in times.items()}
+
+
+def time_draft_step(draft: Model) -> float:
+    """The seconds that a draft model takes for one token, with its shortlist if it has one."""
+    return time_passes(as_target(for_drafting(draft)), [1])[1]
 
 
 @program(donate=["cache"])
