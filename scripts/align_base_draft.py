@@ -19,6 +19,10 @@ def main(
         prompts=prompts,
         steps=steps,
         quantize="int8",
+        loss="tv",
+        # So large a target writes little in this time, and many short responses are more varied.
+        max_new_tokens=64,
+        shard_size=64,
     )
     print(f"Acceptance {result.alpha_before:.3f} before, {result.alpha_after:.3f} after: {out}")
 
