@@ -3,8 +3,8 @@ NEW_PYTHON ?= python3.12
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard specjax/ops/kernels/*)
 
-.PHONY: run quick accelerator cuda-compiler test test-real test-compiler test-long test-jax \
-	test-oldest test-newest test-arm wheel lint
+.PHONY: run quick accelerator cuda-compiler test test-real test-compiler test-extras test-long \
+	test-jax test-oldest test-newest test-arm wheel lint
 
 run: .venv/installed
 	$(BIN)/specjax generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -39,6 +39,12 @@ test-real: .venv/tools
 
 test-compiler: .venv/tools cuda-compiler
 	$(BIN)/pytest -n 2 --dist worksteal -m compiler tests/scale/test_compiled.py
+
+# Tunix holds back some of our dependencies, so it gets an environment of its own.
+test-extras:
+	$(PYTHON) -m venv build/extras
+	build/extras/bin/pip install --quiet --editable '.[test,tunix,lm-eval]'
+	build/extras/bin/pytest -n 2 --dist worksteal -m extras tests/integrations tests/test_docs.py
 
 test-long: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'

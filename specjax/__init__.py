@@ -4,6 +4,8 @@ from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
 from specjax.errors import (
+    BusyError,
+    CancelledError,
     EndpointError,
     ModelError,
     NumericalError,
@@ -21,9 +23,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "PADDING",
+    "BusyError",
+    "CancelledError",
     "Completion",
     "Constraint",
     "EndpointError",
+    "Engine",
     "Model",
     "ModelError",
     "NumericalError",
@@ -33,11 +38,13 @@ __all__ = [
     "Piece",
     "PromptCache",
     "PromptError",
+    "Score",
     "SpecjaxError",
     "State",
     "Stats",
     "Status",
     "StorageError",
+    "Submission",
     "audit",
     "auto",
     "bench",
@@ -51,6 +58,7 @@ __all__ = [
     "load",
     "plan",
     "policies",
+    "score",
     "step",
     "stream",
     "sweep",

@@ -94,6 +94,41 @@ class StorageError(SpecjaxError):
     """
 
 
+class BusyError(SpecjaxError):
+    """An `Engine` has as many requests waiting as it takes. Submit this one again later.
+
+    Examples:
+        >>> import specjax
+        >>> issubclass(specjax.BusyError, specjax.SpecjaxError)
+        True
+    """
+
+
+class CancelledError(SpecjaxError):
+    """A request was cancelled before it ended, so it has no result.
+
+    Examples:
+        >>> import specjax
+        >>> issubclass(specjax.CancelledError, specjax.SpecjaxError)
+        True
+    """
+
+
+class MissingExtraError(SpecjaxError, ImportError):
+    """A part of specjax needs packages that are not installed."""
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, part: str) -> Iterator[None]:
+    """For the imports of a part whose packages are optional."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{part} needs {error.name}. In specjax's clone, run: pip install '.[{extra}]'"
+        ) from None
+
+
 @contextlib.contextmanager
 def located(place: str | None) -> Iterator[None]:
     """Starts the message of a bad prompt or option with where it is from, such as a file's line."""

@@ -14,6 +14,7 @@ from specjax.ops import native
 from specjax.policies.per_draft import PerDraftPolicy
 from tests.support import checkpoints
 from tests.support.costs import costs
+from tests.support.gate import gate  # noqa: F401
 from tests.support.heads import write_head
 from tests.support.hub import UNAVAILABLE, pretending
 

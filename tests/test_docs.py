@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("stand_ins")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SLOW = "accelerators.md", "distill.md", "extending.md", "heads.md", "lossy.md", "speed.md"
-"""Their examples train, sweep, plan, draw many samples or compile for a mesh."""
+SLOW += "engine.md", "rollouts.md"
+"""Their examples train, sweep, plan, draw many samples or compile for a mesh or a wide batch."""
 
 
 def blocks(page, language):
@@ -28,7 +29,7 @@ def commands(page):
 
 
 def pages(having):
-    marks = dict.fromkeys(SLOW, pytest.mark.real)
+    marks = dict.fromkeys(SLOW, pytest.mark.real) | {"integrations.md": pytest.mark.extras}
     return [pytest.param(p, marks=marks.get(p.name, ()), id=p.name) for p in PAGES if having(p)]
 
 

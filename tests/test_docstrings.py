@@ -14,7 +14,7 @@ from tests.support.provider import reply
 from tests.test_surface import public
 
 PACKAGE = Path(specjax.__file__).parent
-SLOW = "distill.trainer", "measure.", "testing."
+SLOW = "distill.trainer", "distill.learner", "measure.", "testing."
 """Their examples train or draw many samples."""
 
 

@@ -63,7 +63,7 @@ def test_a_control_groups_limit_counts_at_any_level(monkeypatch, tmp_path, line,
     ids=repr,
 )
 def test_an_allocation_that_fails_is_one_of_our_errors(monkeypatch, folders, error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     monkeypatch.setattr(batch.DeviceBatch, "__init__", fail)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,9 @@ import jax
 import pytest
 
 import specjax
+from tests.support.checkpoints import write_llama
 from tests.support.training import PROMPTS
+from tests.support.training import train as train_briefly
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -68,6 +71,36 @@ def test_compare_drafts(script, capsys, monkeypatch):
     monkeypatch.setattr(specjax, "load", lambda name, load=specjax.load, **_: load(name))
     script("compare_drafts")("a/target", ["a/135M"], task=["qa"], num_draft=4)
     assert "| a/135M | 0." in capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_compare_drafts_times_a_trimmed_draft(script, capsys, folders):
+    train_briefly(folders["llama"], folders["near"], "trimmed", vocab=32, steps=1)
+    script("compare_drafts")(str(folders["llama"]), ["./trimmed"], task=["qa"], limit=1, timed=1)
+    assert re.search(r"\| ./trimmed \| 0.\d+ \| \d", capsys.readouterr().out)
+
+
+@pytest.mark.real
+def test_grpo_saves_its_policy_and_is_measured(script, capsys):
+    script("grpo")(steps=2, out=Path("policy"))
+    assert specjax.generate(specjax.load("./policy"), "Hi", max_new_tokens=2).tokens
+    script("measure_grpo")(steps=1)
+    assert "\n| 0 | " in capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_measure_engine(script, capsys, folders):
+    models = str(folders["llama"]), str(folders["near"])
+    script("measure_engine")(*models, count=2, max_new_tokens=4, turns=1)
+    printed = capsys.readouterr().out
+    assert (printed.count("| 2 of 2 |"), printed.count(", 0 compiled.")) == (3, 3)
+
+
+@pytest.mark.real
+def test_soak_server(script, capsys, tmp_path):
+    folder = write_llama(tmp_path / "long", max_position_embeddings=4096)
+    script("soak_server")(str(folder), requests=80)
+    assert "WRONG" not in capsys.readouterr().out
 
 
 @pytest.mark.real

@@ -15,6 +15,7 @@ import specjax
 from specjax import decode, measure
 from specjax.cli import app
 from specjax.generation.settings import Settings
+from specjax.models import Pretrained
 
 HERE = Path(__file__).parent
 RETURNED = decode.Info, decode.Counts, measure.Report, measure.Comparison, measure.Plan
@@ -59,6 +60,9 @@ def surface():
         yield from describe(f"{module}.{name}", value)
     for kind in RETURNED:
         yield from describe(kind.__name__, kind)
+    for name in "named_weights", "with_weights", "save":
+        yield f"model.{name}{signature(getattr(Pretrained, name))}"
+    yield f"specjax.draft.Lookup.shared{signature(specjax.draft.Lookup.shared)}"
     yield from (f"option {name}" for name in Settings.__annotations__)
     for name, command in typer.main.get_command(app).commands.items():
         for flag in command.params:

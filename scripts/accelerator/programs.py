@@ -123,4 +123,4 @@ class Pair:
 
 def _new_row(capacity: int) -> NewRow:
     key, tokens, zero = np.zeros(2, np.uint32), np.zeros(capacity, np.int32), np.int32(0)
-    return NewRow(zero, key, tokens, zero, zero, constrained=np.False_, drafts=np.True_)
+    return NewRow(zero, key, tokens, zero, zero, None, None, np.False_, np.True_, np.True_)

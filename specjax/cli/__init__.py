@@ -43,7 +43,7 @@ def _as_command(whole_process: bool) -> Iterator[None]:
 
 def __getattr__(name: str) -> object:
     """Gives the Typer `app`, or a subcommand's function, and imports them all to do so."""
-    if name not in ("app", "audit", "bench", "distill", "generate", "plan", "sweep"):
+    if name not in ("app", "audit", "bench", "distill", "generate", "plan", "serve", "sweep"):
         raise AttributeError(f"module 'specjax.cli' has no attribute {name!r}")
     from specjax.cli.commands import COMMANDS, app
 

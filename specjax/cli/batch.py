@@ -7,9 +7,9 @@ from typing import Any, cast
 
 from specjax.cli.output import counted, note
 from specjax.cli.pair import Pair
-from specjax.errors import NumericalError, OptionError
+from specjax.errors import OptionError
 from specjax.generation import PerPrompt
-from specjax.generation.job import ROUNDS, Job
+from specjax.generation.job import ROUNDS, Failures, Job
 from specjax.generation.records import (
     FORMAT_VERSION,
     SPEED_ONLY,
@@ -44,7 +44,7 @@ def complete_file(
     if any(example.json_schema is not None for example in examples):
         options = options | {"json_schema": schemas_of(examples, options["json_schema"])}
     dated = {"created": datetime.now().astimezone().isoformat()} if pair.writes_date else {}
-    pair, failures = pair.prepared(prompts, options, examples), dict[int, NumericalError]()
+    pair, failures = pair.prepared(prompts, options, examples), Failures()
     setup, may_change = options | pair.describe(), () if is_lossy(options) else SPEED_ONLY
     with hosts.entering(open_records(out, prompts, setup, may_change, has_result)) as held:
         records = cast(Records, held)  # only the first host has them, and only it uses them
@@ -61,7 +61,7 @@ def complete_file(
                 tokens += len(completion.tokens)
         hosts.first(Records.sort, records)
     if failures:
-        raise NumericalError(
+        raise type(failures[min(failures)])(
             f"{examples[min(failures)].source}: {failures[min(failures)]} "
             f"{out} has all but the {len(failures)} prompts that failed so."
         )

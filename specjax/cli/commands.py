@@ -10,9 +10,10 @@ from specjax.cli.bench import bench
 from specjax.cli.distill import distill
 from specjax.cli.generate import generate
 from specjax.cli.plan import plan
+from specjax.cli.serve import serve
 from specjax.cli.sweep import sweep
 
-COMMANDS = {command.__name__: command for command in (generate, bench, plan, distill, sweep, audit)}
+COMMANDS = {each.__name__: each for each in (generate, serve, bench, plan, distill, sweep, audit)}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in COMMANDS.values():

@@ -50,6 +50,8 @@ TemplateArgs = Annotated[
 AllowSpecial = Annotated[
     bool, _chats("Let any message spell control tokens.", name="--allow-special")
 ]
+NumDraft = Annotated[str | None, _decoding(_NUM_DRAFT_HELP, "auto, or 4 if lossy", metavar="K")]
+VerifierName = Annotated[str, _decoding(_VERIFIER_HELP)]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
@@ -81,10 +83,8 @@ class Models:
 class Decoding:
     """The options of `generate`."""
 
-    num_draft: Annotated[
-        str | None, _decoding(_NUM_DRAFT_HELP, "auto, or 4 if lossy", metavar="K")
-    ] = None
-    verifier: Annotated[str, _decoding(_VERIFIER_HELP)] = "block"
+    num_draft: NumDraft = None
+    verifier: VerifierName = "block"
     max_new_tokens: Annotated[int, _decoding("The most tokens to generate.")] = 256
     min_new_tokens: Annotated[int, _decoding("Do not stop within this many tokens.")] = 0
     temperature: Annotated[float, _decoding("0 is greedy.")] = 0.0

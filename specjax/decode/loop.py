@@ -13,7 +13,7 @@ from specjax import ops
 from specjax.constraints import Constraint
 from specjax.decode.prefill import empty_state, read_prompts
 from specjax.decode.round import step
-from specjax.decode.state import State, rows_of
+from specjax.decode.state import State, Status, rows_of
 from specjax.decode.widths import capped
 from specjax.draft import Drafter
 from specjax.draft.protocol import accepts_row_views
@@ -84,31 +84,43 @@ class NewRow(NamedTuple):
     key: UInt32[ArrayLike, " 2"]
     tokens: Int[ArrayLike, " capacity"]
     length: Int[ArrayLike, ""]
-    cached: Int[ArrayLike, ""]
-    """How many of its first tokens the caches hold already: in a batch of one, or through views."""
+    cached: Int[ArrayLike, ""] | None
+    """How many of its first tokens the row's caches hold already. None compiles a program that
+    always starts afresh, and so moves no row between the devices of a mesh."""
     policy: DraftPolicy | None = None
     constraint: Constraint | None = None
     constrained: Bool[ArrayLike, ""] = True
     """False if `constraint` only fills the shape, for the sake of other rows."""
     drafts: Bool[ArrayLike, ""] = True
     """False if no round is expected to draft, so that a draft model need not read the prompt."""
+    whole: Bool[ArrayLike, ""] = True
+    """False for a part of a prompt. The row then sits out the rounds until the rest has come."""
 
 
 def refill(target: Target, drafter: Drafter | None, state: State, new: NewRow) -> State:
-    """Starts a prompt in one row of a batch. Nothing of that row's last prompt can be seen."""
+    """Starts a prompt in one row of a batch. Of its old text, only `cached` tokens are seen."""
     new = jax.tree.map(jnp.asarray, new)
     keys = jax.random.wrap_key_data(jnp.array([new.key]), impl="threefry2x32")
     sizes = state.tokens.shape[1], state.top_tokens.shape[-1]
     row = empty_state(keys, target, drafter, *sizes, new.policy, [new.constraint])
     if row.grammar is not None:
         row = row._replace(grammar=replace(row.grammar, active=jnp.array([new.constrained])))
-    if alone := len(state.lengths) == 1:
-        old, empty = (state.cache, state.draft), (row.cache, row.draft)
+    if new.cached is not None:
+        old, empty = ops.take_row((state.cache, state.draft), new.row), (row.cache, row.draft)
         cache, draft = jax.tree.map(partial(jnp.where, new.cached != 0), old, empty)
         row = row._replace(cache=cache, draft=draft)
     if target.accepts_row_views and accepts_row_views(drafter):
         cache, draft = ops.lend_row((state.cache, state.draft), (row.cache, row.draft), new.row)
         row = row._replace(cache=cache, draft=draft)
     prompt = jnp.array([new.tokens]), jnp.array([new.length])
-    row = read_prompts(target, drafter, row, *prompt, new.cached, new.drafts)
+    cached = 0 if new.cached is None else new.cached
+    row = read_prompts(target, drafter, row, *prompt, cached, new.drafts)
+    row = row._replace(status=jnp.where(new.whole, row.status, int(Status.LENGTH)))
+    alone = len(state.lengths) == 1
     return target.placement.by_rows(row if alone else ops.return_row(state, row, new.row))
+
+
+def share_prefix(target: Target, state: State, source: Array, row: Array, length: Array) -> State:
+    """Gives a row what the target and the drafter have read of another row's first tokens."""
+    cache, draft = ops.copy_row((state.cache, state.draft), source, row, length)
+    return target.placement.by_rows(state._replace(cache=cache, draft=draft))

@@ -31,6 +31,10 @@ _ACCELERATOR_CHUNK = 512
 """With fewer tokens in a pass, an accelerator would wait for its weights."""
 
 
+def chunk_size(target: Target) -> int:
+    return CHUNK if target.placement.platform == "cpu" else _ACCELERATOR_CHUNK
+
+
 def init(
     keys: Key[Array, "*batch"],
     target: Model,
@@ -176,12 +180,12 @@ def read_prompts(
     Unless `drafts`, a drafter that can catch up later reads nothing now. On a GPU it always reads,
     since a round with no loops would take long to catch up.
     """
-    width, on_cpu = tokens.shape[1], target.placement.platform == "cpu"
+    width = tokens.shape[1]
     valid = (lengths > 0) & (lengths < state.tokens.shape[1]) & (lengths <= width)
     lengths = jnp.where(valid, lengths, 0)
     prompts = jnp.where(jnp.arange(width)[None] < lengths[:, None], tokens, 0)
     valid &= ((prompts >= 0) & (prompts < target.vocab_size)).all(-1)
-    size, layers = min(CHUNK if on_cpu else _ACCELERATOR_CHUNK, width), layers_of(drafter)
+    size, layers = min(chunk_size(target), width), layers_of(drafter)
 
     def block_of(chunk: Array) -> Block:
         at = cached + chunk * size + jnp.arange(size, dtype=jnp.int32)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.distill.budget import Budget
+from specjax.distill.budget import DEFAULT_MINUTES, Budget
 from specjax.distill.models import Models, count_weights
 from specjax.distill.settings import Settings
 
@@ -37,6 +37,12 @@ def scaled_settings(
     else:
         chosen = _sizes(usual, models, budget) | _method(given, usual, models, budget)
     return Settings.of(given, vars(usual) | chosen)
+
+
+def learner_settings(given: Mapping[str, Any], models: Models) -> Settings:
+    """A `Learner`'s rate never falls, so it has the lower one of a long run."""
+    chosen = _method(given, models.settings, models, Budget(None, DEFAULT_MINUTES))
+    return Settings.of(given, vars(models.settings) | chosen | {"speculate": False})
 
 
 def _sizes(settings: Settings, models: Models, budget: Budget) -> dict[str, Any]:

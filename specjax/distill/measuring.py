@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.packing import Batch, pack
-from specjax.distill.data.passes import read_texts
 from specjax.distill.data.responses import options_for
 from specjax.distill.objective import Labels, Objective, compare_logits
 from specjax.distill.students import Student
 from specjax.generation.api import checked_job
 from specjax.generation.completion import Piece
+from specjax.generation.reading import read_texts
 from specjax.models import Head, Pretrained
 from specjax.ops import Block
 
@@ -62,7 +62,14 @@ def _by_scores(corpus: Corpus, draft: Pretrained) -> Measurement:
     packed = (pack([[s._replace(features=None)]], len(s.tokens) - 1) for s in samples)
     rows = [jax.tree.map(lambda x: x[0], batch) for batch in packed]
     labels = [(row, sample.tokens[1:]) for row, sample in zip(rows, samples, strict=True)]
-    found = read_texts(draft, read, [row.tokens for row in rows], labels, settings)
+    found = read_texts(
+        draft,
+        read,
+        [row.tokens for row in rows],
+        labels,
+        settings.batch_size,
+        settings.sequence_length,
+    )
     counts = [(x.sum(), row.response.sum()) for x, row in zip(found, rows, strict=True)]
     return Measurement(np.nan_to_num(np.array(counts, np.float64)), [])
 

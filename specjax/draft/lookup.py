@@ -1,9 +1,11 @@
 """Drafts that cost no model: what followed the same tokens earlier in the row."""
 
 from collections.abc import Callable
+from dataclasses import field, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
@@ -17,6 +19,10 @@ _LONGEST = 32
 _BEST_CHANCE, _HALFWAY = 0.95, 2
 """A rough curve: a draft after a match of n tokens is given the chance 0.95 n / (n + 2). `auto`
 calibrates it as it goes."""
+_MOST_MEMORY = 2**20
+"""Each round compares every row with the whole memory, so more would take longer than it saves."""
+SEPARATOR = -1
+"""It stands between the texts in a memory, and matches no token."""
 _WITH_MODEL = 4
 """Beside a draft model, a match must be this long to be likelier than the model's own draft."""
 
@@ -30,6 +36,7 @@ class Lookup:
 
     Attributes:
         min_match: A shorter match gives no draft. It is from 1 to 32.
+        memory: Other texts that it searches before the row's own, as `shared` sets up.
 
     Examples:
         >>> import specjax
@@ -40,8 +47,30 @@ class Lookup:
     """
 
     min_match: int = 2
+    memory: Int[Array | np.ndarray, " size"] | None = field(default=None, repr=False)
 
     _accepts_row_views = True
+
+    @classmethod
+    def shared(cls, tokens: int = 8192, min_match: int = 2) -> "Lookup":
+        """Lookup that also copies from the other answers of a batch or an engine.
+
+        The output still has the target's distribution. But which sample a seed gives then depends
+        on those answers, unless the verifier is "coupled".
+
+        Args:
+            tokens: How many of the latest tokens of those answers are searched.
+            min_match: A shorter match gives no draft.
+
+        Returns:
+            A drafter whose memory `generate_batch` and `Engine` keep filled.
+
+        Raises:
+            OptionError: If `tokens` is out of range.
+        """
+        if not (is_whole(tokens) and 1 <= tokens <= _MOST_MEMORY):
+            raise OptionError(f"tokens must be from 1 to {_MOST_MEMORY}, not {tokens!r:.80}.")
+        return cls(min_match, jnp.full(tokens, SEPARATOR, jnp.int32))
 
     def check(self) -> None:
         """Raises `OptionError` if `min_match` is out of range."""
@@ -64,12 +93,19 @@ class Lookup:
 
     def propose(self, state: tuple[()], context: Context) -> tuple[Proposal, tuple[()]]:
         """Copies what followed each row's best match, as drafts that are certain."""
-        matched, after = jax.vmap(_match)(context.tokens, context.lengths)
+        text, ends = context.tokens, context.lengths
+        if self.memory is not None:
+            before = jnp.broadcast_to(self.memory, (len(text), len(self.memory)))
+            text, ends = jnp.hstack([before, text]), ends + len(self.memory)
+        matched, after = jax.vmap(_match)(text, ends)
         # A copy that reaches the end of the row goes on into its own draft.
-        period = jnp.maximum(context.lengths - after, 1)
+        period = jnp.maximum(ends - after, 1)
         slots = jnp.arange(context.num_draft, dtype=jnp.int32)[None]
-        tokens = jnp.take_along_axis(context.tokens, after[:, None] + slots % period[:, None], 1)
+        tokens = jnp.take_along_axis(text, after[:, None] + slots % period[:, None], 1)
         counts = jnp.where(matched >= self.min_match, context.limits, 0)
+        if self.memory is not None:  # a copy ends where its text does
+            within = jnp.cumprod(tokens != SEPARATOR, -1).sum(-1, dtype=jnp.int32)
+            tokens, counts = tokens.clip(0), jnp.minimum(counts, within)
         # Each draft that is kept makes the match longer, and a longer match more often goes on.
         lengths = matched[:, None] + slots
         confidence = _BEST_CHANCE * lengths / (lengths + _HALFWAY)
@@ -81,17 +117,34 @@ class Lookup:
         return state
 
 
+def memory_size(drafter: Drafter | None) -> int:
+    """How many tokens of other texts a drafter's lookup searches."""
+    memories = [part.memory for part in jax.tree.leaves(drafter, _recalls) if _recalls(part)]
+    return len(memories[0]) if memories else 0
+
+
+def with_memory(drafter: Drafter | None, memory: np.ndarray) -> Drafter | None:
+    def fill(part: PyTree) -> PyTree:
+        return replace(part, memory=memory) if _recalls(part) else part
+
+    return jax.tree.map(fill, drafter, is_leaf=_recalls)
+
+
+def _recalls(part: object) -> bool:
+    return isinstance(part, Lookup) and part.memory is not None
+
+
 def _match(tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> tuple[Array, Array]:
     """The length of the best match, and the position after it."""
     ends = jnp.arange(len(tokens), dtype=jnp.int32)
-    padded = jnp.pad(tokens, (_LONGEST, 0), constant_values=-1)
+    padded = jnp.pad(tokens, (_LONGEST, 0), constant_values=SEPARATOR)
     suffix = lax.dynamic_slice_in_dim(padded, length, _LONGEST)
     runs = jnp.full_like(ends, _LONGEST)
     # Slices fuse into one vectorised pass over the row, where a gather would not.
     for back in reversed(range(_LONGEST)):
         earlier = padded[_LONGEST - back : len(padded) - back]
         runs = jnp.where((earlier == suffix[_LONGEST - 1 - back]) & (earlier >= 0), runs, back)
-    runs = jnp.where(ends < length - 1, runs, 0)
+    runs = jnp.where((ends < length - 1) & (jnp.roll(tokens, -1) != SEPARATOR), runs, 0)
     return runs.max(), jnp.where((runs == runs.max()) & (runs > 0), ends + 1, 0).max()
 
 

@@ -73,7 +73,12 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
 
 
 def generate_batch(
-    target: Model, prompts: Iterable[Prompt], *, batch_size: int = 8, **options: Unpack[Settings]
+    target: Model,
+    prompts: Iterable[Prompt],
+    *,
+    batch_size: int = 8,
+    n: int = 1,
+    **options: Unpack[Settings],
 ) -> list[Completion]:
     """Completes any number of prompts. As soon as one ends, the next takes its row of the batch.
 
@@ -83,13 +88,15 @@ def generate_batch(
         target: A model from `load`.
         prompts: Each is a prompt as `generate` takes it.
         batch_size: The number that are decoded at once.
+        n: The samples to draw of each prompt, which is read only once.
         **options: Those of `generate`. `PerPrompt` gives one a value for each prompt.
 
     Returns:
-        The completions, in the order of the prompts.
+        The completions, in the order of the prompts: the first one's samples, then the second's.
 
     Raises:
-        SpecjaxError: As `generate` does. Every prompt and option is checked before any is decoded.
+        SpecjaxError: As `generate` does. Every prompt and option is checked before any is decoded,
+            except for the size of a later prompt's grammar.
 
     Examples:
         >>> import specjax
@@ -101,7 +108,7 @@ def generate_batch(
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise PromptError(f"generate_batch takes a list of prompts, not {prompts!r:.80}.")
     hosts = as_target(target).placement.hosts
-    requests, own = pool_requests(hosts, lambda: prepare(target, list(prompts), options))
+    requests, own = pool_requests(hosts, lambda: prepare(target, list(prompts), options, n=n))
     completions = _complete(Job(target, requests, batch_size, options))
     return [completions[place] for place in own]
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import cast
@@ -15,8 +15,9 @@ from jaxtyping import PyTree
 
 from specjax.constraints import Constraint
 from specjax.decode import State
-from specjax.decode.loop import advance, refill
+from specjax.decode.loop import advance, refill, share_prefix
 from specjax.draft import Drafter
+from specjax.draft.lookup import with_memory
 from specjax.generation.policies import JobPolicy
 from specjax.generation.request import Request
 from specjax.generation.sizing import Sizes
@@ -29,10 +30,12 @@ from specjax.verify import Verifier
 from specjax.waiting import waiting_for
 
 _LEFT_ON_THE_DEVICE = "keys", "top_tokens", "top_logprobs", "cache", "draft", "pace", "grammar"
-
+_READ = "tokens", "lengths", "cache", "draft"
+"""The fields of a state that hold what the models have read."""
 
 jitted_refill = Program(refill, donate=["state"])
 jitted_advance = Program(advance, donate=["state"])
+_share_prefix = Program(share_prefix, donate=["state"])
 _row_of = Program(lambda arrays, row: [array[row] for array in arrays])
 
 
@@ -53,22 +56,25 @@ class DeviceBatch:
         make_policy: Callable[[], JobPolicy] = JobPolicy,
         largest: Constraint | None = None,
         earlier: State | None = None,
+        *,
+        is_running: bool = False,
+        shares: bool = True,
     ) -> None:
         """Checks that the batch fits in memory, and compiles for its first round.
 
         `options` has a value for each row, and gives the shapes of those to come, as the `largest`
         constraint does. `make_policy` may take long, so it is called once the caches are known to
-        fit. `earlier` is a state of the same models, whose caches are taken over.
+        fit. `earlier` is a state of the same models, whose caches are taken over. If it
+        `is_running`, so is all the rest, and its rows go on where they were.
         """
         start, placement = time.perf_counter(), target.placement
         drafter, self._verifier = placement.put((drafter, verifier))
         self._target, self._drafter = target, drafter
         self._options, self._how = options, placement.compiler_options(target, drafter)
         rows, top = len(options.temperature), options.top_logprobs
-        sizes = Sizes(target, drafter, rows, capacity, top, largest)
+        sizes = Sizes(target, drafter, rows, capacity, top, largest, shares)
         held = 0 if earlier is None else earlier.tokens.shape[1]
-        # A user's cache might not hold a position at the same index once it is larger.
-        earlier = earlier if capacity <= held or isinstance(target, Pretrained) else None
+        earlier = earlier if capacity <= held or can_grow(target) else None
         self._sizes = replace(sizes, capacity=held if capacity <= held else sizes.roomy_capacity())
         # Measuring takes caches of its own, so it goes first unless there is room for both.
         room_for_both = self._sizes.require_room(taken_over=capacity <= held)
@@ -78,8 +84,14 @@ class DeviceBatch:
         self._opening: Compiled | None = None
         with waiting_for("Compiling"):
             self._compile_first(state)
-        self.state = jax.block_until_ready(state if earlier is None else _carry(earlier, state))
+        if earlier is not None:
+            state = _carry(earlier, state, State._fields if is_running else _READ)
+        self.state = jax.block_until_ready(state)
         self.compile_seconds = time.perf_counter() - start
+
+    @property
+    def capacity(self) -> int:
+        return self._sizes.capacity
 
     def get_ready(self) -> None:
         """Does the measuring and compiling that the first token did not wait for, if it is out."""
@@ -96,15 +108,28 @@ class DeviceBatch:
             self._advance = self._fitting(jitted_advance.compile_aside(whole, self._how))
         self.compile_seconds += time.perf_counter() - start
 
-    def fill(self, row: int, request: Request, cached: int = 0) -> None:
-        """Reads a prompt into a row, all but the `cached` tokens that its caches hold."""
-        length, own = len(request.tokens), request.constraint
+    def share_prefix(self, source: int, row: int, length: int) -> None:
+        """Copies the first tokens of one row's caches to another's."""
+        numbers = self._target.placement.put(tuple(map(np.int32, (source, row, length))))
+        self.state = _share_prefix(self._target, self.state, *numbers)
+
+    def recall(self, memory: np.ndarray) -> None:
+        """Gives lookup other texts to copy from."""
+        self._drafter = self._target.placement.put(with_memory(self._drafter, memory))
+
+    def fill(self, row: int, request: Request, cached: int = 0, end: int | None = None) -> None:
+        """Reads a prompt into a row, from the `cached` tokens that its caches hold.
+
+        If it is to `end` before the prompt does, the row waits for another call.
+        """
+        length, own = min(len(request.tokens), end or self.capacity), request.constraint
         new = self._blank._replace(
             row=np.int32(row),
             key=request.key,
-            tokens=np.pad(request.tokens, (0, self.state.tokens.shape[1] - length)),
+            tokens=np.pad(request.tokens[:length], (0, self.capacity - length)),
             length=np.int32(length),
-            cached=np.int32(cached),
+            cached=np.int32(cached) if self._sizes.shares else None,
+            whole=np.bool_(length == len(request.tokens)),
             drafts=np.bool_(request.options.max_new_tokens >= self._least_to_draft),
         )
         if own is not None and (largest := self._sizes.largest) is not None:
@@ -170,15 +195,22 @@ class DeviceBatch:
         return self._arguments(options, state._replace(pace=None), 1, num_draft=0)
 
 
-def _carry(earlier: State, empty: State) -> State:
-    """An empty state with the tokens and caches of an earlier one, which is no larger."""
-    names = "tokens", "lengths", "cache", "draft"
+def can_grow(target: Target) -> bool:
+    """A user's cache might not hold a position at the same index once it is larger."""
+    return isinstance(target, Pretrained)
+
+
+def _carry(earlier: State, empty: State, names: Sequence[str]) -> State:
+    """An empty state with these fields of an earlier one, which is no larger."""
+    if empty.grammar and earlier.grammar is None:  # no row has a constraint yet
+        unused = replace(empty.grammar, active=empty.grammar.active & False)
+        empty = empty._replace(grammar=unused)
     held = dict(jax.tree.leaves_with_path({name: getattr(earlier, name) for name in names}))
 
     def grown(path: jax.tree_util.KeyPath, new: jax.Array) -> jax.Array:
         old = held.get(path, new)  # a GPU's plain cache grows by new arrays
-        if old.shape == new.shape:
-            return old
+        if old.shape == new.shape or not old.size:
+            return old if old.shape == new.shape else new
         whole = new.at[tuple(map(slice, old.shape))].set(old)
         return jax.device_put(whole, new.sharding) if new.committed else whole
 

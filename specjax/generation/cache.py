@@ -50,10 +50,9 @@ class PromptCache:
 
 
 class RowCache(PromptCache):
-    """For `generate_batch`: a row does not read again what its last prompt shares with its next.
+    """For `generate_batch`: keeps all the rows of a batch from one call to the next.
 
-    That is a chat template's opening, in a job of many short prompts. A batch's rows keep their
-    entries only where prompts are read straight into them, so this is for the CPU kernels alone.
+    That is a chat template's opening, in a series of calls with many short prompts.
     """
 
 
@@ -63,8 +62,13 @@ class Loan:
     def __init__(self, cache: PromptCache, models: PyTree) -> None:
         self._cache, self._models = cache, models
         with _lock:
-            self.state = cache._state if _same(cache._models, models) else None
+            self._state = cache._state if _same(cache._models, models) else None
             cache._models, cache._state, cache._loan = None, None, self
+
+    def take(self, rows: int) -> State | None:
+        """The state, if it has so many rows. It is let go of here, since it may be outgrown."""
+        state, self._state = self._state, None
+        return state if state is not None and len(state.lengths) == rows else None
 
     def give_back(self, state: State | None) -> None:
         """Refills the cache, unless a later call has had it, as after a stream was abandoned."""
@@ -85,12 +89,6 @@ def _is_sound(state: State) -> bool:
     ):  # the round that made it ran out of memory
         return Status.INVALID not in np.array(state.status)
     return False
-
-
-def cached_tokens(state: State, row: int, prompt: np.ndarray) -> int:
-    """How many of the prompt's tokens a row's caches hold. Its last opens the first round."""
-    size = max(0, min(int(np.array(state.lengths)[row]), len(prompt)) - 1)
-    return int(np.cumprod(np.array(state.tokens)[row, :size] == prompt[:size]).sum())
 
 
 def _same(one: PyTree, other: PyTree) -> bool:

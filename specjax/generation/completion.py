@@ -1,7 +1,7 @@
 """What generation returns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 
@@ -11,7 +11,7 @@ class Stats:
 
     Attributes:
         prompt_tokens: The length of the prompt.
-        cached_tokens: How many of those came from a `PromptCache`.
+        cached_tokens: How many of those were not read, since a cache held them.
         new_tokens: The length of the output.
         rounds: The passes of the target that wrote it.
         drafted: Drafts that went to the verifier.
@@ -145,6 +145,8 @@ class Piece:
         drafted: The drafts that went to the verifier.
         accepted: How many of the tokens, from the first, were drafts.
         completion: The whole result, in the last piece only.
+        logprobs: Those of the new ids, as in `Completion`.
+        top_logprobs: Likewise, if asked for.
 
     Examples:
         >>> import specjax
@@ -158,3 +160,5 @@ class Piece:
     drafted: int
     accepted: int
     completion: Completion | None = None
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)

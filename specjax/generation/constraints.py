@@ -1,6 +1,6 @@
 """From the options `json_schema`, `regex` and `constraint` to a constraint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from specjax.constraints.grammar import Grammar
 from specjax.errors import OptionError
 from specjax.generation.reasoning import held_back
 from specjax.generation.settings import Described, end_tokens, row_options
-from specjax.grammar import compile_pattern, phases, regex_pattern, schema_pattern
+from specjax.grammar import check_pattern, compile_pattern, phases, regex_pattern, schema_pattern
 from specjax.models import Model, as_target
 from specjax.sampling import Options
 
@@ -71,6 +71,17 @@ def row_constraint(
     row: Mapping[str, Any], target: Described, options: Options
 ) -> Constraint | None:
     """The constraint that one prompt's options ask for. A grammar's table stays on the host."""
+    make = constraint_maker(row, target, options)
+    return None if make is None else make()
+
+
+def constraint_maker(
+    row: Mapping[str, Any], target: Described, options: Options, for_later: bool = False
+) -> Callable[[], Constraint] | None:
+    """Checks the options, and gives the function that compiles their constraint.
+
+    If that is `for_later`, the grammar is checked now as far as it can be without compiling.
+    """
     given = [name for name in OPTIONS if row.get(name) is not None]
     if not given:
         return None
@@ -90,8 +101,14 @@ def row_constraint(
         if found:
             raise OptionError(f"{' and '.join(given[:2])} {fault}.")
     if own is not None:
-        return own
-    assert target.tokenizer is not None
+        return lambda: own
     pattern = (regex_pattern if given == ["regex"] else schema_pattern)(row[given[0]])
-    automaton = compile_pattern(pattern, target.tokenizer, target.vocab_size, ends)
-    return Grammar.of(automaton, ends[0])
+    if for_later:
+        check_pattern(pattern)
+
+    def compile_grammar() -> Constraint:
+        assert target.tokenizer is not None
+        automaton = compile_pattern(pattern, target.tokenizer, target.vocab_size, ends)
+        return Grammar.of(automaton, ends[0])
+
+    return compile_grammar

@@ -1,6 +1,7 @@
 """A prompt made ready for a row. Nothing here needs a model's weights."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from specjax.generation.settings import Described, PerPrompt
 from specjax.models import Model, as_target
 from specjax.models.model import Description
 from specjax.sampling import Options
+from specjax.sampling.values import is_whole
 from specjax.text.chat import ChatOptions
 from specjax.text.messages import Messages, is_message
 
@@ -20,6 +22,10 @@ Prompt = str | Messages | Sequence[int] | np.ndarray | Array
 
 _MOST_CHARACTERS_A_TOKEN = 256
 """Real tokens have at most about half that, so a longer text is refused before it is encoded."""
+_DUE_AT_ONCE = 8
+"""The first prompts start at once, so nothing is gained by putting off their grammars."""
+_MOST_SAMPLES = 2**16
+"""Far more samples of one prompt than any training or evaluation draws."""
 
 
 class Request(NamedTuple):
@@ -30,6 +36,15 @@ class Request(NamedTuple):
     constraint: Constraint | None = None
     skips_space: bool = False
     """Whether a space at the start of the new text is to be left out."""
+    compile_grammar: Callable[[], tuple[Constraint, bool]] | None = None
+    """Until the request is due: gives its `constraint` and `skips_space`."""
+
+    def due(self) -> "Request":
+        """The request with its grammar compiled. Raises `OptionError` if that is too large."""
+        if self.compile_grammar is None:
+            return self
+        constraint, skips_space = self.compile_grammar()
+        return self._replace(constraint=constraint, skips_space=skips_space, compile_grammar=None)
 
 
 def prepare(
@@ -37,11 +52,17 @@ def prepare(
     prompts: Sequence[Prompt],
     given: Mapping[str, Any],
     sources: Sequence[str] | None = None,
+    *,
+    n: int = 1,
+    due: int = _DUE_AT_ONCE,
 ) -> list[Request]:
     """Checks every prompt and option. A model's `Description` is enough for that.
 
-    `sources` say where each prompt is from, for errors.
+    `sources` say where each prompt is from, for errors. Each prompt gives `n` requests. Only the
+    grammars of the first `due` prompts are compiled, since the others' tables would all be held.
     """
+    if not (is_whole(n) and 1 <= n <= _MOST_SAMPLES):
+        raise OptionError(f"n must be a whole number from 1 to {_MOST_SAMPLES}, not {n!r:.80}.")
     target = _described(model)
     settings.check_names(given, len(prompts))
     varied = {name for name, value in given.items() if isinstance(value, PerPrompt)}
@@ -51,21 +72,34 @@ def prepare(
     requests = []
     for index, prompt in enumerate(prompts):
         row = settings.row_settings(given, index)
-        with located(sources[index] if sources else f"Prompt {index}" if prompts[1:] else None):
+        place = sources[index] if sources else f"Prompt {index}" if len(prompts) > 1 else None
+        with located(place):
             tokens = encode(model, prompt, chat := ChatOptions.of(row, prompt))
             options = shared or settings.row_options(row, target)
-            key, stop = settings.row_key(given, index), settings.row_stop(row, target)
+            keys = [settings.row_key(given, index, sample) for sample in range(n)]
+            request = Request(tokens, options, keys[0], settings.row_stop(row, target))
             if index == 0 or varied:  # checking a constraint traces it, so a shared one is kept
-                constraint = constraints.row_constraint(row, target, options)
-        request = Request(tokens, options, key, stop)
-        if constraint is not None:
-            phase = reasoning.first_phase(target, prompt, tokens, chat)
-            request = request._replace(
-                constraint=reasoning.held_back(constraint, target, options, phase),
-                skips_space=reasoning.skips_space(constraint, phase),
-            )
-        requests.append(request)
+                make = constraints.constraint_maker(row, target, options, for_later=index >= due)
+            if make is not None:
+                phase = reasoning.first_phase(target, prompt, tokens, chat)
+                later = functools.partial(_constrain, make, target, options, phase, place)
+                request = request._replace(compile_grammar=later)
+        if index < due or row.get("constraint") is not None:
+            request = request.due()
+        requests += [request._replace(key=key) for key in keys]
     return requests
+
+
+def _constrain(
+    make: Callable[[], Constraint],
+    target: Described,
+    options: Options,
+    phase: int,
+    place: str | None,
+) -> tuple[Constraint, bool]:
+    with located(place):
+        made = make()
+        return reasoning.held_back(made, target, options, phase), reasoning.skips_space(made, phase)
 
 
 def encode(

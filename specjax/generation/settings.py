@@ -160,13 +160,14 @@ def row_stop(row: Mapping[str, Any], target: Described) -> tuple[str, ...]:
     return stops
 
 
-def row_key(settings: Mapping[str, Any], index: int) -> np.ndarray:
-    """The data of one prompt's key. A prompt with a seed of its own gets what it would alone."""
+def row_key(settings: Mapping[str, Any], index: int, sample: int = 0) -> np.ndarray:
+    """The data of one sample's key. A prompt with a seed of its own gets what it would alone."""
     given = settings.get("seed")
     seed = _value(given, index)
     check_whole("seed", 0 if seed is None else seed, least=0)
     stream = 0 if isinstance(given, PerPrompt) else index
-    return np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(2)
+    path = (stream, sample) if sample else (stream,)  # so the first sample does not depend on n
+    return np.random.SeedSequence(seed, spawn_key=path).generate_state(2)
 
 
 def _value(value: T | PerPrompt[T], index: int) -> T:

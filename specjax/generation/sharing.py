@@ -17,9 +17,9 @@ def pool_requests(hosts: Hosts, prepare: Prepare) -> tuple[list[Request], list[i
 
     A host gets what it would get alone. What several ask for alike is decoded once.
     """
-    lists = hosts.each(prepare)
     if not hosts.several:
-        return lists[0], list(range(len(lists[0])))
+        return (requests := prepare()), list(range(len(requests)))
+    lists = hosts.each(lambda: [request.due() for request in prepare()])
     names = [[(i, _digest(r, keyed=True)) for i, r in enumerate(requests)] for requests in lists]
     pool = {n: r for ns, rs in zip(names, lists, strict=True) for n, r in zip(ns, rs, strict=True)}
     places = {name: place for place, name in enumerate(pool)}
@@ -30,6 +30,8 @@ def agree_on_requests(hosts: Hosts, requests: Sequence[Request]) -> Sequence[Req
     """Checks that all hosts have the same requests, and gives them the first host's keys."""
     if not hosts.several:
         return requests
+    # A grammar has a time limit, which one host could pass alone in the middle of the job.
+    requests = hosts.own(lambda: [request.due() for request in requests])
     hosts.require_alike("prompts or options", lambda: [_digest(r, keyed=False) for r in requests])
     keys = hosts.first(lambda: [request.key for request in requests])
     return [request._replace(key=key) for request, key in zip(requests, keys, strict=True)]

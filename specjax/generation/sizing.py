@@ -42,6 +42,8 @@ class Sizes:
     capacity: int
     top_logprobs: int
     largest: Constraint | None
+    shares: bool = True
+    """Whether a row may go on from a prefix that its caches hold."""
 
     @property
     def top_width(self) -> int:
@@ -55,7 +57,8 @@ class Sizes:
     def blank_row(self, policy: DraftPolicy | None = None) -> NewRow:
         key, tokens, zero = np.zeros(2, np.uint32), np.zeros(self.capacity, np.int32), np.int32(0)
         filler = self.largest and self.largest.padded_like(self.largest)
-        return NewRow(zero, key, tokens, zero, zero, policy, filler, np.False_, np.True_)
+        cached, flags = zero if self.shares else None, (np.False_, np.True_, np.True_)
+        return NewRow(zero, key, tokens, zero, cached, policy, filler, *flags)
 
     def empty(self, like: NewRow) -> State:
         sizes = self.batch, self.capacity, self.top_width

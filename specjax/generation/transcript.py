@@ -18,9 +18,18 @@ class Transcript:
     """Making one starts the clock for the prompt's first token."""
 
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer | None, known: Mapping[str, object]
+        self,
+        index: int,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        known: Mapping[str, object],
+        streams: bool,
     ) -> None:
-        """`known` are the statistics that decoding does not count."""
+        """`known` are the statistics that decoding does not count.
+
+        Only if it `streams` does each piece have top logprobs, which take a transfer of their own.
+        """
+        self._streams, self._top = streams, request.options.top_logprobs
         self.index, self._known, self._started = index, known, perf_counter()
         self._prompt_seconds = self._time_to_first_token = self._decode_seconds = 0.0
         self._compile_seconds = 0.0
@@ -58,13 +67,22 @@ class Transcript:
         self._drafted += drafted
         self._accepted += accepted
         ended = status != Status.RUNNING or self._stops.found
+        start, end = (int(state.prompt_lengths[row]) + n for n in (old, len(self._tokens)))
+        likeliest = tops(row) if self._top and (ended or self._streams) else []
         return Piece(
             text=text,
             tokens=tokens,
             drafted=drafted,
             accepted=accepted,
-            completion=self._completion(state, row, tops(row)) if ended else None,
+            logprobs=state.logprobs[row, start:end].tolist(),
+            top_logprobs=self._top_logprobs(likeliest, slice(start, end)) if self._streams else [],
+            completion=self._completion(state, row, likeliest) if ended else None,
         )
+
+    def _top_logprobs(self, likeliest: list[np.ndarray], span: slice) -> list[dict[int, float]]:
+        """The batch may record more of them, for the sake of another request."""
+        columns = (array[span, : self._top].tolist() for array in likeliest if self._top)
+        return [dict(zip(*top, strict=True)) for top in zip(*columns, strict=True)]
 
     def _read(self, tokens: list[int], status: Status) -> str:
         """Takes tokens up to the one that completes a stop string, and returns their text."""
@@ -98,14 +116,13 @@ class Transcript:
             compile_seconds=self._compile_seconds,
             time_to_first_token=self._time_to_first_token,
         )
-        tops = zip(*(array[span[1]].tolist() for array in likeliest), strict=True)
         stopped = self._stops.found or state.status[row] == Status.STOP
         return Completion(
             text="".join(self._texts),
             tokens=self._tokens,
             logprobs=state.logprobs[span].tolist(),
             sampling_logprobs=state.sampling_logprobs[span].tolist(),
-            top_logprobs=[dict(zip(*top, strict=True)) for top in tops if top[0]],
+            top_logprobs=self._top_logprobs(likeliest, span[1]),
             finish_reason="stop" if stopped else "length",
             stats=stats,
         )

@@ -1,5 +1,6 @@
 """Compiles a pattern to a finite automaton over a model's tokens."""
 
+import contextlib
 import functools
 import warnings
 from dataclasses import dataclass, replace
@@ -62,6 +63,12 @@ def compile_pattern(
     for message in automaton.warnings:
         warnings.warn(message, stacklevel=2)
     return automaton
+
+
+def check_pattern(pattern: Pattern) -> None:
+    """Raises what `compile_pattern` would, in far less time, unless the fault is the size."""
+    with contextlib.suppress(TooLargeError, RecursionError), time_limit():
+        next(pattern.candidates(), None)
 
 
 def words_of(

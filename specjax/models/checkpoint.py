@@ -21,12 +21,11 @@ from specjax.models.config import Config
 from specjax.models.families import Family, Source, read_fields
 from specjax.models.hub import Location, locate
 from specjax.models.model import Description
+from specjax.models.naming import HEAD, Naming
 from specjax.models.stops import read_stops
 from specjax.models.tensors import DTYPES, Stored, Tensor, list_tensors, main_dtype, weight_files
 from specjax.text.loading import read_tokenizer
 from specjax.text.tokenizer import Tokenizer
-
-HEAD = "lm_head.weight"
 
 _tokenizers: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
 """Equal tokenizers are shared. JAX's caches outlive a model and refer to its tokenizer, so they
@@ -75,10 +74,7 @@ class Checkpoint:
     @property
     def sources(self) -> dict[str, Source]:
         """Where each of the decoder's tensors comes from."""
-        config = self.description.config
-        head = {"head.weight": Source({HEAD: (config.vocab_size, config.width)})}
-        table = self.family.sources(config)
-        return table if config.head_name in table else table | head
+        return self.family.all_sources(self.description.config)
 
     @property
     def parameters(self) -> int:
@@ -114,6 +110,8 @@ class Checkpoint:
         (norm,) = checkpoint.sources["norm.weight"].parts
         fingerprint = hashlib.sha256(tensors[norm].read().astype(jnp.bfloat16).tobytes())
         description = replace(checkpoint.description, norm_fingerprint=fingerprint.hexdigest()[:16])
+        names = {self.family.short_name(tensor.name): tensor.name for tensor in self.stored}
+        description = replace(description, naming=Naming(self.family, names))
         dtype = main_dtype(tensors.values())
         return replace(self, description=description, dtype=dtype, tensors=tensors)
 

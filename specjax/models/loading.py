@@ -1,5 +1,6 @@
 """From a checkpoint to a model on the device."""
 
+import functools
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -138,6 +139,22 @@ class Storage:
         kind = FORMATS[self.quantize]
         return kind.for_vocabulary() if matrix in _BY_TOKEN else kind
 
+    def convert(
+        self, config: Config, dtype: str, arena: Arena, name: str, *blocks: np.ndarray
+    ) -> ops.Weight:
+        """Copies a tensor's blocks of rows to where it is held. Vectors are held in float32."""
+        vector, layout = blocks[0].ndim == 1, self.layout
+        quantize = None if vector else self.format_of(name)
+        if layout:
+            weight = layout.read(config, name, blocks, np.float32 if vector else dtype)
+            if quantize:
+                return layout.quantize(name, weight, quantize)
+            return weight.astype(dtype_in_memory(weight.dtype, "jax", self.placement.platform))
+        if vector:
+            return jax.device_put(np.concatenate(blocks).astype(np.float32))
+        rows = [block.astype(dtype, copy=False) for block in blocks]
+        return ops.prepare(rows, self.backend, quantize, arena)
+
     def attention_shape(self, config: Config, dtype: str) -> fused.Shape:
         """The model's attention as one device sees it."""
         shards = self.placement.shards
@@ -194,25 +211,12 @@ def _read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     checkpoint = checkpoint.fetched()
     hosts.require_alike("models or meshes", lambda: (checkpoint.fingerprint(), repr(storage)))
     dtype, arena = storage.dtype or checkpoint.dtype, Arena(storage.size(checkpoint, 0))
-    config, layout = checkpoint.description.config, storage.layout
+    config = checkpoint.description.config
     attention = storage.fused_attention(checkpoint.description, dtype)
     if storage.quantize:
         hosts.each(FORMATS[storage.quantize].check_device, placement.device)
 
-    def convert(name: str, *blocks: np.ndarray) -> ops.Weight:
-        """Vectors are held in float32."""
-        vector = blocks[0].ndim == 1
-        quantize = None if vector else storage.format_of(name)
-        if layout:
-            weight = layout.read(config, name, blocks, np.float32 if vector else dtype)
-            if quantize:
-                return layout.quantize(name, weight, quantize)
-            return weight.astype(dtype_in_memory(weight.dtype, "jax", placement.platform))
-        if vector:
-            return jax.device_put(np.concatenate(blocks).astype(np.float32))
-        rows = [block.astype(dtype, copy=False) for block in blocks]
-        return ops.prepare(rows, storage.backend, quantize, arena)
-
+    convert = functools.partial(storage.convert, config, dtype, arena)
     sources = checkpoint.sources
     with waiting_for("Reading the weights"):
         weights = {name: convert(name, *checkpoint.blocks(sources[name])) for name in sources}

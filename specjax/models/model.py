@@ -1,7 +1,7 @@
 """The model that `load` returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx, traverse_util
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from specjax import ops
 from specjax.errors import ModelError
@@ -18,6 +18,7 @@ from specjax.mesh import row_specs
 from specjax.models.checking import check_weights
 from specjax.models.config import Config, HeadConfig
 from specjax.models.decoder import Cache, Decoder, States, Weights
+from specjax.models.naming import Naming
 from specjax.models.sharding import Layout
 from specjax.ops.block import Block, Positions, Tokens
 from specjax.ops.caches import CacheShape
@@ -60,6 +61,8 @@ class Description:
     changes it. It is None until the weights are on disk."""
     tokenizer_stops: tuple[int, ...] = field(default=(), compare=False)
     """Those of the stop tokens that only the tokenizer names."""
+    naming: Naming | None = field(default=None, compare=False, repr=False)
+    """How its files name their tensors. It is None until the weights are on disk."""
 
     @property
     def configured_stops(self) -> tuple[int, ...]:
@@ -229,6 +232,57 @@ class Pretrained(Loaded):
         """The weights under the decoder's own names, as `build` takes them."""
         flat = traverse_util.flatten_dict(self.weights)
         return {".".join(map(str, path)): weight for path, weight in flat.items()}
+
+    def named_weights(self) -> dict[str, Array]:
+        """The weights as plain arrays, whatever the back end, the format and the mesh.
+
+        Returns:
+            A dict with the checkpoint's own names and shapes, and any LoRA adapter merged in. The
+            matrices have the model's `dtype`, and vectors are float32. A quantised matrix gives
+            the values that it was rounded to. A tied output head is not listed.
+        """
+        from specjax.models.swapping import named_weights  # which imports this module
+
+        return dict(named_weights(self))
+
+    def with_weights(
+        self, weights: Mapping[str, ArrayLike], *, lora_scale: float | None = None
+    ) -> "Pretrained":
+        """A model with some or all of its weights replaced. This one does not change.
+
+        The new one is held, quantised and sharded as this one is, so it runs the same compiled
+        programs. On the "jax" back end, the call can be traced and differentiated.
+
+        Args:
+            weights: Arrays of floats, named as in `named_weights` or in transformers. The factors
+                of a LoRA adapter may be among them, named as in PEFT. Their product is added to
+                this model's matrix, so give each new adapter to the base model.
+            lora_scale: The adapter's alpha over its rank. Its factors cannot be given without it.
+
+        Returns:
+            The new model. It shares the arrays that were not replaced.
+
+        Raises:
+            ModelError: If a name is unknown, or an array has the wrong shape or is not of floats.
+            OptionError: If `weights` is not a dict, or `lora_scale` is missing or is no number.
+        """
+        from specjax.models.swapping import with_weights  # which imports this module
+
+        return with_weights(self, weights, lora_scale)
+
+    def save(self, folder: str | Path) -> None:
+        """Writes a Hugging Face checkpoint of `named_weights`, for `load` or for transformers.
+
+        Args:
+            folder: A new or empty folder. It appears only once it is whole.
+
+        Raises:
+            StorageError: If the folder holds files already, or cannot be written.
+            ModelError: If the config or the tokenizer that it was loaded from is gone.
+        """
+        from specjax.models.saving import save  # which imports this module
+
+        save(self, Path(folder).expanduser())
 
     def module(self) -> Decoder:
         """The Flax module, over these weights."""

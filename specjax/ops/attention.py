@@ -4,7 +4,7 @@ import jax
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from specjax.ops.caches import CacheShape, KeyValues, LayerCache, OneRow, Pieces
+from specjax.ops.caches import CacheShape, KeyValues, LayerCache, OneRow, Pieces, copy_whole_row
 from specjax.ops.cudnn import CudnnCache
 from specjax.ops.paged import Pages
 from specjax.ops.panels import Panels
@@ -29,6 +29,17 @@ def reads_only_live(tree: PyTree) -> bool:
     """Whether a pytree has caches, and none of them is slowed by room that is not in use."""
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, LayerCache))
     return {node.reads_only_live for node in nodes if isinstance(node, LayerCache)} == {True}
+
+
+def copy_row(tree: PyTree, source: Array, row: Array, length: Array) -> PyTree:
+    """Copies one row of a batch's arrays to another. Of a cache, `length` positions will do."""
+
+    def copy(node: PyTree) -> PyTree:
+        if isinstance(node, LayerCache):
+            return node.copy_row(source, row, length)
+        return copy_whole_row(node, source, row)
+
+    return jax.tree.map(copy, tree, is_leaf=lambda node: isinstance(node, LayerCache))
 
 
 def lend_row(whole: PyTree, empty: PyTree, row: Array) -> PyTree:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from specjax.mesh import Axes
 from specjax.ops import definition
@@ -61,6 +62,20 @@ class LayerCache(ABC):
     def row_view(self, row: Array) -> "LayerCache | None":
         """One row as the cache of a batch of one, if that is cheaper here than a copy."""
         return None
+
+    def copy_row(self, source: Array, row: Array, length: Array) -> Self:
+        """The cache with at least the first `length` positions of one row copied to another."""
+        return copy_whole_row(self, source, row)
+
+
+def take_row(tree: PyTree, row: Array) -> PyTree:
+    """One row of each array, as a batch of one. A gather moves no other row between devices."""
+    return jax.tree.map(lambda x: x if len(x) == 1 else x.at[row[None]].get(mode="clip"), tree)
+
+
+def copy_whole_row(tree: PyTree, source: Array, row: Array) -> PyTree:
+    put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
+    return jax.tree.map(put, tree, take_row(tree, source))
 
 
 @pytree

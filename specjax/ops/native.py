@@ -20,6 +20,7 @@ from specjax.ops.pointwise import Norm
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
 
 _LIBRARY = "libspecjax_kernels.so"
+_HANDLERS = "linear", "attention", "take_rows", "sparse", "copy_row"
 _FORMATS = ("float32", "bfloat16", "float16", "int8", "uint8")
 """The dtypes of panels, in the order of Format in kernels.h. Bytes without a sign hold int4."""
 
@@ -107,7 +108,7 @@ def library() -> ctypes.CDLL:
         kernels = ctypes.CDLL(str(_library_path()))
         if kernels.specjax_ffi_version() > _jaxlib_ffi_version():
             raise KernelsUnavailableError("the kernels were built for a newer jaxlib")
-        for name in ("specjax_linear", "specjax_attention", "specjax_take_rows", "specjax_sparse"):
+        for name in (f"specjax_{handler}" for handler in _HANDLERS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels[name]), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         raise KernelsUnavailableError(f"the kernels did not load ({error})") from error

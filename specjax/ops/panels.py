@@ -40,6 +40,18 @@ class Panels(LayerCache):
     def row_view(self, row: Array) -> LayerCache:
         return self if len(self.keys) == 1 else OneRow(self, row)
 
+    def copy_row(self, source: Array, row: Array, length: Array) -> Self:
+        """Touches only the positions asked for, since a page takes memory once it is written."""
+        self._check()
+        (_, heads, _, size, width), parts = self.keys.shape, self.values.shape[2]
+
+        def copy(array: Array, runs: int, elements: Array) -> Array:
+            call = jax.ffi.ffi_call("specjax_copy_row", array, input_output_aliases={0: 0})
+            return call(array, jnp.array([source, row, elements], jnp.int32), runs=np.int64(runs))
+
+        keys = copy(self.keys, heads, (length + -length % width) * size)
+        return replace(self, keys=keys, values=copy(self.values, heads * parts, length * width))
+
     def attend(
         self, qkv: Array, block: Block, how: Attention, row: Array | None = None
     ) -> tuple[Attended, Self]:

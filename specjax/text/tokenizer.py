@@ -154,6 +154,12 @@ class Tokenizer:
         return tuple(i for i, t in self._vocabulary.items() if t == self._special.get("eos_token"))
 
     @functools.cached_property
+    def start_token(self) -> int | None:
+        """The id of the tokenizer's `bos_token`, if it names one."""
+        spelt = self._special.get("bos_token")
+        return next((i for i, token in self._vocabulary.items() if token == spelt), None)
+
+    @functools.cached_property
     def spellings(self) -> dict[int, bytes]:
         """The bytes that each id adds to a text. Special tokens are left out."""
         return spellings(self._vocabulary, self._added_is_text, self._decoder)

@@ -206,7 +206,7 @@ def test_a_templates_opening_is_read_once_for_each_row_and_changes_no_token(
     shard, prompts = made.shard(1), made.prompts(1)
     assert min(out.stats.cached_tokens for out in outs[1]) >= len("user: What is ")
     alone = responses.respond(tiny("llama"), prompts, made.settings, seed=4, top_logprobs=128)
-    assert not any(out.stats.cached_tokens for out in outs[2])
+    assert outs[2][0].stats.cached_tokens == 0
     np.testing.assert_equal(shard.samples, alone)
 
 

@@ -89,7 +89,7 @@ def test_it_works_after_a_call_that_was_interrupted(monkeypatch, method):
     turn(target, [1, 2, 3], cache)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(DeviceBatch, method, mock.Mock(side_effect=KeyboardInterrupt))
-        turn(target, [1, 2, 0, 0], cache)
+        turn(target, [1, 2, 0, 0], cache, top_logprobs=1)
     assert turn(target, [1, 2, 3], cache).stats.cached_tokens == 2
 
 

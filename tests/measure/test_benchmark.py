@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 import specjax
-from specjax.generation import job, transcript
+from specjax.generation import scheduler, transcript
 from specjax.measure import benchmark
 from specjax.measure.comparison import compare
 from specjax.models import as_target
@@ -34,7 +34,7 @@ def test_tasks_add_up_to_the_whole():
 def test_the_whole_request_counts_the_first_round_once(monkeypatch):
     """The clock ticks at each reading: once over the prompt, and once over each dispatch."""
     ticks = itertools.count()
-    for module in job, transcript:
+    for module in scheduler, transcript:
         monkeypatch.setattr(module, "perf_counter", lambda: next(ticks))
     stats = specjax.generate(TARGET, [0, 1, 2], **OPTIONS).stats
     assert (stats.prompt_seconds, stats.time_to_first_token, stats.decode_seconds) == (1, 2, 2)

@@ -97,7 +97,7 @@ def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, name, replicate):
     target = tiny("llama", mesh=MIXED)
     draft = specjax.draft.drafter(tiny(name, mesh=MIXED, replicate=replicate), target)
     options, block = Options(num_draft=2).for_rows(2), verify.verifier("block")
-    row = NewRow(1, np.zeros(2, np.uint32), np.zeros(509, np.int32), 2, 0)
+    row = NewRow(1, np.zeros(2, np.uint32), np.zeros(509, np.int32), 2, None)
     state = empty_batch(target, draft, row, 2, 509, 0)
     arrays = jax.tree.leaves((target, draft, state.cache, state.draft))
     sizes = {x.size // n for x in arrays if x.ndim > 1 for n in (1, 2, 4, 8)}

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from specjax.distill.data.passes import read_texts
 from specjax.distill.data.shard import Sample, Scores
 from specjax.distill.settings import Settings
 from specjax.errors import NumericalError
 from specjax.generation import Completion, PerPrompt, generate_batch
+from specjax.generation.reading import read_texts
 from specjax.models import Model, Pretrained
 from specjax.ops import Block
 
@@ -59,7 +59,10 @@ def score(
         places = [i for i, lack in enumerate(lacks) if lack == (top, states)]
         read = functools.partial(_score_chunk, top, settings.temperature, states)
         texts = [samples[i].tokens[:-1] for i in places]
-        found = read_texts(target, read, texts, [samples[i].tokens[1:] for i in places], settings)
+        following = [samples[i].tokens[1:] for i in places]
+        found = read_texts(
+            target, read, texts, following, settings.batch_size, settings.sequence_length
+        )
         for i, (scores, features) in zip(places, found, strict=True):
             result[i] = _completed(samples[i], scores, features)
     return result

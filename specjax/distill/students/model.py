@@ -20,15 +20,12 @@ from specjax.distill.students import protocol
 from specjax.distill.students.protocol import Parameters, Student, Tensors
 from specjax.draft.pairing import check_pair
 from specjax.errors import OptionError
-from specjax.files import write_json
-from specjax.models.checkpoint import HEAD
 from specjax.models.decoder import Decoder
-from specjax.models.families import llama, read_fields
 from specjax.models.model import Description, Pretrained, Shortlist
-from specjax.models.shortlist import write_shortlist
+from specjax.models.naming import HEAD
+from specjax.models.saving import write_description
 from specjax.ops.pointwise import apply
 from specjax.placement import fetch
-from specjax.text.loading import copy_tokenizer
 
 
 class ModelStudent(Student[Pretrained]):
@@ -115,21 +112,9 @@ class ModelStudent(Student[Pretrained]):
         return draft if self.target.backend == "jax" else self._copy(draft, "int8")
 
     def export(self, folder: Path, parameters: Parameters) -> Tensors:
-        given, config, dtype = self.draft.description, self.description.config, self.draft.dtype
-        original, family = read_fields(given.folders[0], given.name)
-        ids = {"eos_token_id": list(self.target.stop_tokens) or None}
-        fields = original.values | family.layer_fields(config) | {"vocab_size": config.vocab_size}
-        fields.pop("torch_dtype", None)
-        if "layer_types" in original.values:
-            fields |= llama.typed_layer_fields(config)
-        fields |= {"dtype": dtype, "tie_word_embeddings": config.tied, **ids}
-        if (fields.get("pad_token_id") or 0) >= config.vocab_size:
-            fields["pad_token_id"] = None
-        write_json(folder / "config.json", fields)
-        write_json(folder / "generation_config.json", ids)
-        copy_tokenizer(self.target.description.folders, folder)
-        if parameters.shortlist is not None:
-            write_shortlist(folder, np.asarray(parameters.shortlist))
+        config, dtype, shortlist = self.description.config, self.draft.dtype, parameters.shortlist
+        tokens_from = self.target.description.folders
+        family = write_description(folder, self.description, dtype, tokens_from, shortlist)
         weights = self._whole(parameters)
         tensors = protocol.for_checkpoint(weights, family, config, dtype)
         if not config.tied:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from specjax.errors import ModelError
 from specjax.models.config import Config
+from specjax.models.naming import HEAD
 
 T = TypeVar("T")
 
@@ -131,6 +132,12 @@ class Family(NamedTuple):
     """The fields of config.json that describe the layers, to save a model that has lost some."""
     from_tensors: Callable[[Config, Collection[str]], Config] = lambda config, stored: config
     """The config, once the names of the stored tensors are known."""
+
+    def all_sources(self, config: Config) -> dict[str, Source]:
+        """`sources`, with the output head if that is a tensor of its own."""
+        head = {"head.weight": Source({HEAD: (config.vocab_size, config.width)})}
+        table = self.sources(config)
+        return table if config.head_name in table else table | head
 
     def short_name(self, name: str) -> str:
         """A stored tensor's name without its prefix, as `sources` has it."""

@@ -101,6 +101,21 @@ ffi::Error sparse(ffi::RemainingArgs from, ffi::RemainingRets results) {
   return ffi::Error::Success();
 }
 
+// In place: `runs` equal runs make up a row, and each one's start is copied from another row's.
+// `where` holds the source row, the destination row, and the elements to copy of each run.
+ffi::Error copy_row(ffi::AnyBuffer, Ints where, ffi::Result<ffi::AnyBuffer> array, int64_t runs) {
+  const int64_t rows = array->dimensions()[0], run = array->size_bytes() / (rows * runs);
+  const int64_t element = array->size_bytes() / array->element_count();
+  const int64_t from = where.typed_data()[0], to = where.typed_data()[1];
+  const int64_t bytes = std::clamp<int64_t>(where.typed_data()[2] * element, 0, run);
+  if (std::min(from, to) < 0 || std::max(from, to) >= rows)
+    return ffi::Error::InvalidArgument("the cache has no such row");
+  char* data = static_cast<char*>(array->untyped_data());
+  for (int64_t i = 0; from != to && i < runs; ++i)
+    std::copy_n(data + (from * runs + i) * run, bytes, data + (to * runs + i) * run);
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 // clang-format off
@@ -124,6 +139,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_sparse, sparse, ffi::Ffi::Bind()
     .RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_copy_row, copy_row, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>().Attr<int64_t>("runs"));
 #pragma GCC visibility pop
 // clang-format on
 
