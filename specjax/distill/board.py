@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specjax.errors import OptionError
+from specjax.errors import OptionError, needing_extra
 from specjax.files import writing
 
 
@@ -12,12 +12,8 @@ class Board:
     """Making one touches no file."""
 
     def __init__(self, folder: str | Path) -> None:
-        try:
+        with needing_extra("tensorboard", "Logging to TensorBoard"):
             from tensorboardX import SummaryWriter
-        except ImportError:
-            raise OptionError(
-                "Logging to TensorBoard needs a package: pip install 'specjax[tensorboard]'."
-            ) from None
         if not isinstance(folder, str | Path):
             raise OptionError(f"tensorboard must be a folder, not {folder!r:.80}.")
         self._folder, self._kind = Path(folder).expanduser().absolute(), SummaryWriter

@@ -82,10 +82,10 @@ class Budget:
         """How long the first measurement may take."""
         return needs.measuring + _MEASURING_SHARE * max(0, self.deadline - spent - needs.total)
 
-    def reserving(self, measured: float) -> "Budget":
-        """The budget with time kept for the last measurement, given the seconds of the first."""
+    def reserving(self, measured: float, predicting: float) -> "Budget":
+        """Keeps time for the last measurement, given that of the first, and for the prediction."""
         ample = min(_SLOWEST_MEASUREMENT * measured, _SMALL_SHARE * self.deadline)
-        return replace(self, reserve=max(_RESERVE_MARGIN * measured, ample))
+        return replace(self, reserve=max(_RESERVE_MARGIN * measured, ample) + predicting)
 
     def data_wanted(self, settings: Settings) -> float:
         """How much data to prepare: tokens for a budget of steps, or else seconds of writing."""

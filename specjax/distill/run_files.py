@@ -79,8 +79,9 @@ def _whole_record(path: Path) -> dict[str, Any] | None:
         files.check_version(path, record["version"], FORMAT_VERSION)
         numbers = [record["seconds"], *record.get("stages", {}).values()]
         if "before" in record:
-            numbers += record["before"]["alpha"], record["before"]["seconds"]
-            for accepted, judged in record["before"].get("counts", []):
+            before = record["before"]
+            numbers += before["alpha"], before["seconds"], before.get("predicting", 0)
+            for accepted, judged in before.get("counts", []):
                 numbers += accepted, judged
         if record.get("result"):
             numbers += (

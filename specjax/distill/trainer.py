@@ -185,7 +185,8 @@ def _run(corpus: Corpus, student: Student, budget: Budget, display: Display) -> 
         )
     if "before" not in store.record:
         budget = _begin(corpus, student, given, budget, display)
-    budget = budget.reserving(store.record["before"]["seconds"])
+    before = store.record["before"]
+    budget = budget.reserving(before["seconds"], before.get("predicting", 0.0))
     if (earlier := store.record.get("result")) and not _has_time(store, budget):
         display.say("This budget leaves no time for another step. A larger one extends the run.")
         return Result(**earlier | {"seconds": store.agreed(store.seconds)})
@@ -230,8 +231,8 @@ def _begin(
     corpus.held_out()  # written first, so that only the measuring is timed
     start = store.agreed(store.seconds)
     found = _measure(corpus, student, given, start + allowed, display)
-    before = {"alpha": found.alpha, "counts": found.counts.tolist()}
-    store.save_record(before=before | {"seconds": store.seconds - start + predicting})
+    before = {"alpha": found.alpha, "counts": found.counts.tolist(), "predicting": predicting}
+    store.save_record(before=before | {"seconds": store.seconds - start})
     return budget
 
 

@@ -40,7 +40,7 @@ def run(monkeypatch, folders, tmp_path):
     charge(Transcript, "update", 0.1)
     charge(measuring, "_by_scores", 4)
     charge(trainer, "step_costs", 6)
-    charge(Loop, "_report", 6, when=lambda loop: loop._running is not None)  # it waits for a step
+    charge(Loop, "_report", 9, when=lambda loop: loop._running is not None)  # it waits for a step
     charge(step, "evaluate", 1)
     charge(Store, "save_checkpoint", 3)
 
@@ -61,7 +61,7 @@ def test_too_few_minutes_are_refused_with_a_number_that_is_then_kept(run, tmp_pa
     result = run(enough)
     assert result.steps > 1
     assert result.seconds == pytest.approx(60 * enough, rel=0.1)
-    assert result.stages["training"] == pytest.approx(6 * result.steps, abs=1)  # tracing evaluates
+    assert result.stages["training"] == pytest.approx(9 * result.steps, abs=1)  # tracing evaluates
     assert sum(result.stages.values()) == pytest.approx(result.seconds, abs=0.1)
 
     extended = run(max(enough, result.seconds / 60) + 0.01)
