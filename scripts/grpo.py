@@ -87,7 +87,7 @@ def train(steps):
         learner.update(policy, prompts, outs)
 
 
-def main(steps: int = 16, out: Path | None = None) -> None:
+def main(steps: int = 25, out: Path | None = None) -> None:
     """--out is a new folder for the policy of the last rollouts."""
     for step, (policy, *_) in enumerate(train(steps), 1):
         if out and step == steps:

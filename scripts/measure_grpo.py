@@ -11,7 +11,7 @@ from specjax.cli import run
 from specjax.generation.completion import total
 
 
-def main(steps: int = 16, every: int = 3, plot: Path = Path("drift.png")) -> None:
+def main(steps: int = 25, every: int = 4, plot: Path = Path("drift.png")) -> None:
     """Every few steps, the three take turns on each prompt, with seeds that were not trained on."""
     rows, frozen = [], None
     for step, (policy, prompts, draft, reward) in enumerate(grpo.train(steps)):

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
 from specjax.machine import mappings_are_scarce, return_freed_memory, whole_setting
@@ -44,6 +45,10 @@ class Executable(NamedTuple):
 class _Held:
     jitted: jax.stages.Wrapped
     executable: Executable | None = None
+    compiled_for: object = None
+    """The options and the `_circumstances` of the executable."""
+    results: tuple[object, PyTree] = (None, None)
+    """The `_circumstances` of the last `eval_shape`, and what it found."""
 
 
 _held: OrderedDict[Key, _Held] = OrderedDict()
@@ -72,7 +77,10 @@ class Program(Generic[R]):
         return self.jitted(*arguments).lower(*arguments)
 
     def eval_shape(self, *arguments: PyTree) -> R:
-        return self.jitted(*arguments).trace(*arguments).out_info
+        held, now = self._hold(arguments), _circumstances(arguments)
+        if (results := held.results)[0] != now:
+            results = held.results = now, held.jitted.trace(*arguments).out_info
+        return results[1]
 
     def is_held(self, *arguments: PyTree) -> bool:
         """Whether it has been used for arguments of these shapes, and not dropped since."""
@@ -86,9 +94,13 @@ class Program(Generic[R]):
         self, arguments: Sequence[PyTree], options: CompilerOptions
     ) -> Future[Executable]:
         """Traces now, and compiles on another thread, since XLA does much of that on one core."""
-        held = self._hold(arguments)
+        held, now = self._hold(arguments), (options, _circumstances(arguments))
+        with _lock:
+            if held.executable and held.compiled_for == now:
+                (known := Future[Executable]()).set_result(held.executable)
+                return known
         lowered, aside = held.jitted.lower(*arguments), ThreadPoolExecutor(1)
-        compiling = aside.submit(lambda: _executable(held, lowered.compile(options)))
+        compiling = aside.submit(lambda: _executable(held, lowered.compile(options), now))
         aside.shutdown(wait=False)
         return compiling
 
@@ -121,13 +133,32 @@ def own_copy(function: Callable[..., R]) -> Callable[..., R]:
     return functools.wraps(function)(lambda *arguments, **named: function(*arguments, **named))
 
 
-def _executable(held: _Held, compiled: jax.stages.Compiled) -> Executable:
+def _circumstances(arguments: Sequence[PyTree]) -> object:
+    """What a program depends on beside its key.
+
+    JAX would find an unchanged program too, but takes as long as a small model's pass to do so.
+    """
+    places = [
+        (x.sharding, x.committed, x.aval) if _is_on_a_device(x) else object()
+        for x in jax.tree.leaves(arguments)
+        if not isinstance(x, np.ndarray | np.generic | int | float)
+    ]
+    return places, jax.config.values, jax.sharding.get_abstract_mesh()
+
+
+def _executable(held: _Held, compiled: jax.stages.Compiled, circumstances: object) -> Executable:
     """JAX keeps the machine code, but wraps it anew each time, and a new wrapper starts slowly."""
     known = held.executable
     if known is None or known.run.runtime_executable() is not compiled.runtime_executable():
         memory = compiled.memory_analysis()
-        known = held.executable = Executable(compiled, memory.temp_size_in_bytes if memory else 0)
+        known = Executable(compiled, memory.temp_size_in_bytes if memory else 0)
+    with _lock:
+        held.executable, held.compiled_for = known, circumstances
     return known
+
+
+def _is_on_a_device(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def _add(key: Key, new: _Held) -> _Held:

@@ -34,8 +34,8 @@ _SHORT, _LONG = 64, 500
 _ACCELERATOR_TOKENS, _LONGEST = 2**15, 2**13
 """An accelerator's long context is this many tokens over the batch, 5 GB of cache for an 8B pair,
 and at most that many in a row."""
-_REPEATS = 3
-"""Noise only adds time, so the fastest of a few timings is kept."""
+_REPEATS = 6
+"""Noise only adds time, so the fastest timing is kept. A slow spell often outlasts three."""
 
 Stage = Callable[[State], tuple[Drafts | None, State]]
 

@@ -15,8 +15,12 @@ _LEVELS = 5
 """Confidence is calibrated in this many equal bins, few enough for one completion to fill."""
 _DECAY = 0.99
 """Evidence fades by this much each round, so a drafter that was dropped is tried again."""
-_PRIOR_PASSES, _PRIOR_TOKENS = 4, 6
-"""A row starts as if it had written 6 tokens in the time of 4 plain passes, a modest speed-up."""
+_PRIOR_TOKENS, _PRIOR_SPEED_UP = 6, 1.5
+"""A row starts as if it had written 6 tokens at this modest speed-up, or at that of a typical draft
+model with these costs if it is less. Too high a speed makes the first drafts seem worthless."""
+_BORROWED_STEPS = 16
+"""The other rows' evidence counts for at most this many of a row's own draft steps. Without it one
+unlucky draft stops a row from drafting, and the batch then waits for that row."""
 _OVERALL_PRIOR = 2
 """Confidence is taken at its word until about this many drafts have been judged."""
 _LEVEL_PRIOR = 3
@@ -51,6 +55,7 @@ class LearningPolicy(DraftPolicy):
     def start(cls, costs: Costs) -> Self:
         """The policy of a row that has no past."""
         table, verify = jnp.zeros((2, _LEVELS), jnp.float32), np.asarray(costs.verify)
+        speed_up = min(_PRIOR_SPEED_UP, _typical_speed_ups(costs)[0])
         return cls(
             draft_widths=(len(verify) - 1,),
             unroll=False,
@@ -58,7 +63,7 @@ class LearningPolicy(DraftPolicy):
             expected=table,
             accepted=table,
             steps=jnp.float32(0),
-            seconds=jnp.float32(_PRIOR_PASSES * verify[0, 0]),
+            seconds=jnp.float32(_PRIOR_TOKENS * verify[0, 0] / speed_up),
             tokens=jnp.float32(_PRIOR_TOKENS),
             opened=jnp.bool_(True),
         )
@@ -80,10 +85,22 @@ class LearningPolicy(DraftPolicy):
 
     def may_draft(self) -> bool:
         """For one row's policy, on the host: whether a typical draft model could pay its way."""
-        draft, verify = np.asarray(self.costs.draft), np.asarray(self.costs.verify)
-        counts = np.arange(len(verify))[:, None]
-        tokens = np.cumsum(TYPICAL_ACCEPTANCE**counts, 0)
-        return bool((tokens * verify[0] > verify + counts * draft).any())
+        return bool((_typical_speed_ups(self.costs) > 1).any())
+
+    def pooled(self, rows: Rows) -> Self:
+        """Each row's evidence about its drafts, with some of the other running rows' added."""
+
+        def of_others(x: Array) -> Array:
+            running = jnp.where(rows.running.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
+            return running.sum(0, keepdims=True) - running
+
+        share = _BORROWED_STEPS / jnp.maximum(of_others(self.steps), _BORROWED_STEPS)
+        return replace(
+            self,
+            expected=self.expected + share[:, None, None] * of_others(self.expected),
+            accepted=self.accepted + share[:, None, None] * of_others(self.accepted),
+            steps=self.steps + share * of_others(self.steps),
+        )
 
     def update(self, rows: Rows, drafts: DraftSummary, outcome: Outcome) -> Self:
         """A draft counts by its sum(min(p, q)), which varies less than whether it was kept."""
@@ -117,6 +134,14 @@ class LearningPolicy(DraftPolicy):
         overall = (accepted.sum(-1) + _OVERALL_PRIOR) / (expected.sum(-1) + _OVERALL_PRIOR)
         ratios = (accepted + _LEVEL_PRIOR * overall[:, None]) / (expected + _LEVEL_PRIOR)
         return jnp.minimum(confidence * jnp.take_along_axis(ratios, _level(confidence), 1), 1)
+
+
+def _typical_speed_ups(costs: Costs) -> Float[np.ndarray, " 2"]:
+    """At each of the timed contexts, with the best number of drafts, which may be none."""
+    draft, verify = np.asarray(costs.draft), np.asarray(costs.verify)
+    counts = np.arange(len(verify))[:, None]
+    tokens = np.cumsum(TYPICAL_ACCEPTANCE**counts, 0)
+    return (tokens * verify[0] / (verify + counts * draft)).max(0)
 
 
 def _level(confidence: Float[Array, "batch k"]) -> Int[Array, "batch k"]:

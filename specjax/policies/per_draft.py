@@ -18,6 +18,10 @@ from specjax.policies.learning import LearningPolicy
 from specjax.policies.protocol import DraftSummary, Rows
 from specjax.pytrees import register_distinct
 
+_SHARE_IN_A_BATCH = 0.8
+"""A batch lasts as long as its unluckiest row, so only some of a row's gain shortens it. This is
+the share for four rows of 40 tokens at an acceptance of a half, where drafting only just pays."""
+
 
 @register_distinct
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +40,11 @@ class PerDraftPolicy(LearningPolicy):
     ) -> Bool[Array, " batch"]:
         """The rows share a step's cost, so it is taken for all of those that gain, or for none."""
         draft, verify = costs_at(self.costs, rows.lengths)
-        chances = self.calibrated(confidence, jnp.zeros_like(able))
+        known = self.pooled(rows)
+        chances = known.calibrated(confidence, jnp.zeros_like(able))
         reached = jnp.where(jnp.arange(chances.shape[1])[None] < slot, chances, 1).prod(-1)
-        acceptance = (self.accepted[:, 0].sum(-1) + TYPICAL_ACCEPTANCE) / (self.steps + 1)
-        value = reached * acceptance * (self.seconds / self.tokens)
+        acceptance = (known.accepted[:, 0].sum(-1) + TYPICAL_ACCEPTANCE) / (known.steps + 1)
+        value = reached * acceptance * self._token_value(rows)
         gains = _gains(jnp.broadcast_to(value[:, None], chances.shape), acceptance, draft, verify)
         gain = gains.take(slot, axis=1, mode="clip")
         wanted = able & (gain > 0) & ~self.is_opening(rows)
@@ -47,11 +52,15 @@ class PerDraftPolicy(LearningPolicy):
 
     def num_to_verify(self, rows: Rows, drafts: DraftSummary) -> Int[Array, " batch"]:
         draft, verify = costs_at(self.costs, rows.lengths)
-        chances = self.calibrated(drafts.confidence, drafts.costs_nothing)
+        chances = self.pooled(rows).calibrated(drafts.confidence, drafts.costs_nothing)
         chances = jnp.where(drafts.forced, 1, chances)
-        values = jnp.cumprod(chances, -1) * (self.seconds / self.tokens)[:, None]
+        values = jnp.cumprod(chances, -1) * self._token_value(rows)[:, None]
         gains = _gains(values, chances[:, 0], jnp.where(drafts.costs_nothing, 0, draft), verify)
         return jnp.cumprod((gains > 0) & ~self.is_opening(rows), -1).sum(-1, dtype=jnp.int32)
+
+    def _token_value(self, rows: Rows) -> Float[Array, " batch"]:
+        """The seconds that one more token in this round saves."""
+        return self.seconds / self.tokens * jnp.where(rows.running.sum() > 1, _SHARE_IN_A_BATCH, 1)
 
 
 @jax.vmap
