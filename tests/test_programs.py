@@ -92,6 +92,22 @@ def test_classes_with_like_fields_never_share_a_program():
     assert [program(kind(0)) for kind in kinds[:2]] == [0, 1]
 
 
+def test_a_compiled_program_is_reused_only_on_the_same_devices_with_the_same_settings():
+    program = Program(lambda x: x * 2)
+
+    def compiled(device):
+        x = jax.device_put(np.ones(3, np.float32), jax.devices()[device])
+        run = program.compile_aside([x], {}).result().run
+        assert run(x).devices() == x.devices()
+        return run
+
+    first = compiled(0)
+    assert compiled(0) is first
+    second = compiled(1)
+    with jax.default_matmul_precision("highest"):
+        assert compiled(1) is not second
+
+
 def test_a_bad_bound(monkeypatch):
     monkeypatch.setenv("SPECJAX_PROGRAMS", "0")
     with pytest.raises(specjax.OptionError, match="SPECJAX_PROGRAMS must be from 8"):

@@ -18,9 +18,9 @@ from specjax.generation.scheduler import REMEDY, Scheduler
 from specjax.generation.submission import Submission
 from specjax.machine import allocating
 
-_DISPATCH_SECONDS = 0.02
-"""Rounds are dispatched for about this long at a time. No reader notices the wait, and on an
-accelerator the return to Python is then a small share of it."""
+_CPU_SECONDS, _ACCELERATOR_SECONDS = 0.15, 0.02
+"""Rounds are dispatched for about this long at a time, so that the return to Python is a small
+share of it. A new request waits no longer than a chunk of its prompt takes to read."""
 
 
 class Version(NamedTuple):
@@ -188,7 +188,9 @@ class Worker:
 
     def _step(self) -> None:
         start, events = perf_counter(), self._scheduler.step(self._rounds)
-        fitting = self._rounds * _DISPATCH_SECONDS / (perf_counter() - start)
+        on_cpu = self._current.decoding.target.placement.platform == "cpu"
+        wanted = _CPU_SECONDS if on_cpu else _ACCELERATOR_SECONDS
+        fitting = self._rounds * wanted / (perf_counter() - start)
         self._rounds = max(1, min(int(fitting), 2 * self._rounds, ROUNDS))
         for index, outcome in events:
             _deliver(outcome, self._scheduled[index])

@@ -78,6 +78,15 @@ def test_idle_rows_do_not_count_against_the_last_row():
     assert (wanted == last).all()
 
 
+def test_one_unlucky_draft_does_not_stop_a_row_whose_neighbours_fare_well():
+    policy = jax.tree.map(lambda x: jnp.stack([x] * 4), PerDraftPolicy.start(costs(0.05, 0.3)))
+    accepted = policy.accepted.at[1:, 0, 0].set(4.5)
+    policy = replace(policy, steps=jnp.array([1.0, 5, 5, 5]), accepted=accepted)
+    for running, drafts in (jnp.ones(4, bool), True), (jnp.arange(4) == 0, False):
+        rows = Rows(jnp.full(4, 64), running)
+        assert policy.should_draft(rows, jnp.zeros((4, 7)), 0, running)[0] == drafts
+
+
 def test_a_users_loop_with_it_does_what_generate_does():
     target, prompt = Table(1.5 * toy_model(0, vocab_size=32).logits, 512), [0, 1, 2]
     small = Table(target.logits + 0.5 * toy_model(1, vocab_size=32).logits, 512)
