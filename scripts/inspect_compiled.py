@@ -22,7 +22,7 @@ PROGRAMS = "layer", "plain", "round", "auto", "prefill", "start", "train"
 
 
 def main(
-    pair: Annotated[str, Option(help="llama, qwen, llama-70b or tiny.")] = "llama",
+    pair: Annotated[str, Option(help="llama, qwen, llama-70b, experts, hybrid or tiny.")] = "llama",
     program: Annotated[
         list[str] | None, Option(help=f"Some of {', '.join(PROGRAMS)}. Repeatable.")
     ] = None,

@@ -18,6 +18,7 @@ AXES: dict[str | None, tuple[str, ...]] = {
     "batch": (DATA,),
     "heads": (MODEL,),
     "mlp": (MODEL,),
+    "experts": (MODEL,),
     "vocab": (MODEL,),
     # Training gives each device rows of its own, and a share of the weights and Adam's moments.
     "rows": (DATA, MODEL),

@@ -70,6 +70,10 @@ def folders(tmp_path_factory):
         "far": checkpoints.write_llama(root / "far", noise=0.4),
         "gemma": checkpoints.write_gemma(root / "gemma"),
         "gpt2": checkpoints.write_gpt2(root / "gpt2"),
+        "hybrid": checkpoints.write_hybrid(root / "hybrid"),
+        "near hybrid": checkpoints.write_hybrid(root / "near hybrid", noise=0.03),
+        "lfm2": checkpoints.write_family(root / "lfm2", "lfm2", full_attn_idxs=[0]),
+        "olmo": checkpoints.write_family(root / "olmo", "olmo2"),
         "head": write_head(root / "head", fc_norm=True, norm_before_residual=True),
     }
 

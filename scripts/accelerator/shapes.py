@@ -24,6 +24,9 @@ _SHAPES = {
     "Llama-3.2-1B": ("llama", 128256, 2048, 8192, 16, 32, 8, 64, True),
     "Qwen3-8B": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, False),
     "Qwen3-0.6B": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
+    "Qwen3-30B-A3B": ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False),
+    "Qwen3.5-9B": ("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256, False),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, True),
     "tiny target": ("llama", 1024, 256, 768, 3, 8, 2, 32, False),
     "tiny draft": ("llama", 1024, 64, 192, 1, 4, 2, 16, True),
 }
@@ -31,6 +34,8 @@ PAIRS = {
     "llama": ("Llama-3.1-8B", "Llama-3.2-1B"),
     "qwen": ("Qwen3-8B", "Qwen3-0.6B"),
     "llama-70b": ("Llama-3.1-70B", "Llama-3.2-1B"),
+    "experts": ("Qwen3-30B-A3B", "Qwen3-0.6B"),
+    "hybrid": ("Qwen3.5-9B", "Qwen3.5-0.8B"),
     "tiny": ("tiny target", "tiny draft"),
 }
 
@@ -55,12 +60,10 @@ def random_model(name: str, storage: Storage, layers: int | None = None) -> Pret
     description = Description(name, config, None, (), ())
     if layout:
         layout.check(config, name)
-    parts = {n: list(source.parts.values()) for n, source in family.sources(config).items()}
-    parts |= {} if config.tied else {"head.weight": parts["embedding.weight"]}
     weights = {}
-    for seed, (tensor, shapes) in enumerate(parts.items()):
-        rows = sum(shape[0] for shape in shapes)
-        shape = len(layout.order(config, tensor, rows)) if layout else rows, *shapes[0][1:]
+    for seed, tensor in enumerate(family.all_sources(config)):
+        rows, *inputs = config.weight_shape(tensor.split(".")[-2])
+        shape = len(layout.order(config, tensor, rows)) if layout else rows, *inputs
         how = shape, storage.dtype, storage.format_of(tensor)
         specs = layout and layout.specs(tensor, _random.eval_shape(0, *how, None))
         places = layout and shardings(layout.mesh, specs)

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from specjax import draft, verify
+from specjax import draft, ops, verify
 from specjax.decode.state import State
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.models import Model, Target, as_target
+from specjax.ops.replay import UNDO, Recurrence
 from specjax.sampling import Options
 from specjax.verify.lossy import Lossy
 
@@ -42,6 +43,9 @@ class RoundInputs(NamedTuple):
             raise OptionError("This state was made without a drafter. Give init the same as step.")
         if state.pace is not None and not verifier.exact:
             raise OptionError(f"{LOSSY_POLICY} Give init no policy.")
+        is_recurrent = any(isinstance(x, Recurrence) for x in ops.states_in((state.cache, state.draft)))
+        if is_recurrent and drafter is not None and options.num_draft >= UNDO:
+            raise OptionError(f"With recurrent layers, num_draft must be at most {UNDO - 1}.")
         inputs = cls(target, drafter, verifier, options.for_rows(len(state.lengths)))
         return inputs.with_num_draft(0) if drafter is None else inputs
 

@@ -94,9 +94,10 @@ def _read(model: Pretrained | Head | Checkpoint, storage: Storage) -> Pretrained
 
 
 def count_weights(draft: Description, layers: int | None) -> int:
-    """The weights of a draft that is cut to `layers`, near enough to judge memory and time."""
+    """The weights that a token meets in a model that is cut to `layers`, near enough for a forecast."""
     config = draft.config
     attention = 2 * (config.heads + config.kv_heads) * config.head_size
-    layer = attention + (3 if config.activation in GATED else 2) * config.mlp_width
+    hidden = config.experts.chosen * config.experts.width if config.experts else config.mlp_width
+    layer = attention + (3 if config.activation in GATED else 2) * hidden
     rows = getattr(config, "draft_vocab", (2 - config.tied) * config.vocab_size)
     return config.width * ((layers or config.layers) * layer + rows)

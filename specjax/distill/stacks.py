@@ -14,7 +14,8 @@ from jaxtyping import Array, PyTree
 
 from specjax import ops
 from specjax.models.config import Config
-from specjax.models.decoder import Layer, States
+from specjax.models.decoder import Layer
+from specjax.models.modules import States
 from specjax.ops.linear import multiply
 from specjax.ops.weights import Matrix
 from specjax.pytrees import pytree
@@ -35,8 +36,8 @@ class _Kept(Matrix):
 
 
 def like_layers(config: Config, boundary: int = 0) -> list[range]:
-    """The runs of consecutive layers with one window. None crosses the layer `boundary`."""
-    runs = itertools.groupby(range(config.layers), lambda i: (config.window(i), i < boundary))
+    """The runs of consecutive layers of one kind. None crosses the layer `boundary`."""
+    runs = itertools.groupby(range(config.layers), lambda i: (config.kind(i), i < boundary))
     return [range(run[0], run[-1] + 1) for run in (list(layers) for _, layers in runs)]
 
 

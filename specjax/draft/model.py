@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
+from specjax import ops
 from specjax.draft.protocol import Context, Proposal, Span, Unrolled
 from specjax.draft.steps import from_the_end, one_by_one, starting
 from specjax.models import Model, Pretrained
@@ -53,7 +54,8 @@ class ModelDrafter:
         return draft(state, context._replace(limits=limits))
 
     def commit(self, state: DraftState, span: Span) -> DraftState:
-        return state._replace(filled=jnp.minimum(_ends(span.positions, state), state.filled))
+        filled = jnp.minimum(_ends(span.positions, state), state.filled)
+        return DraftState(ops.commit(state.cache, filled[:, None] - 1), filled)
 
     def _rewind(self, state: DraftState, length: ArrayLike) -> DraftState:
         return state._replace(filled=jnp.minimum(state.filled, length))

@@ -13,6 +13,7 @@ import numpy as np
 from jax.stages import Compiled
 from jaxtyping import PyTree
 
+from specjax import ops
 from specjax.constraints import Constraint
 from specjax.decode import State
 from specjax.decode.loop import advance, refill, share_prefix
@@ -107,6 +108,11 @@ class DeviceBatch:
             whole = self._arguments(self._options, self.state, 0)
             self._advance = self._fitting(jitted_advance.compile_aside(whole, self._how))
         self.compile_seconds += time.perf_counter() - start
+
+    def earliest(self) -> np.ndarray:
+        """The shortest length, other than 0, that each row's caches can go back to."""
+        limits = ops.earliest((self.state.cache, self.state.draft))
+        return np.zeros(self._sizes.batch, int) if limits is None else fetch(limits)
 
     def share_prefix(self, source: int, row: int, length: int) -> None:
         """Copies the first tokens of one row's caches to another's."""

@@ -39,9 +39,13 @@ class Prefixes:
         del self._held[row]
         self._held[row] = tokens[:-1].copy()
 
-    def start(self, prompt: np.ndarray, idle: Sequence[int]) -> Start:
-        """Chooses among the idle rows, and spares those that hold much else than the prefix."""
+    def start(self, prompt: np.ndarray, idle: Sequence[int], earliest: np.ndarray) -> Start:
+        """Chooses among the idle rows, and spares those that hold much else than the prefix.
+
+        A row's caches cannot go back to a length below its `earliest`, except to 0.
+        """
         shared = {row: shared_length(held, prompt[:-1]) for row, held in self._held.items()}
+        shared = {row: length * int(length >= earliest[row]) for row, length in shared.items()}
         source = max(shared, key=lambda row: (shared[row], row in idle))
         oldest = next(row for row in self._held if row in idle)
         row = source if source in idle and 2 * shared[source] > len(self._held[source]) else oldest

@@ -162,7 +162,8 @@ class Scheduler:
         idle = [row for row in range(self._size) if row not in self._rows]
         if not self._shares:
             return Start(idle[0], idle[0], 0)
-        start = self._prefixes.start(request.tokens, idle)
+        assert self._batch is not None
+        start = self._prefixes.start(request.tokens, idle, self._batch.earliest())
         unread = (own.request.tokens for own in self._rows.values() if not own.is_writing)
         soon = max((shared_length(tokens, request.tokens) for tokens in unread), default=0)
         return start if soon <= start.length + LEAST_GAIN else None

@@ -11,7 +11,7 @@ import numpy as np
 from jax.stages import Compiled
 from jaxtyping import Array
 
-from specjax import verify
+from specjax import ops, verify
 from specjax.decode import State, Status
 from specjax.decode.drafting import Drafts, draft
 from specjax.decode.inputs import RoundInputs
@@ -60,6 +60,7 @@ def measure(target: Target, drafter: Drafter, batch: int, k: int) -> Costs:
         nonlocal state
         rows = [np.full(batch, x, np.int32) for x in (context, Status.RUNNING)]
         lengths, status = map(jnp.asarray, placement.put(rows, placement.row_specs(rows)))
+        state = jax.block_until_ready(state._replace(cache=ops.restarted(state.cache)))
         start = perf_counter()
         made, state = jax.block_until_ready(stage(state._replace(lengths=lengths, status=status)))
         return perf_counter() - start, 0 if made is None else int(fetch(made.summary.steps).max())
@@ -127,11 +128,15 @@ def _rising(seconds: np.ndarray) -> np.ndarray:
 
 @program(static=("batch", "capacity"))
 def _start(target: Target, drafter: Drafter, batch: int, capacity: int) -> State:
-    """A state with random text, so that lookup leaves the work to the draft model."""
+    """A state with random text, so that lookup leaves the work to the draft model.
+
+    Each row and each draft has another token, so that more of them wake more experts.
+    """
     keys = jax.random.split(jax.random.key(0), batch)
     state = empty_state(keys, target, drafter, capacity, policy=DraftPolicy(unroll=False))
     text = np.random.default_rng(0).integers(target.vocab_size, size=capacity, dtype=np.int32)
-    return target.placement.by_rows(state._replace(tokens=jnp.tile(text, (batch, 1))))
+    texts = (text[None] + jnp.arange(batch, dtype=jnp.int32)[:, None]) % target.vocab_size
+    return target.placement.by_rows(state._replace(tokens=texts))
 
 
 def _inputs(target: Target, drafter: Drafter, k: int, state: State) -> RoundInputs:
@@ -145,7 +150,7 @@ def _draft(target: Target, drafter: Drafter, k: int, state: State) -> tuple[Draf
 
 
 def _verify(target: Target, drafter: Drafter, width: int, count: Array, state: State) -> State:
-    tokens = state.tokens[:, :1] + jnp.zeros((1, width), jnp.int32)
+    tokens = state.tokens.take(np.arange(width), axis=1, mode="wrap")
     probs, counts = jax.nn.one_hot(tokens, target.vocab_size), jnp.full(len(tokens), count)
     inputs = _inputs(target, drafter, width, state)
     drafts = Drafts.of(Proposal(tokens, probs, counts))

@@ -130,8 +130,7 @@ class Checkpoint:
     def blocks(self, source: Source) -> list[np.ndarray]:
         """One of the decoder's tensors as blocks of rows, which may be views of the files."""
         assert self.tensors is not None
-        parts = [self.tensors[name].read() for name in source.parts]
-        parts = [part.T for part in parts] if source.transposed else parts
+        parts = [source.as_rows(self.tensors[name].read()) for name in source.parts]
         return [x.astype(np.float32) + source.offset for x in parts] if source.offset else parts
 
     def _merge_adapter(self, adapter: lora.Adapter, tensors: dict[str, Tensor]) -> None:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from specjax.models.parts import Experts, Recurrent
 from specjax.ops import Activation
 from specjax.ops.pointwise import GATED
 
@@ -28,6 +29,11 @@ class Rotary:
     """The original context, `low` and `high`. It stays a plain tuple, since its `repr` is part of
     stored fingerprints."""
 
+    @property
+    def magnitude(self) -> float:
+        """What the rotated features are multiplied by."""
+        return 1.0
+
     def frequencies(self, size: int) -> np.ndarray:
         """Radians for each position, for each pair of a head's features."""
         # Rounded to float32 where training rounded: at long positions the difference shows.
@@ -38,6 +44,32 @@ class Rotary:
         context, low, high = self.ramp
         kept = np.clip((context * base / (2 * math.pi) - low) / (high - low), 0, 1)
         return ((1 - kept) * base / self.factor + kept * base).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryTable(Rotary):
+    """Any other rotary embedding, by its frequencies. Features beyond them are not rotated."""
+
+    table: tuple[float, ...]
+    gain: float = 1.0
+    context: int | None = None
+    """The positions that it serves, if the scaling decides that."""
+
+    @property
+    def magnitude(self) -> float:
+        return self.gain
+
+    def frequencies(self, size: int) -> np.ndarray:
+        return np.array(self.table, np.float32)
+
+
+class LayerKind(NamedTuple):
+    """All that the layers of one decoder can differ in."""
+
+    window: int | None
+    rotary: Rotary | None
+    recurrent: Recurrent | None
+    experts: Experts | None
 
 
 @dataclass(frozen=True)
@@ -76,6 +108,21 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     """A cap c turns x into c tanh(x / c)."""
+    unrotated_layers: tuple[int, ...] = ()
+    """The layers that have no position embedding."""
+    pre_norms: bool = True
+    """Whether a block's input is normed."""
+    joint_qk_norm: bool = False
+    """Whether `qk_norm` is over all the heads together."""
+    attention_gate: bool = False
+    """Whether each head's query is followed by a sigmoid gate for its output."""
+    residual_scale: float = 1.0
+    """What a block's output is multiplied by as it joins the residual stream."""
+    logit_scale: float = 1.0
+    experts: Experts | None = None
+    recurrent: Recurrent | None = None
+    recurrent_layers: tuple[int, ...] = ()
+    """The layers that have `recurrent` in place of attention."""
 
     @property
     def essentials(self) -> dict[str, object]:
@@ -86,24 +133,41 @@ class Config:
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
 
-    def frequencies(self, layer: int) -> np.ndarray | None:
+    def kind(self, layer: int) -> LayerKind:
         rotary = self.window_rotary if self.window(layer) and self.window_rotary else self.rotary
-        return rotary.frequencies(self.head_size) if rotary else None
+        return LayerKind(
+            self.window(layer),
+            None if layer in self.unrotated_layers else rotary,
+            self.recurrent if layer in self.recurrent_layers else None,
+            self.experts if self.experts and layer not in self.experts.dense_layers else None,
+        )
 
     def with_layers(self, kept: Sequence[int]) -> "Config":
-        windows = tuple(map(self.window, kept))
-        return replace(self, layers=len(kept), windows=windows if any(windows) else ())
+        def among(layers: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(new for new, old in enumerate(kept) if old in layers)
+
+        windows, experts = tuple(map(self.window, kept)), self.experts
+        return replace(
+            self,
+            layers=len(kept),
+            windows=windows if any(windows) else (),
+            unrotated_layers=among(self.unrotated_layers),
+            recurrent_layers=among(self.recurrent_layers),
+            experts=experts and replace(experts, dense_layers=among(experts.dense_layers)),
+        )
 
     def weight_shape(self, module: str) -> tuple[int, ...]:
         """The shape of the weight of a module of the decoder, such as "qkv" or a norm."""
         width, queries = self.width, self.heads * self.head_size
+        keys, parts = self.kv_heads * self.head_size, filter(None, (self.experts, self.recurrent))
         return {
+            **{name: shape for part in parts for name, shape in part.shapes(width).items()},
             "embedding": (self.vocab_size, width),
             "head": (self.vocab_size, width),
             "positions": (self.context_length, width),
-            "qkv": (queries + 2 * self.kv_heads * self.head_size, width),
-            "q_norm": (self.head_size,),
-            "k_norm": (self.head_size,),
+            "qkv": ((1 + self.attention_gate) * queries + 2 * keys, width),
+            "q_norm": (queries if self.joint_qk_norm else self.head_size,),
+            "k_norm": (keys if self.joint_qk_norm else self.head_size,),
             "output": (width, queries),
             "up": (self.mlp_width * (2 if self.activation in GATED else 1), width),
             "down": (width, self.mlp_width),

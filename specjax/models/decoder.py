@@ -1,109 +1,111 @@
 """The decoder-only transformer that every family runs on."""
 
-from collections.abc import Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array
 
 from specjax import ops
 from specjax.models.config import Config
-from specjax.ops.block import Block, Tokens
-from specjax.ops.caches import LayerCache
+from specjax.models.layers import MIXERS, Mixture
+from specjax.models.modules import Linear, Live, Norm, States, Weights
+from specjax.ops.block import Block
+from specjax.ops.caches import LayerCache, LayerState
 from specjax.ops.definition import Attention
 from specjax.ops.pointwise import Fused
 
-Cache = tuple[LayerCache, ...]
-"""For each layer, what `ops.empty_cache` makes."""
-Weights = Mapping[str, ops.Weight]
-States = Float[Array, "batch tokens width"]
-Live = Bool[Array, "batch tokens"]
-"""Which tokens are not padding."""
-LayerOutput = tuple[States, LayerCache]
-
-
-def _value(parameter: nnx.Param | None) -> PyTree:
-    return None if parameter is None else parameter.get_value()
-
-
-class Affine(nnx.Module):
-    """A weight, and a bias if the checkpoint has one."""
-
-    def __init__(self, weights: Weights, name: str) -> None:
-        bias = weights.get(f"{name}.bias")
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.bias = None if bias is None else nnx.Param(bias)
-
-
-class Norm(Affine):
-    """A norm's parameters. The linear layer or the attention beside it applies the norm."""
-
-    def operation(self, config: Config) -> ops.Norm:
-        return ops.Norm(config.norm, config.epsilon, _value(self.weight), _value(self.bias))
-
-
-class Linear(Affine):
-    """A linear layer, or by `take` an embedding."""
-
-    def __call__(self, x: Array, live: Live, fused: Fused) -> Array:
-        return ops.linear(x, _value(self.weight), live, fused._replace(bias=_value(self.bias)))
-
-    def take(self, ids: Tokens) -> States:
-        return ops.take_rows(_value(self.weight), ids)
+Cache = tuple[LayerState, ...]
+"""For each layer, its keys and values or its recurrent state."""
+LayerOutput = tuple[States, LayerState]
 
 
 class Layer(nnx.Module):
-    """Attention and then a feed-forward network, each behind a norm."""
+    """Attention or a recurrent mixer, and then a feed-forward network or a mixture of experts."""
 
     def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        self.config, name = config, f"layers.{index}"
-        # Layers differ in structure only by their window, and those alike are traced only once.
-        self.first_alike = config.windows.index(config.window(index)) if config.windows else 0
+        # Layers of one kind are traced only once.
+        self.config, self.kind, name = config, config.kind(index), f"layers.{index}"
+        recurrent, experts = self.kind.recurrent, self.kind.experts
 
-        def optional_norm(present: bool, part: str) -> Norm | None:
+        def norm(present: bool, part: str) -> Norm | None:
             return Norm(weights, f"{name}.{part}") if present else None
 
-        self.attention_norm = Norm(weights, f"{name}.attention_norm")
-        self.qkv = Linear(weights, f"{name}.qkv")
-        self.q_norm = optional_norm(config.qk_norm, "q_norm")
-        self.k_norm = optional_norm(config.qk_norm, "k_norm")
-        self.output = Linear(weights, f"{name}.output")
-        self.attention_post_norm = optional_norm(config.post_norms, "attention_post_norm")
-        self.mlp_norm = Norm(weights, f"{name}.mlp_norm")
-        self.up = Linear(weights, f"{name}.up")
-        self.down = Linear(weights, f"{name}.down")
-        self.mlp_post_norm = optional_norm(config.post_norms, "mlp_post_norm")
+        self.attention_norm = norm(config.pre_norms, "attention_norm")
+        if recurrent:
+            self.mixer = MIXERS[type(recurrent)](config, weights, f"{name}.mixer")
+        else:
+            self.qkv = Linear(weights, f"{name}.qkv")
+            self.q_norm = norm(config.qk_norm, "q_norm")
+            self.k_norm = norm(config.qk_norm, "k_norm")
+            self.output = Linear(weights, f"{name}.output")
+            self.attention_post_norm = norm(config.post_norms, "attention_post_norm")
+        self.mlp_norm = norm(config.pre_norms, "mlp_norm")
+        if experts:
+            self.mixture = Mixture(config, weights, f"{name}.mixture")
+        else:
+            self.up = Linear(weights, f"{name}.up")
+            self.down = Linear(weights, f"{name}.down")
+            self.mlp_post_norm = norm(config.post_norms, "mlp_post_norm")
 
-    def __call__(self, x: States, block: Block, live: Live, cache: LayerCache) -> LayerOutput:
-        qkv = self.qkv(x, live, Fused(before=self._norm(self.attention_norm)))
-        return self.finish(x, qkv, block, live, cache)
+    def __call__(self, x: States, block: Block, live: Live, cache: Any) -> LayerOutput:
+        norm = self._norm(self.attention_norm)
+        if not self.kind.recurrent:
+            return self.finish(x, self.qkv(x, live, Fused(norm)), block, live, cache)
+        with jax.named_scope("mixer"):
+            x, cache = self.mixer(x, norm, block.chain_positions("A recurrent layer"), live, cache)
+        return self._feed_forward(x, live), cache
 
     def finish(
         self, x: States, qkv: Array, block: Block, live: Live, cache: LayerCache
     ) -> LayerOutput:
         """The rest of the layer, once the queries, keys and values have been projected."""
         with jax.named_scope("attention"):
-            attended, cache = cache.attend(qkv, block, self._attention())
-            after = self._norm(self.attention_post_norm)
-            x = self.output(attended, live, Fused(after=after, residual=x))
-        with jax.named_scope("mlp"):
-            hidden = self.up(x, live, Fused(before=self._norm(self.mlp_norm)))
-            after = self._norm(self.mlp_post_norm)
-            return self.down(hidden, live, Fused(self.config.activation, after, x)), cache
+            attend = self._attend_and_gate if self.config.attention_gate else self._attend
+            attended, cache = attend(qkv, block, cache)
+            x = self.output(attended, live, self._joining(x, self.attention_post_norm))
+        return self._feed_forward(x, live), cache
+
+    @jax.named_scope("mlp")
+    def _feed_forward(self, x: States, live: Live) -> States:
+        norm = self._norm(self.mlp_norm)
+        if self.kind.experts:
+            assert norm is not None
+            return self.mixture(x, norm, live)
+        joining = self._joining(x, self.mlp_post_norm)._replace(before=self.config.activation)
+        return self.down(self.up(x, live, Fused(norm)), live, joining)
+
+    def _joining(self, x: States, after: Norm | None) -> Fused:
+        """How a block's last product joins the residual stream."""
+        return Fused(after=self._norm(after), residual=x, gain=self.config.residual_scale)
 
     def _norm(self, norm: Norm | None) -> ops.Norm | None:
         return None if norm is None else norm.operation(self.config)
 
-    def _attention(self) -> Attention:
-        config = self.config
-        return Attention(
+    def _attend(self, qkv: Array, block: Block, cache: LayerCache) -> tuple[Array, LayerCache]:
+        config, rotary = self.config, self.kind.rotary
+        how = Attention(
             scale=config.attention_scale or config.head_size**-0.5,
-            frequencies=config.frequencies(self.first_alike),
-            window=config.window(self.first_alike),
+            frequencies=rotary.frequencies(config.head_size) if rotary else None,
+            window=self.kind.window,
             cap=config.attention_cap,
             q_norm=self._norm(self.q_norm),
             k_norm=self._norm(self.k_norm),
+            magnitude=rotary.magnitude if rotary else 1.0,
         )
+        return cache.attend(qkv, block, how)
+
+    def _attend_and_gate(
+        self, projected: Array, block: Block, cache: LayerCache
+    ) -> tuple[Array, LayerCache]:
+        """The number of heads is read from a weight, since a device of a mesh has only some."""
+        rows, width = projected.shape[:-1], self.output.value.shape[1]
+        pairs = projected[..., : 2 * width].reshape(*rows, -1, 2, self.config.head_size)
+        queries, gates = (x.reshape(*rows, width) for x in jnp.unstack(pairs, axis=-2))
+        qkv = jnp.concatenate([queries, projected[..., 2 * width :]], -1)
+        attended, cache = self._attend(qkv, block, cache)
+        return attended * jax.nn.sigmoid(gates), cache
 
 
 _run_layer = jax.jit(Layer.__call__)
@@ -140,6 +142,6 @@ class Decoder(nnx.Module):
         `head` is some of its rows, to use in its place.
         """
         if head is None:
-            head = _value((self.embedding if self.head is None else self.head).weight)
-        logits = ops.linear(x, head, live, Fused(before=self.norm.operation(self.config)))
-        return ops.soft_cap(logits, self.config.logit_cap)
+            head = (self.embedding if self.head is None else self.head).value
+        around = Fused(self.norm.operation(self.config), gain=self.config.logit_scale)
+        return ops.soft_cap(ops.linear(x, head, live, around), self.config.logit_cap)

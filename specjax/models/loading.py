@@ -34,6 +34,8 @@ from specjax.waiting import waiting_for
 
 _SMALLER = "Use a smaller model, int8 or int4 weights (quantize=, --quantize), or a mesh."
 _BY_TOKEN = "embedding.weight", "head.weight", "shortlist.weight"
+_NEVER_ROUNDED = "positions", "router", "shared_gate", "rates"
+"""These are small, and an error in one is not averaged away: it can choose another expert."""
 
 
 def load(
@@ -133,8 +135,8 @@ class Storage:
         return Layout.of(self.placement)
 
     def format_of(self, matrix: str) -> type[Quantized] | None:
-        """What the matrix of this name is rounded to. Learned positions never are."""
-        if self.quantize is None or matrix == "positions.weight":
+        """What the matrix of this name is rounded to."""
+        if self.quantize is None or matrix.split(".")[-2] in _NEVER_ROUNDED:
             return None
         kind = FORMATS[self.quantize]
         return kind.for_vocabulary() if matrix in _BY_TOKEN else kind
@@ -176,7 +178,8 @@ class Storage:
         for name, source in checkpoint.sources.items():
             bits = kind.bits if (kind := self.format_of(name)) else 8 * held.itemsize
             weights += int(sum(map(math.prod, source.parts.values())) * bits / 8)
-        cached = 2 * config.layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
+        layers = config.layers - len(config.recurrent_layers)
+        cached = 2 * layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
         cached //= min(self.placement.shards, config.kv_heads)
         return weights // self.placement.shards + cached * min(tokens, config.context_length)
 

@@ -17,11 +17,13 @@ from specjax.errors import ModelError
 from specjax.mesh import row_specs
 from specjax.models.checking import check_weights
 from specjax.models.config import Config, HeadConfig
-from specjax.models.decoder import Cache, Decoder, States, Weights
+from specjax.models.decoder import Cache, Decoder
+from specjax.models.layers import MIXERS
+from specjax.models.modules import States, Weights
 from specjax.models.naming import Naming
 from specjax.models.sharding import Layout
 from specjax.ops.block import Block, Positions, Tokens
-from specjax.ops.caches import CacheShape
+from specjax.ops.caches import CacheShape, LayerState
 from specjax.placement import Placement, fetch
 from specjax.text.tokenizer import Tokenizer
 
@@ -130,7 +132,7 @@ class Loaded:
         heads = max(config.kv_heads, placement.shards)
         shape = CacheShape(batch, heads, capacity, config.head_size, self.dtype, placement.shards)
         empty = _empty_cache if self.mesh is None else _empty_cache_on_mesh
-        return empty(shape, config.layers, self.attention or self.backend, placement)
+        return empty(shape, config, self.backend, self.attention, placement)
 
 
 class Shortlist(NamedTuple):
@@ -172,7 +174,7 @@ class Pretrained(Loaded):
     shortlist: Shortlist | None = None
 
     rewinds = True
-    """The cache is indexed by position, so it can go back to any earlier length."""
+    """The cache can go back to an earlier length, as far as `ops.earliest` says."""
 
     @classmethod
     def build(
@@ -335,10 +337,10 @@ class Pretrained(Loaded):
     def commit_block(self, cache: Cache, kept: Block) -> Cache:
         """The cache as if only the kept tokens of the last pass had been read.
 
-        A chain's are at their positions already, and the next pass writes over the others.
+        A chain's are at their positions already, and the next pass writes over the others. A
+        recurrent layer learns here which tokens it need not be able to undo.
         """
-        kept.chain_positions("commit_block")
-        return cache
+        return ops.commit(cache, kept.chain_positions("commit_block"))
 
     def __repr__(self) -> str:
         sizes = self.mesh.shape.items() if self.mesh else ()
@@ -346,12 +348,21 @@ class Pretrained(Loaded):
         return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}{spread}>"
 
 
-def _empty_cache(shape: CacheShape, layers: int, kernel: str, placement: Placement) -> Cache:
-    shapes = [shape._replace(last_layer=False)] * (layers - 1) + [shape]
-    return placement.by_rows(tuple(ops.empty_cache(s, kernel, placement.platform) for s in shapes))
+def _empty_cache(
+    shape: CacheShape, config: Config, backend: str, attention: str | None, placement: Placement
+) -> Cache:
+    last = max(set(range(config.layers)) - set(config.recurrent_layers), default=None)
+
+    def empty(layer: int) -> LayerState:
+        if recurrent := config.kind(layer).recurrent:
+            return MIXERS[type(recurrent)].empty(config, shape.batch, backend)
+        own = shape._replace(last_layer=layer == last)
+        return ops.empty_cache(own, attention or backend, placement.platform)
+
+    return placement.by_rows(tuple(map(empty, range(config.layers))))
 
 
-_empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(4))
+_empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(5))
 _take_rows = jax.jit(ops.take_rows)
 
 

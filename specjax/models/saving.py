@@ -45,7 +45,7 @@ def write_description(
     ids = {"eos_token_id": list(description.stop_tokens) or None}
     fields = original.values | family.layer_fields(config) | {"vocab_size": config.vocab_size}
     fields.pop("torch_dtype", None)
-    if "layer_types" in original.values:
+    if "layer_types" in original.values and not config.recurrent:
         fields |= llama.typed_layer_fields(config)
     fields |= {"dtype": dtype, "tie_word_embeddings": config.tied, **ids}
     if (fields.get("pad_token_id") or 0) >= config.vocab_size:

@@ -2,7 +2,7 @@
 
 Each device holds some of the heads and of the MLP, and runs the ordinary decoder on them. The two
 products that leave a block are summed over the devices, and the logits are gathered. Weights and
-caches never move.
+caches never move. Each device has some whole experts, and all of a recurrent mixer.
 """
 
 import math
@@ -33,6 +33,8 @@ _TENSORS: dict[str, Axes] = {
     "output": (None, "heads"),
     "up": ("mlp", None),
     "down": (None, "mlp"),
+    "experts_up": ("experts", None),
+    "experts_down": ("experts", None),
 }
 """The logical axes of each matrix's outputs and inputs. A bias is cut as the outputs are, and
 tensors that are not listed stay whole."""
@@ -43,6 +45,10 @@ class RowParallel(Matrix):
     """Inside `jax.shard_map`: this device's share of a matrix's inputs. The products are summed."""
 
     part: Array | Quantized
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.part.shape
 
     def multiply(self, x: Array) -> Array:
         return jax.lax.psum(multiply(x, self.part), MODEL)
@@ -83,12 +89,18 @@ class Layout:
         return None if placement.mesh is None else cls(placement.mesh, placement.shards)
 
     def check(self, config: Config, name: str) -> None:
+        if config.joint_qk_norm and self.shards > 1:
+            raise OptionError(
+                f"{name} norms its queries over all heads together, so it cannot be split over "
+                '"model". Use a mesh with "data" alone.'
+            )
         if not _divides(config, self.shards):
+            experts = f", and {config.experts.count} experts" if config.experts else ""
             sizes = [str(n) for n in range(1, config.heads + 1) if _divides(config, n)]
             raise OptionError(
                 f"A mesh with model={self.shards} does not divide {name}, which has {config.heads} "
-                f"heads, {config.kv_heads} key-value heads and an MLP of {config.mlp_width}. These "
-                f"sizes do: {', '.join(sizes)}."
+                f"heads, {config.kv_heads} key-value heads and an MLP of {config.mlp_width}"
+                f"{experts}. These sizes do: {', '.join(sizes)}."
             )
 
     def axes(self, name: str) -> Axes:
@@ -109,14 +121,14 @@ class Layout:
             return parts.swapaxes(0, 1).ravel()
         if axis == "heads":
             heads = np.arange(rows).reshape(-1, config.head_size)
-            stacked = np.split(heads, [config.heads, config.heads + config.kv_heads])
+            stacked = np.split(heads, [-2 * config.kv_heads, -config.kv_heads])
             wide = (x.repeat(math.ceil(self.shards / len(x)), 0) for x in stacked)
             return np.concatenate([x.reshape(self.shards, -1) for x in wide], 1).ravel()
         return np.arange(rows)
 
     def stored_rows(self, config: Config, name: str, stored: int) -> np.ndarray:
         """The inverse of `order`: where each of a tensor's own rows is among those `stored`."""
-        qkv = (config.heads + 2 * config.kv_heads) * config.head_size
+        qkv = config.weight_shape("qkv")[0]
         rows = {"vocab": config.vocab_size, "heads": qkv}.get(str(self.axes(name)[0]), stored)
         return np.unique(self.order(config, name, rows), return_index=True)[1]
 
@@ -167,7 +179,8 @@ class Layout:
 
 def _divides(config: Config, shards: int) -> bool:
     grouped = config.kv_heads % shards == 0 or shards % config.kv_heads == 0
-    return grouped and config.heads % shards == 0 and config.mlp_width % shards == 0
+    sizes = config.heads, config.mlp_width, config.experts.count if config.experts else 0
+    return grouped and all(size % shards == 0 for size in sizes)
 
 
 def _by_name(function: Callable[[str, PyTree], PyTree], weights: PyTree) -> PyTree:

@@ -64,7 +64,7 @@ def with_weights(model: Pretrained, weights: object, lora_scale: Any) -> Pretrai
             blocks = []
             for part in source.parts:
                 block = _in_memory(model, given[part] if part in given else kept[part])
-                block = block.T if source.transposed else block
+                block = source.as_rows(block)
                 if part in factors:
                     a, b = (_in_memory(model, x).astype(np.float32) for x in factors[part])
                     block = block.astype(np.float32) + lora_scale * (b @ a)
@@ -84,12 +84,10 @@ def _parts(model: Pretrained, name: str, source: Source) -> dict[str, Array]:
     weight, layout = model.tensors()[name], model.layout
     rows = np.arange(weight.shape[0])
     rows = layout.stored_rows(model.config, name, len(rows)) if layout else rows
-    sizes = [shape[-1 if source.transposed else 0] for shape in source.parts.values()]
     parts = {}
-    for part, ids in zip(source.parts, np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
+    for part, ids in source.split(rows).items():
         array = _rows(weight, ids, model.dtype, source.offset)
-        array = _sharded(model, name, array)
-        parts[part] = array.T if source.transposed else array
+        parts[part] = source.as_stored(part, _sharded(model, name, array))
     return parts
 
 

@@ -3,9 +3,19 @@
 The format of a weight or a cache decides which of the two runs.
 """
 
-from specjax.ops.attention import copy_row, empty_cache, lend_row, reads_only_live, return_row
+from specjax.ops.attention import empty_cache
 from specjax.ops.block import PADDING, Block
 from specjax.ops.caches import Segments, take_row
 from specjax.ops.linear import linear, prepare, take_rows, unpack
 from specjax.ops.pointwise import Activation, Norm, peak, soft_cap
+from specjax.ops.states import (
+    commit,
+    copy_row,
+    earliest,
+    lend_row,
+    reads_only_live,
+    restarted,
+    return_row,
+    states_in,
+)
 from specjax.ops.weights import Weight

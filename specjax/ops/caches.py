@@ -43,8 +43,8 @@ class CacheShape(NamedTuple):
         return "batch", *[None] * (heads_at - 1), "heads" if self.shards > 1 else None
 
 
-class LayerCache(ABC):
-    """A pytree that holds one layer's keys and values, and runs attention on them.
+class LayerState:
+    """A pytree that holds what one layer knows of the tokens so far.
 
     On a mesh, its arrays are sharded by its `logical_axes`.
     """
@@ -52,12 +52,18 @@ class LayerCache(ABC):
     reads_only_live: ClassVar[bool] = False
     """Whether room that is not in use costs no time, neither to run nor to compile."""
 
-    @abstractmethod
-    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
-        """Stores each token's key and value, and then attends to all that the token sees.
+    @property
+    def earliest(self) -> Int[Array, " batch"] | None:
+        """The first position after 0 at which each row's next pass may start. None allows any."""
+        return None
 
-        `qkv` is [batch, tokens, features]: the queries' heads, then the keys' and the values'.
-        """
+    def commit(self, kept: Positions) -> Self:
+        """Hears that no pass will start again at or before these positions, except at 0."""
+        return self
+
+    def restarted(self) -> Self:
+        """Lets a pass start anywhere, for the sake of timing it. Its results mean nothing."""
+        return self
 
     def row_view(self, row: Array) -> "LayerCache | None":
         """One row as the cache of a batch of one, if that is cheaper here than a copy."""
@@ -66,6 +72,17 @@ class LayerCache(ABC):
     def copy_row(self, source: Array, row: Array, length: Array) -> Self:
         """The cache with at least the first `length` positions of one row copied to another."""
         return copy_whole_row(self, source, row)
+
+
+class LayerCache(LayerState, ABC):
+    """The state of a layer of attention: its keys and values."""
+
+    @abstractmethod
+    def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
+        """Stores each token's key and value, and then attends to all that the token sees.
+
+        `qkv` is [batch, tokens, features]: the queries' heads, then the keys' and the values'.
+        """
 
 
 def take_row(tree: PyTree, row: Array) -> PyTree:

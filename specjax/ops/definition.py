@@ -31,13 +31,16 @@ class Attention(NamedTuple):
 
     scale: float
     frequencies: np.ndarray | None = None
-    """The rotary embedding's radians for each position, for each pair of features."""
+    """The rotary embedding's radians for each position, for each pair of features that turns."""
     window: int | None = None
     """How many positions a token sees, its own included."""
     cap: float | None = None
     """A soft cap on the scaled scores."""
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    """A norm is over each head, or over all of them if its scale is that long."""
+    magnitude: float = 1.0
+    """What the rotated features are multiplied by."""
 
 
 class Projections(NamedTuple):
@@ -55,17 +58,26 @@ def split(
     stacked = qkv.reshape(*positions.shape, -1, size).swapaxes(1, 2)
     count = stacked.shape[1]
     queries, keys, values = jnp.split(stacked, [count - 2 * kv_heads, count - kv_heads], 1)
-    queries, keys = apply(how.q_norm, queries), apply(how.k_norm, keys)
+    queries, keys = _normalize(how.q_norm, queries), _normalize(how.k_norm, keys)
     if how.frequencies is not None:
-        queries, keys = (_rotate(x, positions, how.frequencies) for x in (queries, keys))
+        queries, keys = (_rotate(x, positions, how) for x in (queries, keys))
     return Projections(queries, keys, values)
 
 
-def _rotate(x: Array, positions: Array, frequencies: np.ndarray) -> Array:
+def _normalize(norm: Norm | None, x: PerHead) -> PerHead:
+    if norm is None or len(norm.scale) == x.shape[-1]:
+        return apply(norm, x)
+    by_token = x.swapaxes(1, 2)
+    joined = apply(norm, by_token.reshape(*by_token.shape[:2], -1))
+    return joined.reshape(by_token.shape).swapaxes(1, 2)
+
+
+def _rotate(x: Array, positions: Array, how: Attention) -> Array:
+    frequencies = np.asarray(how.frequencies)
     angles = positions[:, None, :, None].astype(jnp.float32) * frequencies[None, None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    cos, sin = how.magnitude * jnp.cos(angles), how.magnitude * jnp.sin(angles)
+    first, second, rest = jnp.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def attend(

@@ -49,7 +49,7 @@ def dtype_in_memory(dtype: DTypeLike, backend: str, platform: str) -> np.dtype:
 
 
 def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused: Fused) -> Array:
-    """residual + after(before(x) @ weight.T + bias), in float32, with the steps that `fused` has.
+    """x @ weight.T in float32, with the steps around it that `fused` has.
 
     Rows that are not `live` cost the CPU kernels nothing, and their results are unspecified.
     """
@@ -58,7 +58,7 @@ def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused:
     y = multiply(apply(fused.before, x), weight)
     if fused.bias is not None:
         y += jnp.broadcast_to(fused.bias.astype(y.dtype), y.shape)
-    y = apply(fused.after, y)
+    y = apply(fused.after, y if fused.gain == 1 else fused.gain * y)
     return y if fused.residual is None else fused.residual + y
 
 

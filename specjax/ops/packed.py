@@ -17,7 +17,7 @@ from specjax.ops.leaves import array_type, scales_fault
 from specjax.ops.pointwise import GATED, Fused, Norm
 from specjax.pytrees import pytree
 
-_PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
+PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
 _GROUP = 64  # kGroup in kernels.h, which rows of integers are padded to
 _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
 _BLOCK_BYTES = 2**28  # Far above NumPy's threshold for huge pages, and it wastes little.
@@ -85,7 +85,7 @@ class Packed:
             return f"the CPU kernels packed it as {dtype}{list(shape)}, but it is now {found}"
         return scales_fault(self.scales, self.shape[0]) if "int" in dtype else None
 
-    def _checked_panels(self) -> Array:
+    def checked_panels(self) -> Array:
         """The kernels trust their operands, and would read past the end of other panels."""
         if fault := self.fault():
             raise ModelError(f"A weight does not fit its model: {fault}.")
@@ -100,7 +100,7 @@ class Packed:
         return jax.ffi.ffi_call("specjax_linear", result, vmap_method="sequential")(
             native.operand(x, *live.shape, 2 * inputs if prologue in GATED else inputs),
             live,
-            self._checked_panels(),
+            self.checked_panels(),
             native.operand(self.scales, outputs),
             native.operand(norm.scale if norm else None, inputs),
             native.operand(norm.bias if norm else None, inputs),
@@ -110,9 +110,10 @@ class Packed:
             isa=self.isa,
             format=native.format_code(self.panels.dtype),
             inputs=np.int64(inputs),
-            prologue=np.int32(_PROLOGUES.index(prologue)),
+            prologue=np.int32(PROLOGUES.index(prologue)),
             epsilon=np.float32(norm.epsilon if norm else 0),
             after_epsilon=after_epsilon,
+            gain=np.float32(fused.gain),
         )
 
     def take_rows(self, ids: Array) -> Array:
@@ -120,7 +121,7 @@ class Packed:
         result = jax.ShapeDtypeStruct((*ids.shape, inputs), jnp.float32)
         return jax.ffi.ffi_call("specjax_take_rows", result, vmap_method="sequential")(
             ids.astype(jnp.int32),
-            self._checked_panels(),
+            self.checked_panels(),
             native.operand(self.scales, outputs),
             isa=self.isa,
             format=native.format_code(self.panels.dtype),

@@ -68,6 +68,7 @@ class Panels(LayerCache):
         group = qkv.shape[-1] // width - 2
         rotary = None if how.frequencies is None else jnp.asarray(how.frequencies)
         (q_scale, epsilon), (k_scale, _) = map(native.rms_operands, (how.q_norm, how.k_norm))
+        is_joint = q_scale is not None and len(q_scale) > size
         result = jax.ShapeDtypeStruct((batch, tokens, group * width), jnp.float32)
         attended, keys, values = jax.ffi.ffi_call(
             "specjax_attention",
@@ -77,15 +78,16 @@ class Panels(LayerCache):
         )(
             native.operand(qkv, batch, tokens, (group + 2) * width),
             positions.astype(jnp.int32),
-            native.operand(rotary, size // 2),
-            native.operand(q_scale, size),
-            native.operand(k_scale, size),
+            native.operand(rotary, min(0 if rotary is None else len(rotary), size // 2)),
+            native.operand(q_scale, group * width if is_joint else size),
+            native.operand(k_scale, width if is_joint else size),
             self.keys,
             self.values,
             jnp.int32(0 if row is None else row),
             isa=self.isa,
             format=native.format_code(self.keys.dtype),
             scale=np.float32(how.scale),
+            magnitude=np.float32(how.magnitude),
             cap=np.float32(how.cap or 0),
             epsilon=epsilon,
             window=np.int64(how.window or PADDING),

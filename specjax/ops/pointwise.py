@@ -21,7 +21,7 @@ class Norm(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """The steps around a matrix product: residual + after(before(x) @ weight.T + bias).
+    """The steps around a matrix product: residual + after(gain * (before(x) @ weight.T + bias)).
 
     They are one operation so that a decoder layer is five calls to the CPU kernels, and so that no
     reduction is left to XLA, whose sums differ in their last bit between one row and several.
@@ -31,6 +31,7 @@ class Fused(NamedTuple):
     after: Norm | None = None
     residual: Float[Array, "*rows outputs"] | None = None
     bias: Float[Array, " outputs"] | None = None
+    gain: float = 1.0
 
 
 def apply(operation: Norm | Activation | None, x: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specjax.machine import Device
 from specjax.mesh import Axes, spec
+from specjax.ops import xla
 from specjax.ops.packed import Arena, Packed
 
 
@@ -64,6 +65,10 @@ class Quantized(Matrix):
     def pack_for_kernels(cls, blocks: Sequence[np.ndarray], isa: str, arena: Arena) -> "Weight":
         """Rounds blocks of rows for the CPU kernels. By default the format runs on JAX there."""
         return round_to(cls, np.concatenate(blocks))
+
+    def some_rows(self, ids: Int[Array, " rows"]) -> Self:
+        """The matrix of these rows, in this format. By default each array leads with the rows."""
+        return jax.tree.map(lambda x: xla.take(x, ids), self)
 
     def fault(self) -> str | None:
         """Why the arrays are not of this format, as can follow `jax.tree.unflatten`."""

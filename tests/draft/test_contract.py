@@ -33,9 +33,22 @@ def test_with_text_and_a_sliding_window_of_8(tiny):
     testing.check_drafter([tiny("near"), Lookup(2)], tiny("gemma"), verifier="rejection")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma"])
+@pytest.mark.real
+@pytest.mark.parametrize(("target", "draft"), [("hybrid", "near hybrid"), ("lfm2", "lfm2")])
+def test_with_recurrent_layers_and_experts_on_both_sides(tiny, backend, target, draft):
+    testing.check_drafter([tiny(draft, backend), Lookup(2)], tiny(target, backend))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma", "hybrid", "lfm2", "olmo"])
 def test_loaded_models_pass(tiny, backend, name):
-    testing.check_model(tiny(name, backend), tolerance=1e-3 if backend == "jax" else 1e-6)
+    testing.check_model(tiny(name, backend), length=48, tolerance=1e-3 * (backend == "jax"))
+
+
+@pytest.mark.real
+@pytest.mark.usefixtures("optimized")
+@pytest.mark.parametrize("name", ["hybrid", "lfm2", "olmo"])
+def test_xlas_optimisations_change_no_bit_between_widths(tiny, isa, name):
+    testing.check_model(tiny(name, isa), length=49, tolerance=0)
 
 
 def test_at_the_end_of_the_context():

@@ -68,8 +68,8 @@ def test_an_engine_reads_a_group_and_a_chats_earlier_turns_once(tiny):
 def test_a_row_that_holds_another_chat_is_spared():
     prefixes, chat = Prefixes(3), np.arange(100)
     prefixes.hold(1, chat)
-    assert prefixes.start(np.append(chat[:20], [0, 0]), [0, 1, 2]) == Start(0, 1, 20)
-    assert prefixes.start(np.append(chat, 0), [0, 1, 2]) == Start(1, 1, 99)
+    assert prefixes.start(np.append(chat[:20], [0, 0]), [0, 1, 2], [0] * 3) == Start(0, 1, 20)
+    assert prefixes.start(np.append(chat, 0), [0, 1, 2], [0] * 3) == Start(1, 1, 99)
 
 
 def test_lookup_copies_from_an_earlier_answer():

@@ -38,6 +38,26 @@ def test_logits_and_greedy_text(transformers, backend, name, prompt):
     )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
+def test_greedy_text_is_that_of_transformers_up_to_a_near_tie(transformers, name):
+    """In bfloat16, as users run it. transformers reads the text once, in float32."""
+    require(name)
+    model, tokenizer = specjax.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert model.tokenizer.encode(CHAT) == prompt
+    out = specjax.generate(model, CHAT, max_new_tokens=48)
+    drafted = specjax.generate(model, CHAT, draft=model, num_draft=4, max_new_tokens=48)
+    assert (drafted.tokens, drafted.stats.acceptance_rate) == (out.tokens, 1)
+    del model
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    logits = reference_logits(reference, prompt + out.tokens)[len(prompt) - 1 : -1]
+    gaps = logits.max(-1) - logits[np.arange(len(logits)), out.tokens]
+    assert gaps.max() < 0.05
+
+
 @pytest.mark.parametrize(
     ("target", "draft", "prompt", "plain_jax"),
     [

@@ -44,7 +44,9 @@ def assert_same(model, other):
         ("llama", {}),
         ("gemma", {}),
         ("gpt2", {}),
+        ("hybrid", {}),
         pytest.param("llama", MESH, marks=pytest.mark.real),
+        pytest.param("hybrid", {"mesh": "model=2"}, marks=pytest.mark.real),
     ],
 )
 def test_the_weights_are_the_checkpoints_and_a_saved_model_loads(

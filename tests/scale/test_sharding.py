@@ -69,6 +69,30 @@ def test_other_families_and_formats_give_the_same_logits(tiny, name, mesh, quant
     assert ModelStudent.fingerprint(split) == ModelStudent.fingerprint(whole)
 
 
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.real)])
+def test_each_device_has_some_experts_and_all_of_a_recurrent_mixer(tiny, quantize):
+    whole = tiny("hybrid", "jax", quantize=quantize)
+    split, tokens = tiny("hybrid", mesh="data=2,model=2", quantize=quantize), list(range(0, 259, 9))
+    np.testing.assert_allclose(logits_of(split, tokens), logits_of(whole, tokens), atol=5e-3)
+    experts = [m.tensors()["layers.0.mixture.experts_up.weight"] for m in (whole, split)]
+    assert bytes_on_a_device(experts[0]) == 2 * bytes_on_a_device(experts[1])
+
+
+@pytest.mark.real
+def test_a_hybrid_decodes_on_a_mesh_as_on_one_device(tiny):
+    options = {"n": 2, "max_new_tokens": 30, "batch_size": 4}
+    expected = specjax.generate_batch(tiny("hybrid", "jax"), PROMPTS, **options)
+    target = tiny("hybrid", mesh="data=2,model=2")
+    found = specjax.generate_batch(target, PROMPTS, draft=tiny("near hybrid", "jax"), **options)
+    assert [out.tokens for out in found] == [out.tokens for out in expected]
+
+
+@pytest.mark.parametrize(("name", "message"), [("olmo", "over all heads"), ("hybrid", "6 experts")])
+def test_what_a_mesh_cannot_split_is_refused(tiny, name, message):
+    with pytest.raises(specjax.OptionError, match=message):
+        tiny(name, mesh="model=4")
+
+
 def test_memory_on_a_device_falls_with_the_shards(tmp_path):
     folder = checkpoints.write_llama(tmp_path)
     models = [specjax.load(folder, mesh={"model": n}) for n in (1, 2, 4)]

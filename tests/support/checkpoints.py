@@ -5,6 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from specjax.models.families import FAMILIES, Fields
+
 END, VOCAB = 256, 259
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -80,6 +82,26 @@ def write_gemma(folder, **changes):
     config = {"head_dim": 12, "query_pre_attn_scalar": 200, "sliding_window": 8}
     config |= {"sliding_window_pattern": 2, "final_logit_softcapping": 9.0}
     return write_llama(folder, model_type="gemma3_text", **config | changes)
+
+
+def write_family(folder, kind, *, noise=0.0, extra=None, **changes):
+    """Any family, with the tensors that specjax expects. Other tests hold those to transformers'."""
+    config = {"model_type": kind, "vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 80}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"max_position_embeddings": 512, "eos_token_id": END} | changes
+    sources = FAMILIES[kind].all_sources(FAMILIES[kind].config(Fields(config, kind)))
+    shapes = {name: shape for source in sources.values() for name, shape in source.parts.items()}
+    shapes = {("model." * (name != "lm_head.weight")) + name: x for name, x in shapes.items()}
+    return _write(write_tokenizer(folder), config, shapes | (extra or {}), noise, np.float32)
+
+
+def write_hybrid(folder, **changes):
+    """Qwen3.5 with a layer of DeltaNet and one of attention, both with experts."""
+    config = {"full_attention_interval": 2, "head_dim": 16, "linear_num_key_heads": 2}
+    config |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 68}
+    config |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+    config |= {"shared_expert_intermediate_size": 24}
+    return write_family(folder, "qwen3_5_moe_text", **config | changes)
 
 
 def write_gpt2(folder):

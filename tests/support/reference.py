@@ -1,5 +1,7 @@
 """Tiny random models that transformers builds."""
 
+import copy
+
 SIZES = {
     "vocab_size": 100,
     "hidden_size": 64,
@@ -9,6 +11,8 @@ SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
 }
+NO_IDS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+"""Some families' default ids lie outside a tiny vocabulary."""
 
 
 def randomize(model, scale=0.2):
@@ -25,7 +29,7 @@ def random_model(kind, **changes):
     import transformers
 
     transformers.set_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SIZES | NO_IDS | changes))
     # Only eager attention applies Gemma 2's cap.
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return randomize(model)

@@ -23,7 +23,7 @@ from specjax.distill.students.induction import add_induction
 from specjax.distill.students.protocol import Parameters, Tensors, for_checkpoint, for_decoder
 from specjax.files import read_json, write_json
 from specjax.machine import default_device
-from specjax.models.config import Rotary
+from specjax.models.config import Rotary, RotaryTable
 from specjax.models.families.eagle import SPECULATORS, speculators_fields
 from specjax.models.heads import Head
 from specjax.models.heads.eagle import EagleConfig, Network, States
@@ -57,7 +57,7 @@ class EagleStudent(HeadStudent):
             layers=1,
             norm="rms",
             activation="swiglu",
-            rotary=theirs.rotary or Rotary(theta=10000.0),
+            rotary=_plain(theirs.rotary),
             tied=False,
             draft_vocab=settings.vocab or min(usual, theirs.vocab_size),
             target_width=theirs.width,
@@ -79,7 +79,7 @@ class EagleStudent(HeadStudent):
             noise = rng.standard_normal(shape, np.float32) / np.sqrt(np.float32(shape[-1]))
             weights[name] = noise if len(shape) == 2 else np.ones(shape, np.float32)
         add_induction(weights, config, target.unpacked("embedding.weight")[:_COMMON_TOKENS], rng)
-        weights["norm.weight"] = target.unpacked("norm.weight")
+        weights["norm.weight"] = target.unpacked("norm.weight") * target.config.logit_scale
         weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
         held = {name: for_decoder(w, target.backend, target.dtype) for name, w in weights.items()}
         tokens = jnp.arange(config.draft_vocab, dtype=jnp.int32)
@@ -121,6 +121,13 @@ class EagleStudent(HeadStudent):
             tensors["d2t"] = tokens.astype(np.int64) - np.arange(len(tokens))
             tensors["t2d"] = np.isin(np.arange(config.vocab_size), tokens)
         return tensors
+
+
+def _plain(rotary: Rotary | None) -> Rotary:
+    """The target's rotary embedding, if a Llama layer's config can state it."""
+    if rotary is None or isinstance(rotary, RotaryTable):
+        return Rotary(rotary.theta if rotary else 10000.0)
+    return rotary
 
 
 def unroll(

@@ -19,7 +19,7 @@ from specjax.distill.settings import Settings
 from specjax.distill.students import protocol
 from specjax.distill.students.protocol import Parameters, Student, Tensors
 from specjax.draft.pairing import check_pair
-from specjax.errors import OptionError
+from specjax.errors import ModelError, OptionError
 from specjax.models.decoder import Decoder
 from specjax.models.model import Description, Pretrained, Shortlist
 from specjax.models.naming import HEAD
@@ -46,6 +46,12 @@ class ModelStudent(Student[Pretrained]):
     def check(draft: Description, target: Description, settings: Settings) -> None:
         if settings.unroll != Settings.unroll:
             raise OptionError(f"unroll is for a head, and {draft.name} is a model.")
+        if draft.config.experts or draft.config.recurrent:
+            parts = "experts" if draft.config.experts else "recurrent layers"
+            raise ModelError(
+                f"{draft.name} has {parts}, so it can draft but cannot be trained. Train a head, "
+                "or a model without them."
+            )
         check_pair(target, draft)
 
     @staticmethod
@@ -98,7 +104,8 @@ class ModelStudent(Student[Pretrained]):
         x = stacks.through_layers(config, weights, runs, x, block, segments, objective.remat)
         head = weights[config.head_name if part.embeddings else "head.weight"]
         head = head[kept] if part.embeddings and kept is not None else head
-        x, labels = apply(ends.norm.operation(config), x), Labels.of(batch, kept)
+        x = config.logit_scale * apply(ends.norm.operation(config), x)
+        labels = Labels.of(batch, kept)
         found, tokens = compare(objective, x, head, part.embeddings, labels), batch.response.sum(1)
         overlap, verified = found.alpha.sum(1), tokens.astype(jnp.float32)
         loss = jnp.full(len(tokens), found.loss / len(tokens))

@@ -14,7 +14,7 @@ from specjax.distill.data.packing import Batch
 from specjax.distill.objective import Objective, Sums
 from specjax.distill.settings import Settings
 from specjax.models.config import Config
-from specjax.models.decoder import Weights
+from specjax.models.modules import Weights
 from specjax.models.families import Family
 from specjax.models.heads import Head
 from specjax.models.model import Description, Pretrained
@@ -122,9 +122,8 @@ def for_decoder(
 def for_checkpoint(weights: Weights, family: Family, config: Config, dtype: str) -> Tensors:
     """The weights under a family's own names and in its layout: the inverse of loading."""
     tensors = {}
-    for name, (parts, transposed, offset) in family.sources(config).items():
-        whole = (np.asarray(weights[name]) - offset).astype(jnp.dtype(dtype))
-        sizes = [shape[-1 if transposed else 0] for shape in parts.values()]
-        for part, piece in zip(parts, np.split(whole, np.cumsum(sizes)[:-1]), strict=True):
-            tensors[family.body + part] = np.ascontiguousarray(piece.T if transposed else piece)
+    for name, source in family.sources(config).items():
+        whole = (np.asarray(weights[name]) - source.offset).astype(jnp.dtype(dtype))
+        for part, rows in source.split(whole).items():
+            tensors[family.body + part] = np.ascontiguousarray(source.as_stored(part, rows))
     return tensors

@@ -3,17 +3,43 @@
 from pathlib import Path
 
 from specjax.files import read_json
-from specjax.models.families import eagle, gemma, gpt2, llama, mistral, qwen
+from specjax.models.families import (
+    eagle,
+    gemma,
+    gpt2,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    multimodal,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from specjax.models.families.family import Family, Fields, Source
 
 FAMILIES: dict[str, Family] = {
     "gemma2": gemma.GEMMA_2,
     "gemma3_text": gemma.GEMMA_3,
     "gpt2": gpt2.FAMILY,
+    "granite": granite.DENSE,
+    "granitemoe": granite.MIXTURE,
+    "granitemoeshared": granite.MIXTURE,
+    "lfm2": lfm2.FAMILY,
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
+    "mixtral": mistral.MIXTRAL,
+    "olmo2": olmo.OLMO_2,
+    "olmo3": olmo.OLMO_3,
+    "phi3": phi.FAMILY,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5_moe_text": qwen3_5.MIXTURE,
+    "qwen3_5_text": qwen3_5.DENSE,
+    "qwen3_moe": qwen.MIXTURE,
+    "smollm3": smollm3.FAMILY,
 }
 
 HEAD_FORMATS = (eagle.recognise,)
@@ -21,15 +47,16 @@ HEAD_FORMATS = (eagle.recognise,)
 
 
 def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
-    """A checkpoint's config and its family. For a multimodal Gemma 3, the text model's config."""
+    """A checkpoint's config and its family. For a multimodal one, the text model's config."""
     fields = Fields(read_json(folder / "config.json"), origin)
     if any(fields.section("quantization_config").values()):
         fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")
     for recognise in HEAD_FORMATS:
         if head := recognise(fields):
             return fields, head
-    if (kind := fields.get("model_type")) == "gemma3":
-        return gemma.text_fields(fields), gemma.WITH_VISION
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        fields.refuse("model_type", f"specjax supports the architectures {', '.join(FAMILIES)}")
+    known = sorted([*FAMILIES, *multimodal.TEXT_MODELS])
+    if (kind := fields.get("model_type")) not in known:
+        fields.refuse("model_type", f"specjax supports the architectures {', '.join(known)}")
+    if text := multimodal.TEXT_MODELS.get(kind):
+        return multimodal.text_fields(fields, text), multimodal.within(FAMILIES[text.kind])
     return fields, FAMILIES[kind]

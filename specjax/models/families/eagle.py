@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from specjax.models.config import TARGET_FINGERPRINT, Config
+from specjax.models.config import TARGET_FINGERPRINT, Config, RotaryTable
 from specjax.models.families import llama
 from specjax.models.families.family import MOST_LAYERS, Family, Fields, Source, whole
 from specjax.models.families.unknown import refuse_unknown
@@ -84,7 +84,10 @@ def _read_specforge(fields: Fields) -> EagleConfig:
 
 def _read_layer(fields: Fields) -> Config:
     fields.choice("num_hidden_layers", 1)
-    return replace(llama.read_config(fields), tied=False)
+    if isinstance((config := llama.read_config(fields)).rotary, RotaryTable):
+        section = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+        fields.refuse(section, "a head's rope_type must be default, linear or llama3")
+    return replace(config, tied=False)
 
 
 def _read_sizes(fields: Fields, body: Config) -> dict[str, Any]:

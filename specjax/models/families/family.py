@@ -5,6 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
+from jaxtyping import PyTree
+
 from specjax.errors import ModelError
 from specjax.models.config import Config
 from specjax.models.naming import HEAD
@@ -38,6 +41,27 @@ class Source(NamedTuple):
     """Whether the checkpoint stores a matrix as [inputs, outputs]."""
     offset: float = 0.0
     """What to add to the stored values."""
+    flat: bool = False
+    """Whether the decoder holds it as a vector."""
+
+    def as_rows(self, stored: PyTree) -> PyTree:
+        """A part as a block of the decoder's rows. A stack of matrices becomes one."""
+        if self.flat or stored.ndim == 1:
+            return stored.reshape(-1)
+        matrices = stored.swapaxes(-1, -2) if self.transposed else stored
+        return matrices.reshape(-1, matrices.shape[-1])
+
+    def as_stored(self, part: str, rows: PyTree) -> PyTree:
+        """The inverse of `as_rows`."""
+        shape = self.parts[part]
+        if self.transposed and len(shape) > 1:
+            return rows.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
+        return rows.reshape(shape)
+
+    def split(self, whole: np.ndarray) -> dict[str, np.ndarray]:
+        """Each part's block of rows."""
+        sizes = [len(self.as_rows(np.broadcast_to(0, shape))) for shape in self.parts.values()]
+        return dict(zip(self.parts, np.split(whole, np.cumsum(sizes)[:-1]), strict=True))
 
 
 @dataclass(frozen=True)
@@ -86,6 +110,13 @@ class Fields:
         if type(value) not in (int, float) or not 0 < value <= _LARGEST_FLOAT32:
             self.refuse(name, "it must be a positive number that float32 can hold")
         return float(value)
+
+    def layers(self, name: str) -> tuple[int, ...]:
+        """A list of layers by their numbers, which may be absent."""
+        listed = self.get(name, [])
+        if not isinstance(listed, list) or any(whole(x) is None for x in listed):
+            self.refuse(name, "it must list layers by their numbers")
+        return tuple(map(int, listed))
 
     def text(self, name: str) -> str:
         if not isinstance(value := self.get(name), str):

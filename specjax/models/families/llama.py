@@ -1,15 +1,17 @@
 """Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from specjax.models.config import Config
-from specjax.models.families.family import MOST_HEADS, MOST_LAYERS, Family, Fields, Source
-from specjax.models.families.rotary import LAYER_TYPES, SLIDING, read_rotary
+from specjax.models.config import Config, RotaryTable
+from specjax.models.families.family import MOST_HEADS, MOST_LAYERS, Family, Fields
+from specjax.models.families.names import sources
+from specjax.models.families.rotary import FULL, LAYER_TYPES, SLIDING, read_rotary
 from specjax.ops.panels import MAX_HEAD_SIZE
 
-_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+MOST_TAPS = 16
+"""The longest convolution. Published ones see 3 or 4 tokens."""
 
 
 def read_config(fields: Fields) -> Config:
@@ -17,8 +19,8 @@ def read_config(fields: Fields) -> Config:
     return replace(read_body(fields), qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
 
 
-def read_body(fields: Fields) -> Config:
-    """What Llama shares with its descendants."""
+def read_body(fields: Fields, rotates_part: bool = False) -> Config:
+    """What Llama shares with its descendants. Only some heed `partial_rotary_factor`."""
     width, heads = fields.count("hidden_size"), fields.count("num_attention_heads", most=MOST_HEADS)
     kv_heads = fields.count("num_key_value_heads", heads)
     head_size = fields.count("head_dim", width // heads)
@@ -29,9 +31,11 @@ def read_body(fields: Fields) -> Config:
     fields.choice("hidden_act", "silu", "swish")
     fields.choice("rope_interleaved", False)
     fields.choice("is_causal", True)
+    rotary = read_rotary(fields, head_size, rotates_part=rotates_part)
+    context = rotary.context if isinstance(rotary, RotaryTable) else None
     return Config(
         vocab_size=fields.count("vocab_size"),
-        context_length=fields.positions("max_position_embeddings", 2048),
+        context_length=context or fields.positions("max_position_embeddings", 2048),
         width=width,
         mlp_width=fields.count("intermediate_size"),
         layers=fields.count("num_hidden_layers", most=MOST_LAYERS),
@@ -41,7 +45,7 @@ def read_body(fields: Fields) -> Config:
         norm="rms",
         epsilon=fields.number("rms_norm_eps", 1e-6),
         activation="swiglu",
-        rotary=read_rotary(fields),
+        rotary=rotary,
         tied=fields.flag("tie_word_embeddings", False),
     )
 
@@ -59,6 +63,16 @@ def read_windows(
     if len(kinds) != layers:
         fields.refuse("layer_types", f"it must have an entry for each of {layers} layers")
     return tuple(window if kind == SLIDING else None for kind in kinds)
+
+
+def layers_of_type(fields: Fields, kind: str, usual: Callable[[int], bool]) -> tuple[int, ...]:
+    """The layers of a `kind`, in a model whose others have full attention."""
+    layers = range(fields.count("num_hidden_layers", most=MOST_LAYERS))
+    kinds = fields.get("layer_types") or [kind if usual(i) else FULL for i in layers]
+    is_whole = isinstance(kinds, list) and len(kinds) == len(layers)
+    if not is_whole or any(each not in (kind, FULL) for each in kinds):
+        fields.refuse("layer_types", f"each of {len(layers)} layers must be {kind} or {FULL}")
+    return tuple(i for i in layers if kinds[i] == kind)
 
 
 def typed_layer_fields(config: Config) -> dict[str, Any]:
@@ -89,35 +103,6 @@ def body_fields(config: Config) -> dict[str, Any]:
         "rope_scaling": scaling if rotary.ramp or rotary.factor != 1 else None,
         "tie_word_embeddings": config.tied,
     }
-
-
-def sources(config: Config, norms: Mapping[str, str] = _NORMS) -> dict[str, Source]:
-    width, mlp = config.width, config.mlp_width
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    linears = {
-        "qkv": (qkv, width, config.qkv_bias),
-        "output": ({"self_attn.o_proj": width}, queries, config.output_bias),
-        "up": ({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, width, config.mlp_bias),
-        "down": ({"mlp.down_proj": width}, mlp, config.mlp_bias),
-    }
-    scales = {ours: (theirs, width) for ours, theirs in norms.items()}
-    if config.qk_norm:
-        scales |= {name: (f"self_attn.{name}", config.head_size) for name in ("q_norm", "k_norm")}
-
-    table = {
-        "embedding.weight": Source({"embed_tokens.weight": (config.vocab_size, width)}),
-        "norm.weight": Source({"norm.weight": (width,)}),
-    }
-    for layer in (f"layers.{i}" for i in range(config.layers)):
-        for ours, (theirs, size) in scales.items():
-            table[f"{layer}.{ours}.weight"] = Source({f"{layer}.{theirs}.weight": (size,)})
-        for ours, (parts, inputs, bias) in linears.items():
-            columns = {"weight": (inputs,), "bias": ()} if bias else {"weight": (inputs,)}
-            for kind, rest in columns.items():
-                shapes = {f"{layer}.{part}.{kind}": (rows, *rest) for part, rows in parts.items()}
-                table[f"{layer}.{ours}.{kind}"] = Source(shapes)
-    return table
 
 
 FAMILY = Family(

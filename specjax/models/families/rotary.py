@@ -3,15 +3,21 @@
 from typing import Any
 
 from specjax.models.config import Rotary
+from specjax.models.families import scalings
 from specjax.models.families.family import Fields
 
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
 
 _RESCALES = "attention_factor", "mscale", "mscale_all_dim"
 """YaRN's settings that scale attention whatever the factor."""
+_KINDS = "default", "linear", "llama3", "dynamic", "yarn", "longrope"
+"""Dynamic scaling begins only past the model's context, so it is the default here."""
+_TABLES = {"yarn": scalings.yarn, "longrope": scalings.longrope}
 
 
-def read_rotary(fields: Fields, layer_type: str | None = None) -> Rotary:
+def read_rotary(
+    fields: Fields, head_size: int, layer_type: str | None = None, rotates_part: bool = False
+) -> Rotary:
     """Older configs have `rope_theta` and `rope_scaling`; newer ones only `rope_parameters`.
 
     Either section may have a part for each type of layer. Without a `layer_type`, they must agree.
@@ -19,22 +25,41 @@ def read_rotary(fields: Fields, layer_type: str | None = None) -> Rotary:
     section = _section(fields, "rope_parameters", layer_type)
     section |= _section(fields, "rope_scaling", layer_type)
     rope = fields.updated({"rope_type": None} | section)
-    kind = (
-        "default"
-        if _scales_nothing(rope)
-        else rope.choice("rope_type", "default", "linear", "llama3")
-    )
-    rope.choice("partial_rotary_factor", 1)
+    kind = "default" if _scales_nothing(rope) else rope.choice("rope_type", *_KINDS)
+    rope.choice("llama_4_scaling_beta", 0)
+    rope.choice("alpha", None)  # a scaling of the base that some give the dynamic type
+    if not rotates_part:
+        rope.choice("partial_rotary_factor", 1)
+    size = int(head_size * rope.number("partial_rotary_factor", 1))
+    if size % 2 or not 0 < size <= head_size:
+        rope.refuse("partial_rotary_factor", "it must leave an even number of a head's features")
+    rotary = _by_formula(rope, kind)
+    if kind in _TABLES:
+        return _TABLES[kind](rope, rotary, size)
+    return rotary if size == head_size else scalings.table(rotary, rotary.frequencies(size))
+
+
+def read_both_rotaries(
+    fields: Fields, head_size: int, theta: object, local_theta: object
+) -> tuple[Rotary, Rotary]:
+    """Those of full attention and of sliding windows, given the base that each has by default."""
+    for name, value in fields.section("rope_parameters").items():
+        if name not in LAYER_TYPES and value not in (None, "default"):
+            fields.refuse("rope_parameters", "this architecture has them for each type of layer")
+    # A `rope_scaling` that has no part for each type of layer is for full attention alone.
+    local = {"rope_theta": local_theta, "rope_scaling": fields.section("rope_scaling").get(SLIDING)}
+    full = read_rotary(fields.updated({"rope_theta": theta}), head_size, FULL)
+    return full, read_rotary(fields.updated(local), head_size, SLIDING)
+
+
+def _by_formula(rope: Fields, kind: str) -> Rotary:
     theta = rope.number("rope_theta", 10000)
     if kind != "llama3":
         return Rotary(theta, rope.number("factor") if kind == "linear" else 1.0)
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
         rope.refuse("high_freq_factor", "it must exceed low_freq_factor")
-    context = rope.positions(
-        "original_max_position_embeddings", rope.get("max_position_embeddings")
-    )
-    return Rotary(theta, rope.number("factor"), (context, low, high))
+    return Rotary(theta, rope.number("factor"), (scalings.original_context(rope), low, high))
 
 
 def _section(fields: Fields, name: str, layer_type: str | None) -> dict[str, Any]:
@@ -53,10 +78,10 @@ def _section(fields: Fields, name: str, layer_type: str | None) -> dict[str, Any
 
 
 def _scales_nothing(rope: Fields) -> bool:
-    """With a factor of 1 and no longer context, dynamic scaling and YaRN are the default."""
+    """With a factor of 1 and no longer context, YaRN is the default."""
     context = rope.get("max_position_embeddings")
     return (
-        rope.get("rope_type") in ("dynamic", "yarn")
+        rope.get("rope_type") == "yarn"
         and rope.get("factor") == 1
         and rope.get("original_max_position_embeddings", context) == context
         and all(rope.get(name, 1) == 1 for name in _RESCALES)

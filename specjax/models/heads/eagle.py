@@ -14,7 +14,8 @@ from jaxtyping import Array, Float, PyTree
 
 from specjax import ops
 from specjax.models.config import Config, HeadConfig
-from specjax.models.decoder import Layer, Linear, Live, Norm, States, Weights
+from specjax.models.decoder import Layer
+from specjax.models.modules import Linear, Live, Norm, States, Weights
 from specjax.ops.block import Positions
 from specjax.ops.pointwise import Fused, apply
 
@@ -80,6 +81,7 @@ class Network(nnx.Module):
         """The state at each embedded token, from the state `before` it."""
         config, layer, live = self.config, self.layer, positions < ops.PADDING
         normed = apply(self.state_norm.operation(config), before)
+        assert layer.attention_norm is not None
         embedded = apply(layer.attention_norm.operation(config), embedded)
         qkv = layer.qkv(jnp.concatenate([embedded, normed], -1), live, Fused())
         residual = normed if config.normed_residual else before

@@ -15,14 +15,14 @@ SPECJAX_INLINE bool is_live(const Attention& job, int64_t token) {
 // Each token's cosines and then its sines, or null.
 inline const float* rotations(const Attention& job) {
   if (!job.frequencies) return nullptr;
-  const int64_t tokens = job.batch * job.tokens, half = job.head_size / 2;
+  const int64_t tokens = job.batch * job.tokens, half = job.pairs;
   auto* table = static_cast<float*>(scratch(Use::kJob, tokens * job.head_size * sizeof(float)));
   for (int64_t token = 0; token < tokens; ++token) {
     if (!is_live(job, token)) continue;
     for (int64_t i = 0; i < half; ++i) {
       const float angle = float(job.positions[token]) * job.frequencies[i];
-      table[token * job.head_size + i] = __builtin_cosf(angle);
-      table[token * job.head_size + half + i] = __builtin_sinf(angle);
+      table[token * job.head_size + i] = job.magnitude * __builtin_cosf(angle);
+      table[token * job.head_size + half + i] = job.magnitude * __builtin_sinf(angle);
     }
   }
   return table;
@@ -82,12 +82,21 @@ class Head {
     return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + head) * size_;
   }
 
-  void rotate(int64_t token, int64_t head, const float* norm, float* __restrict out) const {
+  // Norms and rotates a query or a key. The keys' heads follow the queries'.
+  void rotate(int64_t token, int64_t head, float* __restrict out) const {
+    const bool is_key = head >= job_.heads;
     const float* x = projection(token, head);
     float normed[kBlock];
-    if (norm) rms_norm(x, size_, norm, job_.epsilon, normed), x = normed;
-    if (!rotations_) return (void)__builtin_memcpy(out, x, size_ * sizeof(float));
-    const int64_t half = size_ / 2;
+    if (const float* scale = is_key ? job_.k_norm : job_.q_norm) {
+      const int64_t heads = !job_.joint_norms ? 1 : is_key ? job_.kv_heads : job_.heads;
+      const int64_t before = (head - is_key * job_.heads) % heads * size_;
+      const float factor = inverse_rms(x - before, heads * size_, job_.epsilon);
+      for (int64_t i = 0; i < size_; ++i) normed[i] = x[i] * factor * scale[before + i];
+      x = normed;
+    }
+    const int64_t half = job_.pairs;
+    __builtin_memcpy(out + 2 * half, x + 2 * half, (size_ - 2 * half) * sizeof(float));
+    if (!rotations_) return;
     const float *cos = rotations_ + token * size_, *sin = cos + half;
     for (int64_t i = 0; i < half; ++i) {
       out[i] = x[i] * cos[i] - x[half + i] * sin[i];
@@ -99,7 +108,7 @@ class Head {
     const int64_t position = job_.positions[token];
     const float* value = projection(token, job_.heads + job_.kv_heads + head_);
     float key[kBlock];
-    rotate(token, job_.heads + head_, job_.k_norm, key);
+    rotate(token, job_.heads + head_, key);
     for (int64_t i = 0; i < size_; ++i) {
       // A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key.
       const T stored = T::from(value[i]);
@@ -137,7 +146,7 @@ class Head {
     int64_t longest = 0, origin = job_.capacity;
     Inputs<T> rotated[kTileRows];
     for (int i = 0; i < count; ++i) {
-      rotate(queries[i].token, queries[i].head, job_.q_norm, rotated[i].values);
+      rotate(queries[i].token, queries[i].head, rotated[i].values);
       longest = max(longest, queries[i].end);
       origin = min(origin, queries[i].begin);
     }

@@ -35,14 +35,43 @@ ffi::Error with_kernels(std::string_view name, Function function) {
 ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, Floats scales,
                   Floats norm_scale, Floats norm_bias, Floats bias, Floats after, Floats residual,
                   ffi::Result<Floats> out, std::string_view isa, int32_t format, int64_t inputs,
-                  int32_t prologue, float epsilon, float after_epsilon) {
+                  int32_t prologue, float epsilon, float after_epsilon, float gain) {
   const Matrix weight = {Format(format), panels.untyped_data(), optional(scales),
                          out->dimensions().back(), inputs};
   return with_kernels(isa, [&](const Kernels& kernels) {
     kernels.linear({weight, int64_t(live.element_count()), x.typed_data(), live.typed_data(),
-                    Prologue(prologue), epsilon, after_epsilon, optional(norm_scale),
+                    Prologue(prologue), epsilon, after_epsilon, gain, optional(norm_scale),
                     optional(norm_bias), optional(bias), optional(after), optional(residual),
                     out->typed_data()});
+  });
+}
+
+ffi::Error experts(Floats x, Floats logits, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer up,
+                   Floats up_scales, ffi::AnyBuffer down, Floats down_scales, Floats norm_scale,
+                   Floats residual, ffi::Result<Floats> out, std::string_view isa,
+                   int32_t up_format, int32_t down_format, int64_t hidden, int64_t chosen,
+                   bool normalized, int32_t activation, float epsilon, float gain) {
+  const int64_t width = x.dimensions().back(), count = logits.dimensions().back();
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.experts(
+        {{Format(up_format), up.untyped_data(), optional(up_scales), count * 2 * hidden, width},
+         {Format(down_format), down.untyped_data(), optional(down_scales), count * width, hidden},
+         int64_t(live.element_count()), count, chosen, x.typed_data(), logits.typed_data(),
+         live.typed_data(), normalized, Prologue(activation), epsilon, gain,
+         norm_scale.typed_data(), residual.typed_data(), out->typed_data()});
+  });
+}
+
+// The states' result aliases their operand.
+ffi::Error delta_rule(Floats inputs, Floats recent, Ints plan, Floats norm_scale, Floats,
+                      ffi::Result<Floats> out, ffi::Result<Floats> states, std::string_view isa,
+                      int64_t key_heads, float epsilon) {
+  const auto sizes = states->dimensions();
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.delta_rule({sizes[0], inputs.dimensions()[1], key_heads, sizes[1], sizes[2], sizes[3],
+                        recent.dimensions()[1], inputs.typed_data(), recent.typed_data(),
+                        plan.typed_data(), norm_scale.typed_data(), epsilon, states->typed_data(),
+                        out->typed_data()});
   });
 }
 
@@ -50,8 +79,8 @@ ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, 
 ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm,
                      ffi::AnyBuffer, ffi::AnyBuffer, Ints row, ffi::Result<Floats> out,
                      ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
-                     std::string_view isa, int32_t format, float scale, float cap, float epsilon,
-                     int64_t window) {
+                     std::string_view isa, int32_t format, float scale, float magnitude, float cap,
+                     float epsilon, int64_t window) {
   const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
   const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
   const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];
@@ -67,10 +96,13 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
                        qkv.typed_data(),
                        positions.typed_data(),
                        optional(frequencies),
+                       int64_t(frequencies.element_count()),
                        optional(q_norm),
                        optional(k_norm),
+                       int64_t(q_norm.element_count()) > head_size,
                        epsilon,
                        scale,
+                       magnitude,
                        cap,
                        window,
                        keys->untyped_data(),
@@ -124,14 +156,27 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<ffi::Buffer<ffi::PRED>>().Arg<ffi::AnyBuffer>().Arg<Floats>()
     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<int64_t>("inputs")
-    .Attr<int32_t>("prologue").Attr<float>("epsilon").Attr<float>("after_epsilon"));
+    .Attr<int32_t>("prologue").Attr<float>("epsilon").Attr<float>("after_epsilon")
+    .Attr<float>("gain"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, experts, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<ffi::Buffer<ffi::PRED>>().Arg<ffi::AnyBuffer>().Arg<Floats>()
+    .Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Attr<std::string_view>("isa").Attr<int32_t>("up_format").Attr<int32_t>("down_format")
+    .Attr<int64_t>("hidden")
+    .Attr<int64_t>("chosen").Attr<bool>("normalized").Attr<int32_t>("activation")
+    .Attr<float>("epsilon").Attr<float>("gain"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_delta_rule, delta_rule, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>()
+    .Attr<std::string_view>("isa").Attr<int64_t>("key_heads").Attr<float>("epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
     .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale")
-    .Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window"));
+    .Attr<float>("magnitude").Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
     .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>()

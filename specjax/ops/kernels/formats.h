@@ -145,4 +145,13 @@ SPECJAX_INLINE void with_format(Format format, Function function) {
   with_float_format(format, function);
 }
 
+// The matrix without its first outputs, which are whole panels.
+inline Matrix rows_from(Matrix matrix, int64_t start) {
+  with_format(matrix.format,
+              [&](auto t) { matrix.panels = panel_of<decltype(t)>(matrix, start / kWidth); });
+  if (matrix.scales) matrix.scales += start;
+  matrix.outputs -= start;
+  return matrix;
+}
+
 }  // namespace specjax::SPECJAX_ISA

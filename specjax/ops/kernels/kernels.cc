@@ -5,11 +5,13 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "delta_rule.h"
+#include "experts.h"
 #include "linear.h"
 #include "pack.h"
 
 namespace specjax::SPECJAX_ISA {
 
-extern const Kernels kernels = {kWidth, linear, attention, pack, take_rows};
+extern const Kernels kernels = {kWidth, linear, experts, attention, delta_rule, pack, take_rows};
 
 }  // namespace specjax::SPECJAX_ISA

@@ -22,17 +22,43 @@ struct Matrix {
   int64_t outputs, inputs;
 };
 
-// out = residual + after(prologue(x) @ weight.T + bias) for live rows, and zero for the others.
+// out = residual + after(gain * (prologue(x) @ weight.T + bias)) for live rows, and else zero.
 struct Linear {
   Matrix weight;
   int64_t rows;
   const float* x;
   const bool* live;
   Prologue prologue;
-  float epsilon, after_epsilon;
+  float epsilon, after_epsilon, gain;
   // Each may be null. `after` is the scale of an RMSNorm.
   const float *norm_scale, *norm_bias, *bias, *after, *residual;
   float* out;
+};
+
+// out = residual + gain * the weighted sum of each live row's chosen experts. See ops/experts.py.
+struct Experts {
+  Matrix up, down;  // Each expert has a run of the outputs.
+  int64_t rows, count, chosen;
+  const float* x;       // [rows, up.inputs]
+  const float* logits;  // [rows, count]
+  const bool* live;
+  bool normalized;
+  Prologue activation;
+  float epsilon, gain;
+  const float *norm_scale, *residual;
+  float* out;
+};
+
+// The gated delta rule over a run of each row's steps. See ops/delta_rule.py.
+struct DeltaRule {
+  int64_t batch, tokens, key_heads, value_heads, key_size, value_size, ring;
+  const float* inputs;  // [batch, tokens, queries | keys | values | log decays | strengths]
+  const float* recent;  // [batch, ring, keys | values | log decays | strengths], by position
+  const int32_t* plan;  // [batch, 6], as `Plan` in ops/replay.py
+  const float* norm_scale;
+  float epsilon;
+  float* states;  // [batch, value_heads, key_size, value_size]
+  float* out;     // [batch, tokens, value_heads, value_size]
 };
 
 // Rotates, appends to the cache and attends. A position outside the capacity is padding.
@@ -41,9 +67,11 @@ struct Attention {
   int64_t batch, tokens, heads, kv_heads, head_size, capacity;
   const float* qkv;              // [batch, tokens, heads + 2 * kv_heads, head_size]
   const int32_t* positions;      // [batch, tokens]
-  const float* frequencies;      // [head_size / 2], or null for no rotation
-  const float *q_norm, *k_norm;  // [head_size] scales of an RMSNorm, or null
-  float epsilon, scale, cap;     // A cap of 0 is none.
+  const float* frequencies;      // [pairs], or null for no rotation
+  int64_t pairs;
+  const float *q_norm, *k_norm;  // The scales of an RMSNorm, or null
+  bool joint_norms;              // Whether those are over all the heads, and not over each
+  float epsilon, scale, magnitude, cap;  // A cap of 0 is none.
   int64_t window;
   void* keys;         // [rows, kv_heads] matrices of [capacity, head_size]
   void* values;       // [rows, kv_heads] matrices of [head_size, capacity]
@@ -55,7 +83,9 @@ struct Attention {
 struct Kernels {
   int width;
   void (*linear)(const Linear&);
+  void (*experts)(const Experts&);
   void (*attention)(const Attention&);
+  void (*delta_rule)(const DeltaRule&);
   void (*pack)(const void* const* rows, Format format, const Matrix& into);
   void (*take_rows)(const Matrix&, const int32_t* ids, int64_t count, float* out);
 };

@@ -37,6 +37,7 @@ inline void write_row(const Linear& job, int64_t row, const float* sums, int64_t
     Floats value = load(sums + i - start);
     if (job.weight.scales) value *= load_some(job.weight.scales + i, end - i);
     if (job.bias) value += load_some(job.bias + i, end - i);
+    value *= job.gain;
     if (job.residual && !job.after) value += load_some(job.residual + offset + i, end - i);
     store_some(job.out + offset + i, value, end - i);
   }

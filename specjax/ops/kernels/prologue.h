@@ -20,10 +20,13 @@ SPECJAX_INLINE Floats gelu(Floats x) {
   return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
 }
 
+inline float inverse_rms(const float* x, int64_t size, float epsilon) {
+  return 1.0f / __builtin_sqrtf(mean(x, size, [](Floats v) { return v * v; }) + epsilon);
+}
+
 // `out` may be `x`.
 inline void rms_norm(const float* x, int64_t size, const float* scale, float epsilon, float* out) {
-  const float power = mean(x, size, [](Floats v) { return v * v; });
-  const float factor = 1.0f / __builtin_sqrtf(power + epsilon);
+  const float factor = inverse_rms(x, size, epsilon);
   for (int64_t i = 0; i < size; ++i) out[i] = x[i] * factor * scale[i];
 }
 

@@ -126,7 +126,7 @@ void* scratch(Use use, size_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> buffers[3];
+  thread_local std::vector<Line> buffers[4];
   auto& buffer = buffers[static_cast<int>(use)];
   if (buffer.size() * sizeof(Line) < bytes) buffer.resize(bytes / sizeof(Line) + 1);
   return buffer.data();

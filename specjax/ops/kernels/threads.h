@@ -19,7 +19,7 @@ static void parallel_for(int64_t count, const Task& task) {
 }
 
 // Aligned memory of the calling thread, valid until it next asks for the same use.
-enum class Use { kJob, kTask, kRow };
+enum class Use { kJob, kTask, kRow, kExperts };
 void* scratch(Use use, size_t bytes);
 
 }  // namespace specjax

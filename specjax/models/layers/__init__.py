@@ -1,0 +1,12 @@
+"""The kinds of layer beside attention and the plain feed-forward network. Each is one file."""
+
+from specjax.models import parts
+from specjax.models.layers.delta_net import DeltaNet
+from specjax.models.layers.experts import Mixture
+from specjax.models.layers.short_convolution import ShortConvolution
+
+MIXERS: dict[type[parts.Recurrent], type[DeltaNet | ShortConvolution]] = {
+    parts.DeltaNet: DeltaNet,
+    parts.ShortConvolution: ShortConvolution,
+}
+"""The module for each shape of recurrent mixer."""
