@@ -61,7 +61,7 @@ class Models:
 
     target: Target
     draft: Annotated[
-        str | None, _model("A smaller model, an EAGLE-3 head, lookup, or MODEL+lookup.")
+        str | None, _model("A smaller model, an EAGLE-3 head, mtp, lookup, or MODEL+lookup.")
     ] = None
     revision: Annotated[str | None, _model("The target's branch, tag or commit.")] = None
     dtype: Annotated[

@@ -15,6 +15,7 @@ from specjax.generation.settings import is_lossy
 from specjax.models import Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
+from specjax.models.shipped import MTP, open_mtp
 from specjax.ops.formats import FORMATS
 from specjax.text.chat import Conversation, Messages, as_chat
 from specjax.text.prompts import Example
@@ -65,7 +66,7 @@ class Pair:
         if given.draft in (None, LOOKUP):
             return cls(Source(target, for_target), None, given.draft == LOOKUP)
         name = str(given.draft).removesuffix(f"+{LOOKUP}").removeprefix(f"{LOOKUP}+")
-        draft = Checkpoint.open(name)
+        draft = open_mtp(target) if name == MTP else Checkpoint.open(name)
         if given.shard_draft and draft.description.is_head:
             raise OptionError(f"{name} is a head, which each device holds whole: no --shard-draft.")
         check_pair(target.description, draft.description)

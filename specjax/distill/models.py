@@ -14,6 +14,7 @@ from specjax.models import Head, Pretrained
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.loading import Storage, read_model, require_room
 from specjax.models.model import Description
+from specjax.models.shipped import MTP, open_mtp
 from specjax.ops.pointwise import GATED
 
 Given = str | Path | Pretrained | Head
@@ -45,7 +46,10 @@ class Models:
             raise OptionError("The target was not loaded on this mesh. Give its name, or no mesh.")
         if isinstance(target, Pretrained) and settings.quantize not in (None, target.quantize):
             raise OptionError("The target is loaded already. Give its name, or leave out quantize.")
-        self._target, self._draft = _open(target), None if draft is None else _open(draft)
+        self._target = _open(target)
+        self._draft: Pretrained | Head | Checkpoint | None = None
+        if draft is not None:
+            self._draft = open_mtp(self._target) if draft == MTP else _open(draft)
         self.target = self._target.description
         self.target.require_model()
         if self.target.tokenizer is None:

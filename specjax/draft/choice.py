@@ -7,17 +7,21 @@ from typing import TypeVar
 from specjax.draft.eagle import EagleDrafter
 from specjax.draft.lookup import Lookup, WithLookup
 from specjax.draft.model import ModelDrafter
+from specjax.draft.mtp import MtpDrafter
 from specjax.draft.pairing import check_pair
 from specjax.draft.protocol import Drafter
 from specjax.errors import OptionError
 from specjax.models import Head, Model, Pretrained, Target
 from specjax.models.config import HeadConfig
 from specjax.models.heads.eagle import EagleConfig
+from specjax.models.heads.mtp import MtpConfig
 from specjax.models.protocol import UserModel
+from specjax.models.shipped import MTP, mtp_of
 from specjax.models.shortlist import for_drafting
 
 HEAD_DRAFTERS: dict[type[HeadConfig], Callable[[Head, Pretrained], Drafter]] = {
     EagleConfig: EagleDrafter.of,
+    MtpConfig: MtpDrafter.of,
 }
 """How each kind of head drafts for a target."""
 
@@ -32,8 +36,8 @@ def drafter(choice: object, target: Model) -> Drafter | None:
     """Makes a `Drafter` of any value of `generate`'s `draft`.
 
     Args:
-        choice: A model or a head from `load`, any `Model`, "lookup", a list of one of the first
-            three and "lookup", a `Drafter`, or None.
+        choice: A model or a head from `load`, any `Model`, or "mtp" for the target's own MTP
+            layer; "lookup"; a list of one of the former and "lookup"; a `Drafter`; or None.
         target: The model that it will draft for.
 
     Returns:
@@ -50,6 +54,8 @@ def drafter(choice: object, target: Model) -> Drafter | None:
     """
     if isinstance(choice, list | tuple) and not isinstance(choice, Drafter | Model):
         return _combined(choice, target)
+    if isinstance(choice, str) and choice == MTP:
+        choice = mtp_of(target)
     if isinstance(choice, Model):
         check_pair(target, choice)
         return ModelDrafter(for_drafting(_beside(choice, target)))
@@ -64,7 +70,8 @@ def drafter(choice: object, target: Model) -> Drafter | None:
     if isinstance(choice, str) and choice == LOOKUP:
         return Lookup()
     raise OptionError(
-        f'draft must be a model or a head from specjax.load, "lookup" or a Drafter, not {choice!r}.'
+        'draft must be a model or a head from specjax.load, "lookup", "mtp" or a Drafter, '
+        f"not {choice!r}."
     )
 
 

@@ -13,7 +13,6 @@ from specjax.draft.steps import one_by_one
 from specjax.models import Pretrained
 from specjax.models.checking import check_weights
 from specjax.models.heads import Head
-from specjax.models.heads.eagle import EagleConfig, Network
 from specjax.models.shortlist import over_vocabulary
 from specjax.ops import PADDING
 from specjax.ops.caches import write_rows
@@ -59,8 +58,8 @@ class EagleDrafter:
         def predict(carry: PyTree, tokens: Array, positions: Array, drafting: Array) -> PyTree:
             embedded = ops.take_rows(self.embedding, tokens[:, None])
             at = jnp.where(drafting, positions - 1, PADDING)[:, None]
-            logits, carry = self.head.placement.map_rows(_step, self.head, embedded, at, *carry)
-            return over_vocabulary(logits[:, 0], self.head.tokens, context.vocab_size), carry
+            carry = self.head.placement.map_rows(_step, self.head, embedded, at, *carry)
+            return self._logits(carry[0], at < PADDING, context.vocab_size), carry
 
         # The target has read nothing of a row of one token.
         context = context._replace(limits=jnp.where(context.lengths > 1, context.limits, 0))
@@ -68,23 +67,24 @@ class EagleDrafter:
         drafts, (_, cache) = one_by_one(context, predict, (before, state.cache))
         return drafts, state._replace(cache=cache)
 
-
-def _network(head: Head) -> Network:
-    assert isinstance(head.config, EagleConfig)
-    return Network(head.config, head.weights)
+    def _logits(self, states: Array, live: Array, vocab_size: int) -> Array:
+        logits = self.head.placement.map_rows(_own_logits, self.head, states, live)
+        return over_vocabulary(logits[:, 0], self.head.tokens, vocab_size)
 
 
 def _read(head: Head, state: EagleState, span: Span, embedded: Array) -> EagleState:
-    network, live = _network(head), span.positions < PADDING
+    network, live = head.config.network(head.weights), span.positions < PADDING
     mixed = write_rows(state.mixed, network.mix(span.hidden, live), span.positions)
     at = jnp.where(live & (span.positions > 0), span.positions - 1, PADDING)
     return EagleState(network(embedded, _states_at(mixed, at), at, state.cache)[1], mixed)
 
 
 def _step(head: Head, embedded: Array, at: Array, before: Array, cache: PyTree) -> PyTree:
-    network = _network(head)
-    after, cache = network(embedded, before, at, cache)
-    return network.logits(after, at < PADDING), (after, cache)
+    return head.config.network(head.weights)(embedded, before, at, cache)
+
+
+def _own_logits(head: Head, states: Array, live: Array) -> Array:
+    return head.config.network(head.weights).logits(states, live)
 
 
 def _states_at(mixed: Array, positions: Array) -> Array:

@@ -56,7 +56,8 @@ class HarnessModel(TemplateLM):
         if self.target.tokenizer is None:
             raise ModelError(f"{self.target.name} has no tokenizer.json, so it cannot read a task.")
         self.tokenizer, self.seed = self.target.tokenizer, seed
-        self.draft = load(draft) if isinstance(draft, str) and draft != "lookup" else draft
+        is_checkpoint = isinstance(draft, str) and draft not in ("lookup", "mtp")
+        self.draft = load(str(draft)) if is_checkpoint else draft
         self.batch_size = int(batch_size) if str(batch_size).isdecimal() else batch_size
         check_whole("batch_size", self.batch_size, least=1)
         check_whole("max_length", max_length or 2, least=2)

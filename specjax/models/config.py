@@ -1,9 +1,9 @@
 """The shape of a decoder, whatever family it comes from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -203,6 +203,10 @@ class HeadConfig(Config):
     def borrows_embedding(self) -> bool:
         """Whether it embeds tokens with the target's matrix."""
         return True
+
+    def network(self, weights: Mapping[str, Any]) -> Any:
+        """Its one definition over these weights, for decoding and for training."""
+        raise NotImplementedError
 
     def features_in(self, target: Config) -> tuple[int, ...]:
         """The hidden states that it reads of this target. A kind may have a default."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from specjax import ops
@@ -14,6 +15,11 @@ Weights = Mapping[str, ops.Weight]
 States = Float[Array, "batch tokens width"]
 Live = Bool[Array, "batch tokens"]
 """Which tokens are not padding."""
+
+
+def apart(x: States, count: int) -> list[States]:
+    """One input for several products. XLA would join those that share it, by copying weights."""
+    return lax.optimization_barrier([x] * count)
 
 
 class Affine(nnx.Module):

@@ -111,7 +111,7 @@ def _tile(size: int, x: Any, matrix: Any, experts: Any, out: Any) -> None:
         weights = matrix[own, part].astype(jnp.float32).astype(x.dtype)
         return sums + lax.dot_general(x[:, part], weights, xla.INPUTS, precision, jnp.float32)
 
-    steps = jnp.where(expert < 0, 0, x.shape[1] // depth)
+    steps = (expert >= 0).astype(jnp.int32) * (x.shape[1] // depth)
     out[...] = lax.fori_loop(0, steps, add, jnp.zeros(out.shape, jnp.float32))
 
 

@@ -40,11 +40,15 @@ def test_logits_and_greedy_text(transformers, backend, name, prompt):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+    ("name", "weights"),
+    [
+        ("HuggingFaceTB/SmolLM3-3B", "model.safetensors.index.json"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "model.safetensors"),
+    ],
 )
-def test_greedy_text_is_that_of_transformers_up_to_a_near_tie(transformers, name):
+def test_greedy_text_is_that_of_transformers_up_to_a_near_tie(transformers, name, weights):
     """In bfloat16, as users run it. transformers reads the text once, in float32."""
-    require(name)
+    require(name, weights=weights)
     model, tokenizer = specjax.load(name), transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert model.tokenizer.encode(CHAT) == prompt

@@ -53,6 +53,7 @@ def test_the_weights_are_the_checkpoints_and_a_saved_model_loads(
     tiny, folders, tmp_path, name, held
 ):
     model, expected = tiny(name, **held), stored(folders[name])
+    expected = {key: array for key, array in expected.items() if not key.startswith("mtp.")}
     if model.config.tied:
         expected.pop("lm_head.weight", None)
     weights = model.named_weights()

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from specjax.models.families import FAMILIES, Fields
+from specjax.models.families import FAMILIES, Fields, mtp
 
 END, VOCAB = 256, 259
 TEMPLATE = (
@@ -84,24 +84,27 @@ def write_gemma(folder, **changes):
     return write_llama(folder, model_type="gemma3_text", **config | changes)
 
 
-def write_family(folder, kind, *, noise=0.0, extra=None, **changes):
+def write_family(folder, kind, *, noise=0.0, parts=(), **changes):
     """Any family, with the tensors that specjax expects. Other tests hold those to transformers'."""
     config = {"model_type": kind, "vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 80}
     config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config |= {"max_position_embeddings": 512, "eos_token_id": END} | changes
-    sources = FAMILIES[kind].all_sources(FAMILIES[kind].config(Fields(config, kind)))
-    shapes = {name: shape for source in sources.values() for name, shape in source.parts.items()}
-    shapes = {("model." * (name != "lm_head.weight")) + name: x for name, x in shapes.items()}
-    return _write(write_tokenizer(folder), config, shapes | (extra or {}), noise, np.float32)
+    shapes = {
+        family.body * (name != "lm_head.weight") + name: shape
+        for family in (FAMILIES[kind], *parts)
+        for source in family.all_sources(family.config(Fields(config, kind))).values()
+        for name, shape in source.parts.items()
+    }
+    return _write(write_tokenizer(folder), config, shapes, noise, np.float32)
 
 
 def write_hybrid(folder, **changes):
-    """Qwen3.5 with a layer of DeltaNet and one of attention, both with experts."""
+    """Qwen3.5 with a layer of DeltaNet and one of attention, both with experts, and its MTP layer."""
     config = {"full_attention_interval": 2, "head_dim": 16, "linear_num_key_heads": 2}
     config |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 68}
     config |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
     config |= {"shared_expert_intermediate_size": 24}
-    return write_family(folder, "qwen3_5_moe_text", **config | changes)
+    return write_family(folder, "qwen3_5_moe_text", parts=[mtp.FAMILY], **config | changes)
 
 
 def write_gpt2(folder):

@@ -75,11 +75,11 @@ def pretending(folder_of):
     return mock.patch("specjax.models.hub.snapshot", lambda name, *_: folder_of(name))
 
 
-def require(*names):
+def require(*names, weights="model.safetensors"):
     """Skips the test if the hub refuses a model outright. Any other fault in loading fails it."""
     for name in names:
         try:
-            for file in "config.json", "model.safetensors":
+            for file in "config.json", weights:
                 huggingface_hub.hf_hub_download(name, file)
         except (errors.EntryNotFoundError, errors.HfHubHTTPError):
             pytest.skip(f"{UNAVAILABLE}: {name}")

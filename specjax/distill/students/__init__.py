@@ -1,6 +1,6 @@
 """The kinds of draft that can be trained. A new kind of head is one file here, and a line below."""
 
-from specjax.distill.students import eagle
+from specjax.distill.students import eagle, mtp
 from specjax.distill.students.head import HeadStudent
 from specjax.distill.students.model import ModelStudent
 from specjax.distill.students.protocol import Student
@@ -8,6 +8,7 @@ from specjax.models.config import Config, HeadConfig
 
 HEAD_STUDENTS: dict[type[HeadConfig], type[HeadStudent]] = {
     eagle.EagleConfig: eagle.EagleStudent,
+    mtp.MtpConfig: mtp.MtpStudent,
 }
 """How each kind of head trains."""
 

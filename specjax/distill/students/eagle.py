@@ -23,7 +23,7 @@ from specjax.distill.students.induction import add_induction
 from specjax.distill.students.protocol import Parameters, Tensors, for_checkpoint, for_decoder
 from specjax.files import read_json, write_json
 from specjax.machine import default_device
-from specjax.models.config import Rotary, RotaryTable
+from specjax.models.config import HeadConfig, Rotary, RotaryTable
 from specjax.models.families.eagle import SPECULATORS, speculators_fields
 from specjax.models.heads import Head
 from specjax.models.heads.eagle import EagleConfig, Network, States
@@ -87,10 +87,10 @@ class EagleStudent(HeadStudent):
 
     @staticmethod
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
-        assert isinstance(objective.config, EagleConfig)
+        assert isinstance(objective.config, HeadConfig)
         weights = parameters.weights | (parameters.frozen or {})
         head = weights["head.weight"].astype(objective.dtype)
-        network, slots = Network(objective.config, weights), []
+        network, slots = objective.config.network(weights), []
         labels, learns_head = (
             Labels.of(batch, parameters.shortlist),
             "head.weight" in parameters.weights,
@@ -140,7 +140,7 @@ def unroll(
     # A sequence's first token has no state before it, so nothing may see it.
     ids = jnp.where(batch.positions > 0, batch.segments, -1)
     cache = SlotSegments(ids, config.kv_heads, config.head_size, objective.dtype)
-    call = jax.checkpoint(Network.__call__) if objective.remat else Network.__call__
+    call = jax.checkpoint(type(network).__call__) if objective.remat else type(network).__call__
     for _ in range(objective.unroll):
         states, cache = call(network, embedded, delayed(states, 1), batch.positions - 1, cache)
         yield states

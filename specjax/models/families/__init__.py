@@ -11,6 +11,7 @@ from specjax.models.families import (
     lfm2,
     llama,
     mistral,
+    mtp,
     multimodal,
     olmo,
     phi,
@@ -42,7 +43,7 @@ FAMILIES: dict[str, Family] = {
     "smollm3": smollm3.FAMILY,
 }
 
-HEAD_FORMATS = (eagle.recognise,)
+HEAD_FORMATS = eagle.recognise, mtp.recognise
 """Each gives the family of a config that is its kind of head, and None for any other."""
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from specjax.errors import ModelError
-from specjax.models.config import Config
+from specjax.models.config import Config, HeadConfig
 from specjax.models.naming import HEAD
 
 T = TypeVar("T")
@@ -168,7 +168,8 @@ class Family(NamedTuple):
         """`sources`, with the output head if that is a tensor of its own."""
         head = {"head.weight": Source({HEAD: (config.vocab_size, config.width)})}
         table = self.sources(config)
-        return table if config.head_name in table else table | head
+        is_whole = config.head_name in table or isinstance(config, HeadConfig)
+        return table if is_whole else table | head
 
     def short_name(self, name: str) -> str:
         """A stored tensor's name without its prefix, as `sources` has it."""

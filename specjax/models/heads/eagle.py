@@ -50,6 +50,9 @@ class EagleConfig(HeadConfig):
             "feature_norm": (features,),
         }.get(module, usual)
 
+    def network(self, weights: Weights) -> "Network":
+        return Network(self, weights)
+
     def features_in(self, target: Config) -> tuple[int, ...]:
         return self.features or (2, target.layers // 2, target.layers - 3)
 

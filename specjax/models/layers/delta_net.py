@@ -7,7 +7,7 @@ from flax import nnx
 from specjax import ops
 from specjax.models import parts
 from specjax.models.config import Config
-from specjax.models.modules import Affine, Linear, Live, Norm, States, Weights
+from specjax.models.modules import Affine, Linear, Live, Norm, States, Weights, apart
 from specjax.ops.block import Positions
 from specjax.ops.delta_rule import delta_rule, with_delta_rule
 from specjax.ops.pointwise import Fused
@@ -38,9 +38,10 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: States, norm: ops.Norm | None, positions: Positions, live: Live, state: Recurrence
     ) -> tuple[States, Recurrence]:
+        x, for_rates = apart(x, 2)
         qkv, gates = jnp.split(self.expand(x, live, Fused(norm)), [state.inputs.shape[-1]], -1)
         qkv, plan, state = state.convolve(qkv, self.convolution.value, positions)
-        strengths, steps = jnp.split(self.rates(x, live, Fused(norm)), 2, -1)
+        strengths, steps = jnp.split(self.rates(for_rates, live, Fused(norm)), 2, -1)
         steps = jax.nn.softplus(steps + self.step_bias.value[None, None])
         log_decays = -jnp.exp(self.log_decay.value)[None, None] * steps
         inputs = jnp.concatenate([jax.nn.silu(qkv), log_decays, jax.nn.sigmoid(strengths)], -1)

@@ -5,7 +5,7 @@ from flax import nnx
 
 from specjax import ops
 from specjax.models.config import Config
-from specjax.models.modules import Affine, Linear, Live, States, Weights
+from specjax.models.modules import Affine, Linear, Live, States, Weights, apart
 from specjax.ops import experts
 from specjax.ops.pointwise import Fused
 
@@ -34,15 +34,17 @@ class Mixture(nnx.Module):
             activation=config.activation,
             gain=config.residual_scale,
         )
-        logits = self.router(x, live, Fused(norm))
+        x, for_router = apart(x, 2)
+        logits = self.router(for_router, live, Fused(norm))
         return experts.mixture(how, x, logits, live, self._with_shared(x, norm, live))
 
     def _with_shared(self, x: States, norm: ops.Norm, live: Live) -> States:
         if self.up is None or self.down is None:
             return x
+        x, for_gate = apart(x, 2)
         hidden = self.up(x, live, Fused(norm))
         around = Fused(self.config.activation, gain=self.config.residual_scale)
         if self.shared_gate is None:
             return self.down(hidden, live, around._replace(residual=x))
-        gate = jax.nn.sigmoid(self.shared_gate(x, live, Fused(norm)))
+        gate = jax.nn.sigmoid(self.shared_gate(for_gate, live, Fused(norm)))
         return x + gate * self.down(hidden, live, around)
