@@ -33,8 +33,10 @@ cuda-compiler: .venv/installed
 test: .venv/tools
 	$(BIN)/pytest -n 2 --dist worksteal
 
+# Only the packing code of AWQ and GPTQ is used. Where they do not install, their tests are skipped.
 test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
+	-$(BIN)/pip install --quiet --no-deps autoawq==0.2.9 auto-gptq==0.7.1
 	$(BIN)/pytest -n 2 --dist worksteal -m 'real and not long'
 
 test-compiler: .venv/tools cuda-compiler

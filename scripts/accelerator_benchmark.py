@@ -34,7 +34,8 @@ FORMAT_VERSION = 1
 
 def main(
     pair: Annotated[
-        list[str] | None, Option(help="llama, qwen, llama-70b, experts, hybrid or tiny. Repeatable.")
+        list[str] | None,
+        Option(help="llama, qwen, llama-70b, experts, hybrid or tiny. Repeatable."),
     ] = None,
     target: Annotated[str | None, Option(help="Or a real checkpoint, with --draft.")] = None,
     draft: str | None = None,

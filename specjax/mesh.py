@@ -17,6 +17,7 @@ DATA, MODEL = "data", "model"
 AXES: dict[str | None, tuple[str, ...]] = {
     "batch": (DATA,),
     "heads": (MODEL,),
+    "sinks": (MODEL,),
     "mlp": (MODEL,),
     "experts": (MODEL,),
     "vocab": (MODEL,),

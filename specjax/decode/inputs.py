@@ -43,7 +43,9 @@ class RoundInputs(NamedTuple):
             raise OptionError("This state was made without a drafter. Give init the same as step.")
         if state.pace is not None and not verifier.exact:
             raise OptionError(f"{LOSSY_POLICY} Give init no policy.")
-        is_recurrent = any(isinstance(x, Recurrence) for x in ops.states_in((state.cache, state.draft)))
+        is_recurrent = any(
+            isinstance(x, Recurrence) for x in ops.states_in((state.cache, state.draft))
+        )
         if is_recurrent and drafter is not None and options.num_draft >= UNDO:
             raise OptionError(f"With recurrent layers, num_draft must be at most {UNDO - 1}.")
         inputs = cls(target, drafter, verifier, options.for_rows(len(state.lengths)))

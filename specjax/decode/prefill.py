@@ -157,7 +157,7 @@ def empty_state(
         top_logprobs=jnp.zeros((batch, capacity, top), jnp.float32),
         status=jnp.full(batch, int(Status.LENGTH), jnp.int32),
         counts=Counts.zeros(batch),
-        cache=target.init_cache(batch, capacity),
+        cache=target._decoding_cache(batch, capacity),
         draft=None if drafter is None else drafter.init(batch, capacity),
         pace=jax.tree.map(lambda x: jnp.full((batch, *np.shape(x)), x, jnp.result_type(x)), policy),
         grammar=Constrained.start(constraints, batch),

@@ -12,7 +12,8 @@ from specjax.models.config import Config
 from specjax.models.sharding import Layout
 from specjax.ops.leaves import array_type, holds_floats
 from specjax.ops.packed import Packed
-from specjax.ops.weights import Quantized
+from specjax.ops.reordered import Reordered
+from specjax.ops.weights import Compressed
 
 
 def check_weights(model: str, config: Config, weights: PyTree, layout: Layout | None) -> None:
@@ -28,7 +29,8 @@ def check_weights(model: str, config: Config, weights: PyTree, layout: Layout | 
 
 
 def _format_fault(weight: object) -> str | None:
-    if isinstance(weight, Packed | Quantized):
+    weight = weight.matrix if isinstance(weight, Reordered) else weight
+    if isinstance(weight, Packed | Compressed):
         return weight.fault()
     return None if holds_floats(weight) else f"it is {array_type(weight)}, not an array of floats"
 

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -22,10 +22,15 @@ from specjax.models.families import Family, Source, read_fields
 from specjax.models.hub import Location, locate
 from specjax.models.model import Description
 from specjax.models.naming import HEAD, Naming
+from specjax.models.quantized import CodedTensor, Scheme, gather, read_scheme
 from specjax.models.stops import read_stops
 from specjax.models.tensors import DTYPES, Stored, Tensor, list_tensors, main_dtype, weight_files
+from specjax.ops.formats.coded import BITS
 from specjax.text.loading import read_tokenizer
 from specjax.text.tokenizer import Tokenizer
+
+_SCALE_BITS = 0.5
+"""A float32 scale and zero point for 128 weights. Smaller groups take more."""
 
 _tokenizers: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
 """Equal tokenizers are shared. JAX's caches outlive a model and refer to its tokenizer, so they
@@ -44,6 +49,10 @@ class Checkpoint:
     adapter: lora.Adapter | None = None
     tensors: dict[str, Tensor] | None = None
     """The tensors by the names that `sources` uses. None until they are downloaded."""
+    scheme: Scheme | None = None
+    """How it was quantised, if it was published so."""
+    coded: dict[str, CodedTensor] = field(default_factory=dict)
+    """The quantised matrices, which are not among `tensors`."""
 
     @classmethod
     def open(cls, name: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -58,7 +67,9 @@ class Checkpoint:
         folders = (folder, adapter.location.folder) if adapter else (folder,)
         with _errors_name_the_adapter(adapter):
             fields, family = read_fields(folder, location.name if adapter else name)
-            config = family.config(fields)
+            config, scheme = family.config(fields), read_scheme(fields)
+            if scheme and adapter:
+                fields.refuse("quantization_config", "an adapter needs the unquantised weights")
         if adapter:
             config = replace(config, vocab_size=_adapted_vocab_size(adapter, family, config))
         if tokenizer := read_tokenizer(*folders):
@@ -67,7 +78,7 @@ class Checkpoint:
         description = Description(name, config, tokenizer, stops + added, folders, None, added)
         dtype = fields.get("dtype", fields.get("torch_dtype"))
         dtype = dtype if dtype in DTYPES.values() else "float32"
-        checkpoint = cls(location, family, description, dtype, adapter)
+        checkpoint = cls(location, family, description, dtype, adapter, scheme=scheme)
         on_disk = all((folder / file).exists() for file in weight_files(folder))
         return checkpoint.fetched() if on_disk or not location.repository else checkpoint
 
@@ -106,6 +117,9 @@ class Checkpoint:
         if config.tied:
             config = _resolve_tie(config, tensors, _embedding_name(self.family, config))
         checkpoint = replace(self, description=replace(self.description, config=config))
+        if self.scheme:
+            coded = gather(self.scheme, tensors, checkpoint.sources, self.description.name)
+            checkpoint = replace(checkpoint, coded=coded)
         checkpoint._check(tensors)
         (norm,) = checkpoint.sources["norm.weight"].parts
         fingerprint = hashlib.sha256(tensors[norm].read().astype(jnp.bfloat16).tobytes())
@@ -113,7 +127,7 @@ class Checkpoint:
         names = {self.family.short_name(tensor.name): tensor.name for tensor in self.stored}
         description = replace(description, naming=Naming(self.family, names))
         dtype = main_dtype(tensors.values())
-        return replace(self, description=description, dtype=dtype, tensors=tensors)
+        return replace(checkpoint, description=description, dtype=dtype, tensors=tensors)
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart wherever they are, by their settings and part of each tensor."""
@@ -126,6 +140,19 @@ class Checkpoint:
         for tensor in sorted(tensors, key=lambda tensor: tensor.name):
             digest.update(tensor.sample() if tensor.dtype in DTYPES else b"")
         return digest.hexdigest()[:16]
+
+    def coded_parts(self, source: Source) -> list[CodedTensor]:
+        """The parts of one of the decoder's matrices if it was published quantised, or none."""
+        return [self.coded[name] for name in source.parts if name in self.coded]
+
+    def coded_bits(self, name: str, source: Source) -> float | None:
+        """About the size of such a weight, with its share of a scale. It is a guess until fetched."""
+        if self.tensors is not None:
+            parts = self.coded_parts(source)
+            return BITS[parts[0].code] + _SCALE_BITS if parts else None
+        return (
+            self.scheme.bits + _SCALE_BITS if self.scheme and name.startswith("layers.") else None
+        )
 
     def blocks(self, source: Source) -> list[np.ndarray]:
         """One of the decoder's tensors as blocks of rows, which may be views of the files."""
@@ -153,7 +180,16 @@ class Checkpoint:
     def _check(self, tensors: dict[str, Tensor]) -> None:
         expected = {n: s for source in self.sources.values() for n, s in source.parts.items()}
         mismatch = f"The weights of {self.description.name} do not match its config.json"
+        for source in self.sources.values():
+            if len({getattr(self.coded.get(name), "code", None) for name in source.parts}) > 1:
+                first, *_, last = source.parts
+                raise ModelError(
+                    f"{self.description.name} quantises the matrices from {first} to {last} in "
+                    "different ways, and specjax multiplies by them as one."
+                )
         for name, shape in expected.items():
+            if name in self.coded:
+                continue
             if name not in tensors:
                 raise ModelError(f"{mismatch}: the tensor {name} is missing.")
             if tensors[name].shape != shape:

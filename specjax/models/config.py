@@ -116,6 +116,8 @@ class Config:
     """Whether `qk_norm` is over all the heads together."""
     attention_gate: bool = False
     """Whether each head's query is followed by a sigmoid gate for its output."""
+    sinks: bool = False
+    """Whether each head has a score that takes attention's weight and gives nothing."""
     residual_scale: float = 1.0
     """What a block's output is multiplied by as it joins the residual stream."""
     logit_scale: float = 1.0
@@ -168,6 +170,7 @@ class Config:
             "qkv": ((1 + self.attention_gate) * queries + 2 * keys, width),
             "q_norm": (queries if self.joint_qk_norm else self.head_size,),
             "k_norm": (keys if self.joint_qk_norm else self.head_size,),
+            "sinks": (self.heads,),
             "output": (width, queries),
             "up": (self.mlp_width * (2 if self.activation in GATED else 1), width),
             "down": (width, self.mlp_width),

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from specjax import ops
 from specjax.models.config import Config
 from specjax.models.layers import MIXERS, Mixture
-from specjax.models.modules import Linear, Live, Norm, States, Weights
+from specjax.models.modules import Affine, Linear, Live, Norm, States, Weights
 from specjax.ops.block import Block
 from specjax.ops.caches import LayerCache, LayerState
 from specjax.ops.definition import Attention
@@ -39,6 +39,7 @@ class Layer(nnx.Module):
             self.qkv = Linear(weights, f"{name}.qkv")
             self.q_norm = norm(config.qk_norm, "q_norm")
             self.k_norm = norm(config.qk_norm, "k_norm")
+            self.sinks = Affine(weights, f"{name}.sinks") if config.sinks else None
             self.output = Linear(weights, f"{name}.output")
             self.attention_post_norm = norm(config.post_norms, "attention_post_norm")
         self.mlp_norm = norm(config.pre_norms, "mlp_norm")
@@ -93,6 +94,7 @@ class Layer(nnx.Module):
             q_norm=self._norm(self.q_norm),
             k_norm=self._norm(self.k_norm),
             magnitude=rotary.magnitude if rotary else 1.0,
+            sinks=None if self.sinks is None else self.sinks.value,
         )
         return cache.attend(qkv, block, how)
 

@@ -13,13 +13,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from specjax import ops
-from specjax.errors import OptionError
+from specjax.errors import ModelError, OptionError
 from specjax.machine import allocating, require_memory
 from specjax.mesh import MeshLike
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.config import Config, HeadConfig
 from specjax.models.heads import Head
 from specjax.models.model import Description, Pretrained, Shortlist
+from specjax.models.quantized.holding import hold
 from specjax.models.sharding import Layout
 from specjax.models.shortlist import read_head_tokens, read_shortlist
 from specjax.models.tensors import DTYPES
@@ -28,6 +29,7 @@ from specjax.ops.formats import FORMATS
 from specjax.ops.linear import dtype_in_memory
 from specjax.ops.native import choose_backend
 from specjax.ops.packed import Arena
+from specjax.ops.ring import ring_size
 from specjax.ops.weights import Quantized
 from specjax.placement import Placement
 from specjax.waiting import waiting_for
@@ -56,7 +58,7 @@ def load(
 
     Args:
         name: A Hugging Face hub id, or a folder with config.json and safetensors. A PEFT LoRA
-            adapter is merged into its base.
+            adapter is merged into its base. Matrices that were published quantised stay as they are.
         dtype: "float32", "bfloat16" or "float16". By default the checkpoint's own.
         quantize: The format to round the matrices to. "int8" is 8 bits, with a scale for each
             output. "int4" is 4.5 bits, with a factor for each 16 weights, and leaves the embedding
@@ -162,7 +164,9 @@ class Storage:
         shards = self.placement.shards
         heads = config.heads // shards, max(1, config.kv_heads // shards)
         windows = tuple(dict.fromkeys(config.windows or [None]))
-        return fused.Shape(*heads, config.head_size, dtype, config.attention_cap, windows)
+        return fused.Shape(
+            *heads, config.head_size, dtype, config.attention_cap, windows, config.sinks
+        )
 
     def fused_attention(self, model: Description, dtype: str) -> str | None:
         """The kernel that was asked for, or the platform's own if it suits the model and works."""
@@ -177,11 +181,14 @@ class Storage:
         weights = 0
         for name, source in checkpoint.sources.items():
             bits = kind.bits if (kind := self.format_of(name)) else 8 * held.itemsize
+            bits = checkpoint.coded_bits(name, source) or bits
             weights += int(sum(map(math.prod, source.parts.values())) * bits / 8)
-        layers = config.layers - len(config.recurrent_layers)
-        cached = 2 * layers * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
+        tokens = min(tokens, config.context_length)
+        windows = (config.window(i) for i in range(config.layers) if not config.kind(i).recurrent)
+        positions = sum(min(tokens, ring_size(window)) if window else tokens for window in windows)
+        cached = 2 * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
         cached //= min(self.placement.shards, config.kv_heads)
-        return weights // self.placement.shards + cached * min(tokens, config.context_length)
+        return weights // self.placement.shards + cached * positions
 
 
 def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:
@@ -221,8 +228,14 @@ def _read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
 
     convert = functools.partial(storage.convert, config, dtype, arena)
     sources = checkpoint.sources
+
+    def read(name: str) -> ops.Weight:
+        if parts := checkpoint.coded_parts(sources[name]):
+            return hold(name, parts, config, storage.backend, storage.layout, arena)
+        return convert(name, *checkpoint.blocks(sources[name]))
+
     with waiting_for("Reading the weights"):
-        weights = {name: convert(name, *checkpoint.blocks(sources[name])) for name in sources}
+        weights = {name: read(name) for name in sources}
     held = storage.backend, dtype, storage.quantize
     if isinstance(config, HeadConfig):
         tokens = placement.put(jnp.asarray(read_head_tokens(checkpoint, config.draft_vocab)))
@@ -231,6 +244,10 @@ def _read_model(checkpoint: Checkpoint, storage: Storage) -> Pretrained | Any:
     model = replace(model, placement=placement, attention=attention)
     if kept is None:
         return model
+    if checkpoint.coded_parts(sources[config.head_name]):
+        raise ModelError(
+            f"{model.name} has a quantised head, so it cannot take a draft_vocab.json."
+        )
     head = convert("shortlist.weight", checkpoint.blocks(sources[config.head_name])[0][kept])
     return replace(model, shortlist=Shortlist(placement.put(jnp.asarray(kept)), head))
 

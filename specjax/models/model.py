@@ -22,6 +22,7 @@ from specjax.models.layers import MIXERS
 from specjax.models.modules import States, Weights
 from specjax.models.naming import Naming
 from specjax.models.sharding import Layout
+from specjax.ops import fused
 from specjax.ops.block import Block, Positions, Tokens
 from specjax.ops.caches import CacheShape, LayerState
 from specjax.placement import Placement, fetch
@@ -128,11 +129,14 @@ class Loaded:
         Returns:
             A pytree with an entry for each layer, whose format suits the back end.
         """
+        return self._empty_cache(batch, capacity, rings=False)
+
+    def _empty_cache(self, batch: int, capacity: int, rings: bool) -> Cache:
         config, placement = self.description.config, self.placement
         heads = max(config.kv_heads, placement.shards)
         shape = CacheShape(batch, heads, capacity, config.head_size, self.dtype, placement.shards)
         empty = _empty_cache if self.mesh is None else _empty_cache_on_mesh
-        return empty(shape, config, self.backend, self.attention, placement)
+        return empty(shape, config, rings, self.attention or self.backend, placement)
 
 
 class Shortlist(NamedTuple):
@@ -217,6 +221,10 @@ class Pretrained(Loaded):
     def accepts_row_views(self) -> bool:
         """Whether a prompt can be read through a view of one row of a batch's cache."""
         return self.mesh is None
+
+    def _decoding_cache(self, batch: int, capacity: int) -> Cache:
+        """Decoding never goes back far, so here a sliding window's layer keeps little more."""
+        return self._empty_cache(batch, capacity, rings=True)
 
     def unpacked(self, name: str, stride: int = 1) -> np.ndarray:
         """A vector, or every `stride`-th row of a matrix, in float32 and the checkpoint's order."""
@@ -349,15 +357,18 @@ class Pretrained(Loaded):
 
 
 def _empty_cache(
-    shape: CacheShape, config: Config, backend: str, attention: str | None, placement: Placement
+    shape: CacheShape, config: Config, rings: bool, kernel: str, placement: Placement
 ) -> Cache:
     last = max(set(range(config.layers)) - set(config.recurrent_layers), default=None)
 
     def empty(layer: int) -> LayerState:
         if recurrent := config.kind(layer).recurrent:
+            backend = "jax" if kernel in fused.DEFAULTS.values() else kernel
             return MIXERS[type(recurrent)].empty(config, shape.batch, backend)
         own = shape._replace(last_layer=layer == last)
-        return ops.empty_cache(own, attention or backend, placement.platform)
+        if rings and (window := config.window(layer)):
+            return ops.empty_ring(own, window, kernel, placement.platform)
+        return ops.empty_cache(own, kernel, placement.platform)
 
     return placement.by_rows(tuple(map(empty, range(config.layers))))
 

@@ -150,6 +150,9 @@ class UserModel(Wrapper[Model]):
         logits, hidden, cache = self.model.with_hidden(block.tokens, positions, cache)
         return Output(logits, tuple(hidden[layer] for layer in layers), cache)
 
+    def _decoding_cache(self, batch: int, capacity: int) -> PyTree:
+        return self.init_cache(batch, capacity)
+
     def commit_block(self, cache: PyTree, kept: Block) -> PyTree:
         return getattr(self.model, "commit_block", lambda cache, kept: cache)(cache, kept)
 

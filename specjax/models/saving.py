@@ -44,7 +44,8 @@ def write_description(
     original, family = read_fields(description.folders[0], description.name)
     ids = {"eos_token_id": list(description.stop_tokens) or None}
     fields = original.values | family.layer_fields(config) | {"vocab_size": config.vocab_size}
-    fields.pop("torch_dtype", None)
+    for outdated in "torch_dtype", "quantization_config":
+        fields.pop(outdated, None)
     if "layer_types" in original.values and not config.recurrent:
         fields |= llama.typed_layer_fields(config)
     fields |= {"dtype": dtype, "tie_word_embeddings": config.tied, **ids}

@@ -22,7 +22,7 @@ from specjax.mesh import MODEL, Axes, shardings, spec
 from specjax.models.config import Config
 from specjax.ops.linear import multiply, take_rows
 from specjax.ops.pointwise import GATED
-from specjax.ops.weights import Matrix, Quantized, round_to
+from specjax.ops.weights import Compressed, Matrix, Quantized, round_to
 from specjax.placement import Placement
 from specjax.pytrees import pytree
 
@@ -33,6 +33,7 @@ _TENSORS: dict[str, Axes] = {
     "output": (None, "heads"),
     "up": ("mlp", None),
     "down": (None, "mlp"),
+    "sinks": ("sinks", None),
     "experts_up": ("experts", None),
     "experts_down": ("experts", None),
 }
@@ -44,7 +45,7 @@ tensors that are not listed stay whole."""
 class RowParallel(Matrix):
     """Inside `jax.shard_map`: this device's share of a matrix's inputs. The products are summed."""
 
-    part: Array | Quantized
+    part: Array | Compressed
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,7 +62,7 @@ class ColumnParallel(Matrix):
     The shares together may have more rows than the matrix's own `outputs`.
     """
 
-    part: Array | Quantized
+    part: Array | Compressed
     outputs: int = field(metadata={"static": True})
 
     def multiply(self, x: Array) -> Array:
@@ -156,9 +157,9 @@ class Layout:
         places = shardings(self.mesh, self.specs(name, round_to.eval_shape(*given)))
         return jax.jit(round_to, static_argnums=(0, 2), out_shardings=places)(*given)
 
-    def specs(self, name: str, weight: Array | Quantized) -> PyTree:
+    def specs(self, name: str, weight: Array | Compressed) -> PyTree:
         """How one tensor's arrays are cut."""
-        if isinstance(weight, Quantized):
+        if isinstance(weight, Compressed):
             return weight.specs(self.mesh, self.axes(name))
         return spec(self.mesh, self.axes(name), weight.shape)
 
@@ -168,7 +169,7 @@ class Layout:
     def parallel(self, config: Config, weights: PyTree) -> PyTree:
         """One device's weights, with those matrices wrapped whose products need the others."""
 
-        def wrap(name: str, weight: Array | Quantized) -> Array | Matrix:
+        def wrap(name: str, weight: Array | Compressed) -> Array | Matrix:
             outputs, inputs = self.axes(name)
             if outputs == "vocab":
                 return ColumnParallel(weight, config.vocab_size)

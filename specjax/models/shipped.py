@@ -32,7 +32,7 @@ def open_mtp(target: Checkpoint | Loaded) -> Checkpoint:
             "use another draft, or the original checkpoint."
         )
     own = replace(whole.description, name=f"the MTP layer of {name}", config=config)
-    return replace(whole, family=mtp.FAMILY, description=own, adapter=None, tensors=None).fetched()
+    return Checkpoint(whole.location, mtp.FAMILY, own, whole.dtype, scheme=whole.scheme).fetched()
 
 
 def mtp_of(target: object) -> Head:

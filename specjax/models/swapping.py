@@ -26,6 +26,7 @@ from specjax.models.naming import HEAD, Naming
 from specjax.ops.leaves import array_type, holds_floats
 from specjax.ops.linear import dtype_in_memory
 from specjax.ops.packed import Arena
+from specjax.ops.reordered import Reordered
 from specjax.ops.weights import round_to
 
 Arrays = dict[str, Array | np.ndarray]
@@ -57,6 +58,11 @@ def with_weights(model: Pretrained, weights: object, lora_scale: Any) -> Pretrai
     storage = Storage(model.dtype, model.quantize, model.backend, model.placement)
     tensors, shortlist = model.tensors(), model.shortlist
     changed = {n: s for n, s in sources.items() if s.parts.keys() & {*given, *factors}}
+    if name := next((name for name in changed if _is_coded(tensors[name])), None):
+        raise ModelError(
+            f"{model.name} was published quantised, and specjax cannot round "
+            f"{next(iter(changed[name].parts))} in that way again. Load the unquantised checkpoint."
+        )
     arena = Arena(sum(x.nbytes for name in changed for x in jax.tree.leaves(tensors[name])))
     with allocating(f"new weights for {model.name}", _REMEDY):
         for name, source in changed.items():
@@ -77,6 +83,10 @@ def with_weights(model: Pretrained, weights: object, lora_scale: Any) -> Pretrai
     paths = traverse_util.flatten_dict(model.weights)
     new = {path: tensors[".".join(map(str, path))] for path in paths}
     return replace(model, weights=traverse_util.unflatten_dict(new), shortlist=shortlist)
+
+
+def _is_coded(weight: ops.Weight) -> bool:
+    return isinstance(weight, Reordered) or getattr(weight, "code", None) is not None
 
 
 def _parts(model: Pretrained, name: str, source: Source) -> dict[str, Array]:

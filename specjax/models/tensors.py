@@ -17,6 +17,8 @@ from specjax.files import read_json
 from specjax.machine import is_out_of_memory
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_QUANTIZED = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "I8": "int8", "U8": "uint8"}
+_MAPPED = DTYPES | _QUANTIZED | {"I32": "int32"}
 
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 _LARGEST_TENSOR = 2**40
@@ -34,8 +36,8 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         """A view of the file, to copy. Only this tensor is mapped, or all would stay resident."""
-        if self.dtype in DTYPES and self.shape:
-            dtype = jnp.dtype(DTYPES[self.dtype])
+        if self.dtype in _MAPPED and self.shape:
+            dtype = jnp.dtype(_MAPPED[self.dtype])
             with suppress(OSError, ValueError):  # then the library reads it, or says what is wrong
                 return np.asarray(np.memmap(self.path, dtype, "r", self.offset, self.shape))
         with _open(self.path) as file:

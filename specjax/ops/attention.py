@@ -1,9 +1,21 @@
 """Chooses the format of a layer's cache, which in turn decides how attention runs."""
 
+import jax.numpy as jnp
+
 from specjax.ops.caches import CacheShape, KeyValues, LayerCache, Pieces
 from specjax.ops.cudnn import CudnnCache
 from specjax.ops.paged import Pages
 from specjax.ops.panels import Panels
+from specjax.ops.ring import Ring, ring_size
+
+
+def empty_ring(shape: CacheShape, window: int, kernel: str, platform: str) -> LayerCache:
+    """A cache that keeps only a sliding window and a block. The TPU's kernel keeps everything."""
+    if kernel == "pallas":
+        return empty_cache(shape, kernel, platform)
+    size = min(shape.capacity, ring_size(window))
+    inner = empty_cache(shape._replace(capacity=size), kernel, platform)
+    return Ring(inner, jnp.zeros(shape.batch, jnp.int32), window, size < shape.capacity)
 
 
 def empty_cache(shape: CacheShape, kernel: str, platform: str = "cpu") -> LayerCache:

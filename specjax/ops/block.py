@@ -76,6 +76,20 @@ class Block(NamedTuple):
         return Block(tokens, positions, *jax.tree.map(pad, (self.indices, self.mask)))
 
 
+def in_ring(positions: Positions, size: int | None) -> Positions:
+    """Where each position is stored in a ring of this size, if the cache is one."""
+    return positions if size is None else jnp.where(positions < PADDING, positions % size, PADDING)
+
+
+def held(positions: Positions, length: int, ring: int | None) -> Positions:
+    """The positions in the first `length` entries of a cache, once these are stored."""
+    entries = jnp.arange(length)[None]
+    if ring is None:
+        return entries
+    last = jnp.where(positions < PADDING, positions, 0).max(-1, keepdims=True)
+    return jnp.where(entries <= last, last - (last - entries) % ring, PADDING)
+
+
 def visible(queries: Positions, keys: Positions, window: int | None) -> Mask:
     """Who sees whom in a chain, by position. Padding sees all, or its softmax would be NaN."""
     age = queries[..., None] - keys[:, None]

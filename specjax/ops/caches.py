@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specjax.mesh import Axes
 from specjax.ops import definition
-from specjax.ops.block import PADDING, Block, Mask, Positions, visible
+from specjax.ops.block import PADDING, Block, Mask, Positions, in_ring, visible
 from specjax.ops.definition import Attended, Attention, PerHead, Projections, split
 from specjax.pytrees import pytree
 
@@ -49,8 +49,10 @@ class LayerState:
     On a mesh, its arrays are sharded by its `logical_axes`.
     """
 
-    reads_only_live: ClassVar[bool] = False
-    """Whether room that is not in use costs no time, neither to run nor to compile."""
+    @property
+    def reads_only_live(self) -> bool:
+        """Whether room that is not in use costs no time, neither to run nor to compile."""
+        return False
 
     @property
     def earliest(self) -> Int[Array, " batch"] | None:
@@ -122,7 +124,7 @@ class KeyValues(LayerCache):
         return cls(jnp.zeros(sizes, shape.dtype), jnp.zeros(sizes, shape.dtype), shape.axes(1))
 
     def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
-        (_, kv_heads, capacity, size), at = self.keys.shape, block.cache_indices
+        (_, kv_heads, capacity, size), at = self.keys.shape, in_ring(block.cache_indices, how.ring)
         new = _finite_values(split(qkv, block.positions, kv_heads, size, how), self.values.dtype)
         keys, values = _write(self.keys, new.keys, at), _write(self.values, new.values, at)
 
@@ -130,7 +132,8 @@ class KeyValues(LayerCache):
             prefixes = [keys[:, :, :length]], [values[:, :, :length]]
             return definition.attend_to_cache(new.queries, *prefixes, block, how)
 
-        return _over_prefix(over, _prefixes(capacity), at), replace(self, keys=keys, values=values)
+        attended = _over_prefix(over, _prefixes(capacity), block, how)
+        return attended, replace(self, keys=keys, values=values)
 
 
 @pytree
@@ -152,7 +155,7 @@ class Pieces(LayerCache):
         return cls(keys, values, shape.axes(1))
 
     def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
-        (_, kv_heads, _, size), at = self.keys[0].shape, block.cache_indices
+        (_, kv_heads, _, size), at = self.keys[0].shape, in_ring(block.cache_indices, how.ring)
         new = _finite_values(split(qkv, block.positions, kv_heads, size, how), self.values[0].dtype)
         ends = list(itertools.accumulate(piece.shape[2] for piece in self.keys))
         places = [
@@ -166,7 +169,7 @@ class Pieces(LayerCache):
             count = ends.index(length) + 1
             return definition.attend_to_cache(new.queries, keys[:count], values[:count], block, how)
 
-        return _over_prefix(over, ends, at), replace(self, keys=keys, values=values)
+        return _over_prefix(over, ends, block, how), replace(self, keys=keys, values=values)
 
 
 @pytree
@@ -204,9 +207,12 @@ def _prefixes(capacity: int) -> list[int]:
     return [*(_SHORTEST << i for i in range(doublings)), capacity]
 
 
-def _over_prefix(over: Callable[[int], Attended], lengths: Sequence[int], at: Array) -> Attended:
-    """Attends over the shortest of these prefixes that holds all the indices `at`."""
-    last = jnp.where(at < lengths[-1], at, 0).max()
+def _over_prefix(
+    over: Callable[[int], Attended], lengths: Sequence[int], block: Block, how: Attention
+) -> Attended:
+    """Attends over the shortest of these prefixes that holds the block and all before it."""
+    at = block.cache_indices
+    last = jnp.where(at < (PADDING if how.ring else lengths[-1]), at, 0).max()
     branches = [functools.partial(over, length) for length in lengths]
     return lax.switch((last >= jnp.array(lengths[:-1], jnp.int32)).sum(), branches)
 

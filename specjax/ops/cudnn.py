@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from specjax.machine import Device
 from specjax.mesh import Axes
-from specjax.ops.block import PADDING, Block, visible
+from specjax.ops.block import PADDING, Block, held, in_ring, visible
 from specjax.ops.caches import CacheShape, LayerCache, OneRow, write_rows
 from specjax.ops.definition import Attended, Attention, split
 from specjax.ops.flash import flash_attention
@@ -71,20 +71,22 @@ class CudnnCache(LayerCache):
         """
         positions = block.chain_positions("cuDNN's attention (use attention='xla')")
         tokens, (batch, capacity, kv_heads, size) = positions.shape[1], self.keys.shape
-        at = jnp.where(positions < capacity, positions, 0)
+        limit = PADDING if how.ring else capacity
+        at = jnp.where(positions < limit, positions, PADDING if how.ring else 0)
         # A lone query sees all of its row's length. A block takes a mask, since `is_causal` would
         # align its first query with the first key. The kernel would take any other mask as well,
         # but `guard` assumes that a token sees all those before it.
         alone = tokens == 1 and how.window is None
-        mask = None if alone else visible(at, jnp.arange(capacity)[None], how.window)[:, None]
+        mask = None if alone else visible(at, held(at, capacity, how.ring), how.window)[:, None]
         new = split(qkv, positions, kv_heads, size, how)
         if row is not None:
             positions = jnp.where(jnp.arange(batch)[:, None] == row, positions, PADDING)
             new = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), new)
         new, first_bad = guard(new, positions, self.first_bad, self.keys.dtype)
-        keys = write_rows(self.keys, new.keys, positions)
-        values = write_rows(self.values, new.values, positions)
-        lengths = jnp.where(positions < capacity, positions, 0).max(-1).astype(jnp.int32) + 1
+        keys = write_rows(self.keys, new.keys, in_ring(positions, how.ring))
+        values = write_rows(self.values, new.values, in_ring(positions, how.ring))
+        last = jnp.where(positions < limit, positions, 0).max(-1).astype(jnp.int32)
+        lengths = jnp.minimum(last + 1, capacity)
         out = flash_attention(how.scale, new.queries, keys, values, lengths, mask)
         out = (out if row is None else out[row]).reshape(len(qkv), tokens, -1)
         return out.astype(jnp.float32), replace(self, keys=keys, values=values, first_bad=first_bad)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from specjax.ops.block import Block, Mask, Positions, visible
+from specjax.ops.block import Block, Mask, Positions, held, visible
 from specjax.ops.pointwise import Norm, apply, soft_cap
 from specjax.ops.xla import product
 
@@ -41,6 +41,10 @@ class Attention(NamedTuple):
     """A norm is over each head, or over all of them if its scale is that long."""
     magnitude: float = 1.0
     """What the rotated features are multiplied by."""
+    sinks: Float[Array, " heads"] | None = None
+    """A score for each head that takes part in the softmax, and has no value."""
+    ring: int | None = None
+    """The cache's size, if each position is stored at its remainder by that."""
 
 
 class Projections(NamedTuple):
@@ -91,11 +95,20 @@ def attend(
         rows = lax.optimization_barrier(rows)
     scores = jnp.concatenate([_product(*pair, 3) for pair in zip(rows, keys, strict=True)], -1)
     scores = soft_cap(scores, how.cap).reshape(batch, -1, tokens, scores.shape[-1])
-    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)).astype(values[0].dtype)
+    weights = _softmax(jnp.where(mask[:, None], scores, -jnp.inf), how.sinks).astype(
+        values[0].dtype
+    )
     cuts = np.cumsum([piece.shape[2] for piece in values[:-1]], dtype=int)
     pieces = jnp.split(weights.reshape(*grouped.shape[:3], -1), cuts, -1)
     first, *rest = (_product(w, v, 2) for w, v in zip(pieces, values, strict=True))
     return sum(rest, first).reshape(queries.shape).swapaxes(1, 2).reshape(batch, tokens, -1)
+
+
+def _softmax(scores: Array, sinks: Array | None) -> Array:
+    if sinks is None:
+        return jax.nn.softmax(scores)
+    total = jnp.logaddexp(jax.nn.logsumexp(scores, -1, keepdims=True), sinks[None, :, None, None])
+    return jnp.exp(scores - total)
 
 
 def attend_to_cache(
@@ -107,7 +120,7 @@ def attend_to_cache(
         return attend(queries, keys, values, block.sees(length, how.window), how)
 
     def chunk(queries: Array, positions: Array) -> Array:
-        mask = visible(positions, jnp.arange(length)[None], how.window)
+        mask = visible(positions, held(block.positions, length, how.ring), how.window)
         return attend(queries, keys, values, mask, how)
 
     score_bytes = batch * count * length * np.dtype(np.float32).itemsize

@@ -33,6 +33,8 @@ class Mixture(NamedTuple):
     norm: Norm
     activation: Activation
     gain: float = 1.0
+    up_bias: Array | None = None
+    down_bias: Array | None = None
 
 
 def mixture(
@@ -90,8 +92,12 @@ def _in_tiles(how: Mixture, x: Array, experts: Array, weights: Array, held: int)
     of_tile = (jnp.arange(tiles)[:, None] >= ends[None]).sum(-1, dtype=jnp.int32)
     of_tile = jnp.where(of_tile < held, of_tile, -1)
 
-    hidden = grouped.multiply(x[owners].reshape(tiles, size, -1), how.up, of_tile, held)
-    y = grouped.multiply(apply(how.activation, hidden), how.down, of_tile, held)
+    def linear(x: Array, weight: Weight, bias: Array | None) -> Array:
+        y = grouped.multiply(x, weight, of_tile, held)
+        return y if bias is None else y + bias.reshape(held, 1, -1)[of_tile]
+
+    hidden = linear(x[owners].reshape(tiles, size, -1), how.up, how.up_bias)
+    y = linear(apply(how.activation, hidden), how.down, how.down_bias)
     each = weights[..., None] * y.reshape(tiles * size, -1)[places]
     return jnp.where(is_used[..., None], each, 0).sum(1)
 
@@ -114,9 +120,11 @@ def _in_kernel(how: Mixture, x: Array, logits: Array, live: Array, residual: Arr
         native.operand(down.scales, down.shape[0]),
         native.operand(scale, width),
         native.operand(residual, *result.shape),
+        native.operand(how.up_bias, up.shape[0]),
+        native.operand(how.down_bias, down.shape[0]),
         isa=up.isa,
-        up_format=native.format_code(up.panels.dtype),
-        down_format=native.format_code(down.panels.dtype),
+        up_format=up.format,
+        down_format=down.format,
         hidden=np.int64(hidden),
         chosen=np.int64(how.chosen),
         normalized=how.normalized,

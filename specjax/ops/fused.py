@@ -39,6 +39,7 @@ class Shape(NamedTuple):
     dtype: str
     cap: float | None = None
     windows: tuple[int | None, ...] = (None,)
+    sinks: bool = False
 
 
 def choose(asked: str | None, shape: Shape, device: Device, name: str) -> str | None:
@@ -67,6 +68,8 @@ def choose(asked: str | None, shape: Shape, device: Device, name: str) -> str | 
 
 def why_unsuited(kernel: str, shape: Shape, device: Device) -> str | None:
     """Why a kernel is known not to suit, without running it."""
+    if shape.sinks:
+        return "it has no attention sinks"
     return _KERNELS[kernel].why_unsuited(device, shape.size, shape.dtype, shape.cap)
 
 

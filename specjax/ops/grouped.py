@@ -20,7 +20,7 @@ from specjax.ops import xla
 from specjax.ops.formats.int8 import Int8
 from specjax.ops.linear import multiply as multiply_rows
 from specjax.ops.trial import failure_of
-from specjax.ops.weights import Matrix, Quantized
+from specjax.ops.weights import Compressed, Matrix
 
 Tiles = Float[Array, "tiles rows features"]
 
@@ -46,7 +46,7 @@ def multiply(x: Tiles, weight: PyTree, experts: Int[Array, " tiles"], count: int
 
 def _one_tile(size: int, weight: PyTree, x: Array, expert: Array) -> Array:
     ids = expert * size + jnp.arange(size)
-    own = weight.some_rows(ids) if isinstance(weight, Quantized) else xla.take(weight, ids)
+    own = weight.some_rows(ids) if isinstance(weight, Compressed) else xla.take(weight, ids)
     return multiply_rows(x, own)
 
 
@@ -84,7 +84,11 @@ def _by_kernel(size: int, x: Tiles, weight: PyTree, experts: Array, interpret: b
         compiler_params=triton.CompilerParams(),
         interpret=interpret,
         name="expert_product",
-    )(jnp.pad(x, ((0, 0), (0, rows - count), (0, 0))), weight.values if is_int8 else weight, experts)
+    )(
+        jnp.pad(x, ((0, 0), (0, rows - count), (0, 0))),
+        weight.values if is_int8 else weight,
+        experts,
+    )
     return y[:, :count] * weight.scales.reshape(-1, 1, size)[experts] if is_int8 else y[:, :count]
 
 
@@ -94,7 +98,9 @@ def _by_definition(size: int, _: bool, primals: PyTree, tangents: PyTree) -> PyT
     return jax.jvp(functools.partial(_at_once, size), primals, tangents)
 
 
-def by_kernel(size: int, x: Tiles, weight: PyTree, experts: Array, interpret: bool = False) -> Tiles:
+def by_kernel(
+    size: int, x: Tiles, weight: PyTree, experts: Array, interpret: bool = False
+) -> Tiles:
     """For plain and int8 matrices whose experts have `size` rows each."""
     return _by_kernel(size, x, weight, experts, interpret)
 

@@ -11,6 +11,7 @@ from specjax.ops import xla
 from specjax.ops.formats import FORMATS
 from specjax.ops.packed import Arena, Packed
 from specjax.ops.pointwise import Fused, apply
+from specjax.ops.reordered import Reordered
 from specjax.ops.weights import Matrix, Quantized, Weight, round_to
 
 
@@ -53,6 +54,8 @@ def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused:
 
     Rows that are not `live` cost the CPU kernels nothing, and their results are unspecified.
     """
+    if isinstance(weight, Reordered):
+        (x, fused), weight = weight.operands(x, fused), weight.matrix
     if isinstance(weight, Packed):
         return weight.linear(x, live, fused)
     y = multiply(apply(fused.before, x), weight)
@@ -69,6 +72,8 @@ def multiply(x: Float[Array, "*rows inputs"], weight: Array | Matrix) -> Array:
 
 def take_rows(weight: Weight | Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
     """An embedding lookup, in float32. Ids outside the matrix are clipped."""
+    if isinstance(weight, Reordered):
+        return weight.restored(take_rows(weight.matrix, ids))
     if isinstance(weight, Matrix | Packed):
         return weight.take_rows(ids)
     return xla.take(weight, ids).astype(jnp.float32)

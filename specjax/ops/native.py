@@ -23,6 +23,8 @@ _LIBRARY = "libspecjax_kernels.so"
 _HANDLERS = "linear", "experts", "attention", "delta_rule", "take_rows", "sparse", "copy_row"
 _FORMATS = ("float32", "bfloat16", "float16", "int8", "uint8")
 """The dtypes of panels, in the order of Format in kernels.h. Bytes without a sign hold int4."""
+_CODES = ("uint4", "uint8", "e2m1", "e4m3")
+"""The formats that follow those, of matrices that were published quantised."""
 
 
 class KernelsUnavailableError(Exception):
@@ -73,8 +75,10 @@ def panel_width(isa: str) -> int:
     return library().specjax_panel_width(isa.encode())
 
 
-def format_code(dtype: DTypeLike) -> np.int32:
-    """The kernels' number for a dtype."""
+def format_code(dtype: DTypeLike, code: str | None = None) -> np.int32:
+    """The kernels' number for a dtype, or for the code of a published format."""
+    if code:
+        return np.int32(len(_FORMATS) + _CODES.index(code))
     return np.int32(_FORMATS.index(jnp.dtype(dtype).name))
 
 

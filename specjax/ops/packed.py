@@ -17,7 +17,7 @@ from specjax.ops.leaves import array_type, scales_fault
 from specjax.ops.pointwise import GATED, Fused, Norm
 from specjax.pytrees import pytree
 
-PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu")  # Prologue in kernels.h
+PROLOGUES = (None, "rms", "layer", "swiglu", "gelu", "geglu", "clamped")  # as in kernels.h
 _GROUP = 64  # kGroup in kernels.h, which rows of integers are padded to
 _ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
 _BLOCK_BYTES = 2**28  # Far above NumPy's threshold for huge pages, and it wastes little.
@@ -53,6 +53,12 @@ class Packed:
     isa: str = field(metadata={"static": True})
     layout: tuple[tuple[int, ...], str] = field(metadata={"static": True})
     """The shape and the dtype that the panels were packed in."""
+    code: str | None = field(default=None, metadata={"static": True})
+    """That of a matrix that was published quantised, whose scales lie within its panels."""
+
+    @property
+    def format(self) -> np.int32:
+        return native.format_code(self.panels.dtype, self.code)
 
     @classmethod
     def pack(
@@ -83,7 +89,7 @@ class Packed:
         (shape, dtype), found = self.layout, array_type(self.panels)
         if found not in [f"{d}{list(shape)}" for d in (_PLAIN if dtype in _PLAIN else [dtype])]:
             return f"the CPU kernels packed it as {dtype}{list(shape)}, but it is now {found}"
-        return scales_fault(self.scales, self.shape[0]) if "int" in dtype else None
+        return scales_fault(self.scales, self.shape[0]) if "int8" in dtype else None
 
     def checked_panels(self) -> Array:
         """The kernels trust their operands, and would read past the end of other panels."""
@@ -108,7 +114,7 @@ class Packed:
             native.operand(after_scale, outputs),
             native.operand(fused.residual, *result.shape),
             isa=self.isa,
-            format=native.format_code(self.panels.dtype),
+            format=self.format,
             inputs=np.int64(inputs),
             prologue=np.int32(PROLOGUES.index(prologue)),
             epsilon=np.float32(norm.epsilon if norm else 0),
@@ -124,6 +130,6 @@ class Packed:
             self.checked_panels(),
             native.operand(self.scales, outputs),
             isa=self.isa,
-            format=native.format_code(self.panels.dtype),
+            format=self.format,
             outputs=np.int64(outputs),
         )

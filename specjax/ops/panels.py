@@ -84,6 +84,7 @@ class Panels(LayerCache):
             self.keys,
             self.values,
             jnp.int32(0 if row is None else row),
+            native.operand(how.sinks, group * kv_heads),
             isa=self.isa,
             format=native.format_code(self.keys.dtype),
             scale=np.float32(how.scale),
@@ -91,6 +92,7 @@ class Panels(LayerCache):
             cap=np.float32(how.cap or 0),
             epsilon=epsilon,
             window=np.int64(how.window or PADDING),
+            limit=np.int64(PADDING if how.ring else self.values.shape[3]),
         )
         return attended, replace(self, keys=keys, values=values)
 

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-Activation = Literal["swiglu", "geglu", "gelu"]
-GATED = "swiglu", "geglu"
-"""These take the gates and then the values, so twice as many features as they give."""
+Activation = Literal["swiglu", "geglu", "gelu", "clamped"]
+GATED = "swiglu", "geglu", "clamped"
+"""These take the gates and then the values, so twice as many features as they give. The last is
+gpt-oss's clamped SwiGLU, in which gates and values alternate."""
+CLAMP, STEEPNESS = 7.0, 1.702
+"""That activation's limit, and the slope that makes its sigmoid approximate GELU."""
 
 
 class Norm(NamedTuple):
@@ -41,6 +44,9 @@ def apply(operation: Norm | Activation | None, x: Array) -> Array:
         return _normalize(operation, x)
     if operation == "gelu":
         return jax.nn.gelu(x, approximate=True)
+    if operation == "clamped":
+        gates, values = jnp.minimum(x[..., ::2], CLAMP), x[..., 1::2].clip(-CLAMP, CLAMP)
+        return gates * jax.nn.sigmoid(STEEPNESS * gates) * (values + 1)
     gates, values = jnp.split(x, 2, axis=-1)
     return (jax.nn.silu(gates) if operation == "swiglu" else apply("gelu", gates)) * values
 

@@ -104,7 +104,9 @@ class Recurrence(LayerState):
 
 
 def take_tokens(x: Float[Array, "batch length ..."], at: Int[Array, "batch tokens"]) -> Array:
-    return x.at[jnp.arange(len(x))[:, None], at.clip(0, x.shape[1] - 1)].get(mode="promise_in_bounds")
+    return x.at[jnp.arange(len(x))[:, None], at.clip(0, x.shape[1] - 1)].get(
+        mode="promise_in_bounds"
+    )
 
 
 def remember(ring: Array, x: Array, positions: Positions, plan: Plan) -> Array:

@@ -13,6 +13,7 @@ from specjax.machine import Device
 from specjax.mesh import Axes, spec
 from specjax.ops import xla
 from specjax.ops.packed import Arena, Packed
+from specjax.ops.reordered import Reordered
 
 
 class Matrix(ABC):
@@ -27,20 +28,39 @@ class Matrix(ABC):
         raise NotImplementedError(f"{type(self).__name__} cannot hold an embedding.")
 
 
-class Quantized(Matrix):
-    """A format that `load(quantize=)` can round matrices to. Each is named in `formats.FORMATS`.
+class Compressed(Matrix):
+    """A matrix that is held in fewer bits than a float has.
 
     On a mesh, each device calls the methods on its own part of the arrays. Register a subclass with
     `pytrees.register_distinct` if its fields are like another format's.
     """
 
-    bits: ClassVar[float]
-    """The size of one weight, for the check that a model fits in memory."""
-
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
         """[outputs, inputs], worked out from the arrays so that it is true of a part too."""
+
+    def some_rows(self, ids: Int[Array, " rows"]) -> Self:
+        """The matrix of these rows, in this format. By default each array leads with the rows."""
+        return jax.tree.map(lambda x: xla.take(x, ids), self)
+
+    def fault(self) -> str | None:
+        """Why the arrays are not of this format, as can follow `jax.tree.unflatten`."""
+        return None
+
+    def specs(self, mesh: Mesh, axes: Axes) -> PyTree:
+        """How each array is sharded, given the logical axes of the outputs and the inputs.
+
+        By default an array's first axis is cut as the outputs are, and its second as the inputs.
+        """
+        return jax.tree.map(lambda x: spec(mesh, axes, x.shape), self)
+
+
+class Quantized(Compressed):
+    """A format that `load(quantize=)` can round matrices to. Each is named in `formats.FORMATS`."""
+
+    bits: ClassVar[float]
+    """The size of one weight, for the check that a model fits in memory."""
 
     @classmethod
     @abstractmethod
@@ -66,23 +86,8 @@ class Quantized(Matrix):
         """Rounds blocks of rows for the CPU kernels. By default the format runs on JAX there."""
         return round_to(cls, np.concatenate(blocks))
 
-    def some_rows(self, ids: Int[Array, " rows"]) -> Self:
-        """The matrix of these rows, in this format. By default each array leads with the rows."""
-        return jax.tree.map(lambda x: xla.take(x, ids), self)
 
-    def fault(self) -> str | None:
-        """Why the arrays are not of this format, as can follow `jax.tree.unflatten`."""
-        return None
-
-    def specs(self, mesh: Mesh, axes: Axes) -> PyTree:
-        """How each array is sharded, given the logical axes of the outputs and the inputs.
-
-        By default an array's first axis is cut as the outputs are, and its second as the inputs.
-        """
-        return jax.tree.map(lambda x: spec(mesh, axes, x.shape), self)
-
-
-Weight = Array | Quantized | Packed
+Weight = Array | Compressed | Packed | Reordered
 
 
 @jax.jit(static_argnums=(0, 2))

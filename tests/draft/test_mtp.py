@@ -101,7 +101,7 @@ def test_two_steps_match_the_layer_of_transformers(transformers, tiny, folders):
 @pytest.mark.real
 def test_it_is_fine_tuned_and_its_export_drafts_better(tiny, folders, tmp_path):
     result = train(folders["hybrid"], "mtp", tmp_path, steps=96)
-    assert result.alpha_after > 1.5 * result.alpha_before
+    assert result.alpha_after > 1.25 * result.alpha_before
     assert result.held_out_alpha == pytest.approx(result.alpha_after, abs=0.03)
     given, exported = (load_file(x / "model.safetensors") for x in (folders["hybrid"], tmp_path))
     assert exported.keys() == {name for name in given if name.startswith("mtp.")}

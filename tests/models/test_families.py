@@ -71,6 +71,7 @@ def assert_matches(model, reference, length=None):
         ("qwen3_5_text", HYBRID),
         ("qwen3_5_moe_text", HYBRID_MIXTURE),
         ("lfm2", LFM),
+        ("gpt_oss", {"num_local_experts": 6, "head_dim": 16, "sliding_window": 8}),
     ],
 )
 def test_logits_past_the_window_and_at_long_positions(backend, tmp_path, kind, changes):

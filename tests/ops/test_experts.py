@@ -36,7 +36,12 @@ def by_loop(x, logits, normalized=True):
 
 @pytest.mark.parametrize(
     ("rows", "normalized", "quantize", "tolerance"),
-    [(1, True, None, 1e-5), (500, False, None, 1e-5), (9, True, "int8", 0.05), (9, True, "int4", 0.3)],
+    [
+        (1, True, None, 1e-5),
+        (500, False, None, 1e-5),
+        (9, True, "int8", 0.05),
+        (9, True, "int4", 0.3),
+    ],
 )
 def test_it_follows_the_definition(any_backend, rows, normalized, quantize, tolerance):
     weights = (ops.prepare(w, any_backend, quantize) for w in (UP, DOWN))

@@ -14,10 +14,10 @@ from specjax.distill.data.packing import Batch
 from specjax.distill.objective import Objective, Sums
 from specjax.distill.settings import Settings
 from specjax.models.config import Config
-from specjax.models.modules import Weights
 from specjax.models.families import Family
 from specjax.models.heads import Head
 from specjax.models.model import Description, Pretrained
+from specjax.models.modules import Weights
 
 Draft = TypeVar("Draft", Pretrained, Head)
 Tensors = dict[str, np.ndarray]

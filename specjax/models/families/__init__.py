@@ -7,6 +7,7 @@ from specjax.models.families import (
     eagle,
     gemma,
     gpt2,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -25,6 +26,7 @@ FAMILIES: dict[str, Family] = {
     "gemma2": gemma.GEMMA_2,
     "gemma3_text": gemma.GEMMA_3,
     "gpt2": gpt2.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
     "granite": granite.DENSE,
     "granitemoe": granite.MIXTURE,
     "granitemoeshared": granite.MIXTURE,
@@ -50,8 +52,6 @@ HEAD_FORMATS = eagle.recognise, mtp.recognise
 def read_fields(folder: Path, origin: str) -> tuple[Fields, Family]:
     """A checkpoint's config and its family. For a multimodal one, the text model's config."""
     fields = Fields(read_json(folder / "config.json"), origin)
-    if any(fields.section("quantization_config").values()):
-        fields.refuse("quantization_config", "specjax needs the unquantised checkpoint")
     for recognise in HEAD_FORMATS:
         if head := recognise(fields):
             return fields, head

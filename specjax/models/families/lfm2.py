@@ -29,7 +29,9 @@ def read_config(fields: Fields) -> Config:
     as_llama = {
         "intermediate_size": _mlp_width(fields),
         "rms_norm_eps": fields.number("norm_eps", 1e-5),
-        "tie_word_embeddings": fields.flag("tie_embedding", fields.flag("tie_word_embeddings", True)),
+        "tie_word_embeddings": fields.flag(
+            "tie_embedding", fields.flag("tie_word_embeddings", True)
+        ),
     }
     attending = fields.optional(fields.layers, "full_attn_idxs")
     return replace(

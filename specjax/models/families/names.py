@@ -35,7 +35,9 @@ def sources(config: Config, names: Names = LLAMA, norm: str = "norm.weight") -> 
     for index in range(config.layers):
         for module in _modules(config, index, names):
             ours, layer = f"layers.{index}.{module}", f"layers.{index}."
-            parts = _parts(config, module.split(".")[-1], [layer + x for x in names[module].split()])
+            parts = _parts(
+                config, module.split(".")[-1], [layer + x for x in names[module].split()]
+            )
             table[f"{ours}.weight"] = Source(parts, flat=module.endswith("convolution"))
             if biased.get(module):
                 rows = {x.removesuffix("weight") + "bias": shape[:1] for x, shape in parts.items()}
@@ -60,7 +62,9 @@ def _modules(config: Config, index: int, names: Names) -> Iterator[str]:
     if kind.recurrent:
         yield from (name for name in names if name.startswith("mixer."))
     else:
-        yield from ("q_norm", "k_norm") * config.qk_norm + ("qkv", "output")
+        yield from (
+            ("q_norm", "k_norm") * config.qk_norm + ("sinks",) * config.sinks + ("qkv", "output")
+        )
     if experts := kind.experts:
         own = ["router", "experts_up", "experts_down"] + ["up", "down"] * experts.shared
         yield from (f"mixture.{name}" for name in own + ["shared_gate"] * experts.shared_gate)

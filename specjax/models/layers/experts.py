@@ -33,6 +33,8 @@ class Mixture(nnx.Module):
             norm=norm,
             activation=config.activation,
             gain=config.residual_scale,
+            up_bias=self.experts_up.offset,
+            down_bias=self.experts_down.offset,
         )
         x, for_router = apart(x, 2)
         logits = self.router(for_router, live, Fused(norm))

@@ -9,7 +9,7 @@
 namespace specjax::SPECJAX_ISA {
 
 SPECJAX_INLINE bool is_live(const Attention& job, int64_t token) {
-  return job.positions[token] >= 0 && job.positions[token] < job.capacity;
+  return job.positions[token] >= 0 && job.positions[token] < job.limit;
 }
 
 // Each token's cosines and then its sines, or null.
@@ -105,7 +105,7 @@ class Head {
   }
 
   void append(int64_t token) const {
-    const int64_t position = job_.positions[token];
+    const int64_t position = job_.positions[token] % job_.capacity;
     const float* value = projection(token, job_.heads + job_.kv_heads + head_);
     float key[kBlock];
     rotate(token, job_.heads + head_, key);
@@ -121,8 +121,8 @@ class Head {
   }
 
   // Turns one query's scores, `stride` blocks apart, into weights and returns their sum.
-  float soften(Inputs<T>* scores, int64_t stride, int64_t begin, int64_t length,
-               int64_t padded) const {
+  float soften(Inputs<T>* scores, int64_t stride, int64_t begin, int64_t length, int64_t padded,
+               int64_t head) const {
     const auto at = [&](int64_t i) { return scores[i / kBlock * stride].values + i % kBlock; };
     // Since tanh(z) = 2 sigmoid(2 z) - 1. The scale is still to come.
     for (int64_t i = 0; job_.cap > 0 && i < length; i += kLanes) {
@@ -139,11 +139,11 @@ class Head {
       store(at(i), weights);
       totals += weights;
     }
-    return sum(totals);
+    return sum(totals) + (job_.sinks ? __builtin_expf(job_.sinks[head] - peak * job_.scale) : 0);
   }
 
   void attend(const Query* queries, int count) const {
-    int64_t longest = 0, origin = job_.capacity;
+    int64_t longest = 0, origin = job_.limit;
     Inputs<T> rotated[kTileRows];
     for (int i = 0; i < count; ++i) {
       rotate(queries[i].token, queries[i].head, rotated[i].values);
@@ -160,15 +160,15 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       float* sums = scores[k / kBlock * count].values;
       const int64_t panels = ceil_div(min<int64_t>(kBlock, longest - k), kWidth);
-      multiply<T>({rotated, keys_ + (origin + k) * size_, size_ * kWidth, size_,
+      multiply<T>({rotated, keys_ + (origin + k) % job_.capacity * size_, size_ * kWidth, size_,
                    kTilePanels * size_ * kWidth, sums, kBlock},
                   count, panels);
     }
 
     float totals[kTileRows];
     for (int i = 0; i < count; ++i)
-      totals[i] =
-          soften(scores + i, count, queries[i].begin - origin, queries[i].end - origin, longest);
+      totals[i] = soften(scores + i, count, queries[i].begin - origin, queries[i].end - origin,
+                         longest, queries[i].head);
 
     const int64_t columns = round_up(size_, kWidth);
     alignas(64) float mixed[kTileRows * kBlock];
@@ -176,8 +176,8 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       const Inputs<T>* weights = scores + k / kBlock * count;
       const int64_t depth = min<int64_t>(kBlock, longest - k), stride = job_.capacity * kWidth;
-      multiply<T>({weights, values_ + (origin + k) * kWidth, stride, depth, ahead, mixed, columns},
-                  count, columns / kWidth);
+      const T* values = values_ + (origin + k) % job_.capacity * kWidth;
+      multiply<T>({weights, values, stride, depth, ahead, mixed, columns}, count, columns / kWidth);
     }
     for (int i = 0; i < count; ++i)
       for (int64_t d = 0; d < size_; ++d) queries[i].out[d] = mixed[i * columns + d] / totals[i];

@@ -23,6 +23,12 @@ float* optional(const Floats& array) {
   return array.element_count() ? array.typed_data() : nullptr;
 }
 
+Matrix matrix_of(int32_t format, const ffi::AnyBuffer& panels, const Floats& scales,
+                 int64_t outputs, int64_t inputs) {
+  return {Format(format), panels.untyped_data(), optional(scales), outputs, inputs,
+          panels.dimensions()[1]};
+}
+
 template <class Function>
 ffi::Error with_kernels(std::string_view name, Function function) {
   const Kernels* kernels = find_kernels(std::string(name).c_str());
@@ -36,8 +42,7 @@ ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, 
                   Floats norm_scale, Floats norm_bias, Floats bias, Floats after, Floats residual,
                   ffi::Result<Floats> out, std::string_view isa, int32_t format, int64_t inputs,
                   int32_t prologue, float epsilon, float after_epsilon, float gain) {
-  const Matrix weight = {Format(format), panels.untyped_data(), optional(scales),
-                         out->dimensions().back(), inputs};
+  const Matrix weight = matrix_of(format, panels, scales, out->dimensions().back(), inputs);
   return with_kernels(isa, [&](const Kernels& kernels) {
     kernels.linear({weight, int64_t(live.element_count()), x.typed_data(), live.typed_data(),
                     Prologue(prologue), epsilon, after_epsilon, gain, optional(norm_scale),
@@ -48,17 +53,19 @@ ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, 
 
 ffi::Error experts(Floats x, Floats logits, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer up,
                    Floats up_scales, ffi::AnyBuffer down, Floats down_scales, Floats norm_scale,
-                   Floats residual, ffi::Result<Floats> out, std::string_view isa,
-                   int32_t up_format, int32_t down_format, int64_t hidden, int64_t chosen,
-                   bool normalized, int32_t activation, float epsilon, float gain) {
+                   Floats residual, Floats up_bias, Floats down_bias, ffi::Result<Floats> out,
+                   std::string_view isa, int32_t up_format, int32_t down_format, int64_t hidden,
+                   int64_t chosen, bool normalized, int32_t activation, float epsilon,
+                   float gain) {
   const int64_t width = x.dimensions().back(), count = logits.dimensions().back();
   return with_kernels(isa, [&](const Kernels& kernels) {
     kernels.experts(
-        {{Format(up_format), up.untyped_data(), optional(up_scales), count * 2 * hidden, width},
-         {Format(down_format), down.untyped_data(), optional(down_scales), count * width, hidden},
+        {matrix_of(up_format, up, up_scales, count * 2 * hidden, width),
+         matrix_of(down_format, down, down_scales, count * width, hidden),
          int64_t(live.element_count()), count, chosen, x.typed_data(), logits.typed_data(),
          live.typed_data(), normalized, Prologue(activation), epsilon, gain,
-         norm_scale.typed_data(), residual.typed_data(), out->typed_data()});
+         norm_scale.typed_data(), residual.typed_data(), optional(up_bias), optional(down_bias),
+         out->typed_data()});
   });
 }
 
@@ -77,10 +84,11 @@ ffi::Error delta_rule(Floats inputs, Floats recent, Ints plan, Floats norm_scale
 
 // The cache's results alias its operands, so it is updated in place.
 ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm,
-                     ffi::AnyBuffer, ffi::AnyBuffer, Ints row, ffi::Result<Floats> out,
+                     ffi::AnyBuffer, ffi::AnyBuffer, Ints row, Floats sinks,
+                     ffi::Result<Floats> out,
                      ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
                      std::string_view isa, int32_t format, float scale, float magnitude, float cap,
-                     float epsilon, int64_t window) {
+                     float epsilon, int64_t window, int64_t limit) {
   const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
   const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
   const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];
@@ -93,12 +101,14 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
                        kv_heads,
                        head_size,
                        capacity,
+                       limit,
                        qkv.typed_data(),
                        positions.typed_data(),
                        optional(frequencies),
                        int64_t(frequencies.element_count()),
                        optional(q_norm),
                        optional(k_norm),
+                       optional(sinks),
                        int64_t(q_norm.element_count()) > head_size,
                        epsilon,
                        scale,
@@ -114,8 +124,7 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
 
 ffi::Error take_rows(Ints ids, ffi::AnyBuffer panels, Floats scales, ffi::Result<Floats> out,
                      std::string_view isa, int32_t format, int64_t outputs) {
-  const Matrix matrix = {Format(format), panels.untyped_data(), optional(scales), outputs,
-                         out->dimensions().back()};
+  const Matrix matrix = matrix_of(format, panels, scales, outputs, out->dimensions().back());
   return with_kernels(isa, [&](const Kernels& kernels) {
     kernels.take_rows(matrix, ids.typed_data(), ids.element_count(), out->typed_data());
   });
@@ -161,7 +170,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear, ffi::Ffi::Bind()
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, experts, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<ffi::Buffer<ffi::PRED>>().Arg<ffi::AnyBuffer>().Arg<Floats>()
-    .Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+    .Ret<Floats>()
     .Attr<std::string_view>("isa").Attr<int32_t>("up_format").Attr<int32_t>("down_format")
     .Attr<int64_t>("hidden")
     .Attr<int64_t>("chosen").Attr<bool>("normalized").Attr<int32_t>("activation")
@@ -173,10 +183,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_delta_rule, delta_rule, ffi::Ffi::Bind()
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Floats>()
     .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale")
-    .Attr<float>("magnitude").Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window"));
+    .Attr<float>("magnitude").Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window")
+    .Attr<int64_t>("limit"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
     .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>()

@@ -58,10 +58,10 @@ inline void experts(const Experts& job) {
     for (int64_t i = 0; i < count; ++i)
       __builtin_memcpy(outer + i * width, job.x + rows[i] * width, width * sizeof(float));
     some_outputs({job.up, count, outer, live, Prologue::kRmsNorm, job.epsilon, 0, 1, job.norm_scale,
-                  nullptr, nullptr, nullptr, nullptr, inner},
+                  nullptr, job.up_bias, nullptr, nullptr, inner},
                  expert * hidden, hidden);
     some_outputs({job.down, count, inner, live, job.activation, 0, 0, job.gain, nullptr, nullptr,
-                  nullptr, nullptr, nullptr, outer},
+                  job.down_bias, nullptr, nullptr, outer},
                  expert * width, width);
     for (int64_t i = 0; i < count; ++i) {
       const float weight = weights[rows[i] * job.count + expert];

@@ -147,6 +147,8 @@ SPECJAX_INLINE void with_format(Format format, Function function) {
 
 // The matrix without its first outputs, which are whole panels.
 inline Matrix rows_from(Matrix matrix, int64_t start) {
+  if (is_coded(matrix.format))
+    matrix.panels = static_cast<uint32_t*>(matrix.panels) + start * matrix.depth;
   with_format(matrix.format,
               [&](auto t) { matrix.panels = panel_of<decltype(t)>(matrix, start / kWidth); });
   if (matrix.scales) matrix.scales += start;

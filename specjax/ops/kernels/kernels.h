@@ -6,8 +6,12 @@
 namespace specjax {
 
 // The numbers are shared with native.py.
-enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
-enum class Prologue : int32_t { kNone, kRmsNorm, kLayerNorm, kSwiglu, kGelu, kGeglu };
+enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4,
+                              kUint4, kUint8, kE2m1, kE4m3 };
+enum class Prologue : int32_t { kNone, kRmsNorm, kLayerNorm, kSwiglu, kGelu, kGeglu, kClamped };
+
+// Whether a matrix was published quantised. See coded.h.
+constexpr bool is_coded(Format format) { return format >= Format::kUint4; }
 
 // Rows of integer weights are padded to this many inputs, which is also how many share a scale
 // when they are rounded for int8 weights.
@@ -20,6 +24,7 @@ struct Matrix {
   void* panels;
   float* scales;  // One for each output; integer formats only.
   int64_t outputs, inputs;
+  int64_t depth = 0;  // The words that a panel has for each output; coded formats only.
 };
 
 // out = residual + after(gain * (prologue(x) @ weight.T + bias)) for live rows, and else zero.
@@ -46,6 +51,7 @@ struct Experts {
   Prologue activation;
   float epsilon, gain;
   const float *norm_scale, *residual;
+  const float *up_bias, *down_bias;  // Each may be null.
   float* out;
 };
 
@@ -61,15 +67,17 @@ struct DeltaRule {
   float* out;     // [batch, tokens, value_heads, value_size]
 };
 
-// Rotates, appends to the cache and attends. A position outside the capacity is padding.
+// Rotates, appends to the cache and attends. A position from `limit` on is padding. The others
+// are stored at their remainders by the capacity.
 struct Attention {
   Format format;
-  int64_t batch, tokens, heads, kv_heads, head_size, capacity;
+  int64_t batch, tokens, heads, kv_heads, head_size, capacity, limit;
   const float* qkv;              // [batch, tokens, heads + 2 * kv_heads, head_size]
   const int32_t* positions;      // [batch, tokens]
   const float* frequencies;      // [pairs], or null for no rotation
   int64_t pairs;
   const float *q_norm, *k_norm;  // The scales of an RMSNorm, or null
+  const float* sinks;            // [heads] scores that take weight and have no value, or null
   bool joint_norms;              // Whether those are over all the heads, and not over each
   float epsilon, scale, magnitude, cap;  // A cap of 0 is none.
   int64_t window;

@@ -1,6 +1,7 @@
 // A linear layer, from one row to a whole prompt.
 #pragma once
 
+#include "coded.h"
 #include "prologue.h"
 #include "rounding.h"
 #include "threads.h"
@@ -74,8 +75,17 @@ void multiply_panels(const Linear& job, const Slab<T>& slab, int64_t start, int6
   for (int64_t k = 0; k < depth; k += kBlock) {
     const Inputs<T>* x = slab.inputs + k / kBlock * slab.count;
     const int64_t size = min<int64_t>(kBlock, depth - k);
-    multiply<T>({x, panels + extent<T>(k), stride, size, ahead, sums, columns}, slab.count,
-                end - start);
+    if (!is_coded(job.weight.format)) {
+      multiply<T>({x, panels + extent<T>(k), stride, size, ahead, sums, columns}, slab.count,
+                  end - start);
+      continue;
+    }
+    auto* wide = static_cast<float*>(scratch(Use::kRow, kBlock * kWidth * sizeof(float)));
+    for (int64_t panel = start; panel < end; ++panel) {
+      widen(job.weight, panel, k, size, wide);
+      float* own = sums + (panel - start) * kWidth;
+      multiply<T>({x, reinterpret_cast<const T*>(wide), 0, size, 0, own, columns}, slab.count, 1);
+    }
   }
   for (int64_t i = 0; i < slab.count; ++i)
     write_row(job, slab.rows[i], sums + i * columns, start * kWidth,
@@ -113,7 +123,8 @@ inline void linear(const Linear& job) {
       __builtin_memset(job.out + row * job.weight.outputs, 0, job.weight.outputs * sizeof(float));
     }
     if (count == kSlabRows || (count > 0 && row + 1 == job.rows)) {
-      with_format(job.weight.format, [&](auto t) { multiply_slab<decltype(t)>(job, rows, count); });
+      const Format format = is_coded(job.weight.format) ? Format::kFloat32 : job.weight.format;
+      with_format(format, [&](auto t) { multiply_slab<decltype(t)>(job, rows, count); });
       count = 0;
     }
   }

@@ -1,6 +1,7 @@
 // Moving a matrix into panels, and rows back out of them.
 #pragma once
 
+#include "coded.h"
 #include "rounding.h"
 #include "threads.h"
 
@@ -149,6 +150,16 @@ inline void pack(const void* const* rows, Format format, const Matrix& into) {
 
 // Ids outside the matrix are clipped.
 inline void take_rows(const Matrix& matrix, const int32_t* ids, int64_t count, float* out) {
+  for (int64_t i = 0; is_coded(matrix.format) && i < count; ++i) {
+    const int64_t id = max<int64_t>(0, min<int64_t>(ids[i], matrix.outputs - 1));
+    for (int64_t start = 0; start < matrix.inputs; start += kGroup) {
+      float wide[kGroup * kWidth];
+      const int64_t size = min<int64_t>(kGroup, matrix.inputs - start);
+      widen(matrix, id / kWidth, start, size, wide);
+      for (int64_t k = 0; k < size; ++k)
+        out[i * matrix.inputs + start + k] = wide[k * kWidth + id % kWidth];
+    }
+  }
   with_format(matrix.format, [&](auto t) {
     using T = decltype(t);
     for (int64_t i = 0; i < count; ++i, out += matrix.inputs) {

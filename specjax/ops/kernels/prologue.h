@@ -20,6 +20,12 @@ SPECJAX_INLINE Floats gelu(Floats x) {
   return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
 }
 
+// gpt-oss's activation, with the constants of pointwise.py.
+SPECJAX_INLINE Floats clamped_swiglu(Floats gate, Floats value) {
+  gate = min(splat(7.0f), gate), value = min(splat(7.0f), max(splat(-7.0f), value));
+  return gate * sigmoid(1.702f * gate) * (value + 1.0f);
+}
+
 inline float inverse_rms(const float* x, int64_t size, float epsilon) {
   return 1.0f / __builtin_sqrtf(mean(x, size, [](Floats v) { return v * v; }) + epsilon);
 }
@@ -33,7 +39,8 @@ inline void rms_norm(const float* x, int64_t size, const float* scale, float eps
 // Writes the row's inputs to `out`, and zeros up to the next multiple of kGroup.
 inline void apply_prologue(const Linear& job, int64_t row, float* out) {
   const int64_t size = job.weight.inputs;
-  const bool gated = job.prologue == Prologue::kSwiglu || job.prologue == Prologue::kGeglu;
+  const bool gated = job.prologue == Prologue::kSwiglu || job.prologue == Prologue::kGeglu ||
+                     job.prologue == Prologue::kClamped;
   const float* x = job.x + row * size * (gated ? 2 : 1);
   const auto write = [&](auto value) {
     for (int64_t i = 0; i < round_up(size, kGroup); i += kLanes) {
@@ -51,6 +58,14 @@ inline void apply_prologue(const Linear& job, int64_t row, float* out) {
       return write([&](auto read) { return gelu(read(x)); });
     case Prologue::kGeglu:
       return write([&](auto read) { return gelu(read(x)) * read(x + size); });
+    case Prologue::kClamped:
+      for (int64_t i = 0; i < round_up(size, kGroup); i += kLanes) {
+        Floats gate = {}, value = {};
+        for (int lane = 0; lane < min<int64_t>(kLanes, size - i); ++lane)
+          gate[lane] = x[2 * (i + lane)], value[lane] = x[2 * (i + lane) + 1];
+        store(out + i, clamped_swiglu(gate, value));
+      }
+      return;
     case Prologue::kRmsNorm:
     case Prologue::kLayerNorm:
       const bool centred = job.prologue == Prologue::kLayerNorm;
