@@ -67,10 +67,14 @@ def step_rate(model: specjax.Model, size: int) -> float:
 
 
 def weight_bytes(model: specjax.Model) -> int:
-    """What one pass reads. Of an embedding that is not also the head, that is only a row."""
-    unread = () if model.config.tied else model.weights["embedding"]
-    read, skipped = (sum(x.nbytes for x in jax.tree.leaves(w)) for w in (model.weights, unread))
-    return read - skipped
+    """What one token's pass reads: its own experts, and no embedding that is not also the head."""
+    config, total = model.config, 0
+    for name, weight in model.tensors().items():
+        size = sum(x.nbytes for x in jax.tree.leaves(weight))
+        if ".experts_" in name:
+            size = size * config.experts.chosen // config.experts.count
+        total += size * (config.tied or name != "embedding.weight")
+    return total
 
 
 def perplexity(model: specjax.Model, prompts: Sequence[Prompt]) -> float:

@@ -98,7 +98,7 @@ def _read(model: Pretrained | Head | Checkpoint, storage: Storage) -> Pretrained
 
 
 def count_weights(draft: Description, layers: int | None) -> int:
-    """The weights that a token meets in a model that is cut to `layers`, near enough for a forecast."""
+    """The weights that a token meets in a model cut to `layers`, near enough for a forecast."""
     config = draft.config
     attention = 2 * (config.heads + config.kv_heads) * config.head_size
     hidden = config.experts.chosen * config.experts.width if config.experts else config.mlp_width

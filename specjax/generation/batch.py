@@ -112,7 +112,7 @@ class DeviceBatch:
     def earliest(self) -> np.ndarray:
         """The shortest length, other than 0, that each row's caches can go back to."""
         limits = ops.earliest((self.state.cache, self.state.draft))
-        return np.zeros(self._sizes.batch, int) if limits is None else fetch(limits)
+        return np.zeros(self._sizes.batch, int) if limits is None else np.asarray(fetch(limits))
 
     def share_prefix(self, source: int, row: int, length: int) -> None:
         """Copies the first tokens of one row's caches to another's."""

@@ -135,7 +135,7 @@ def _start(target: Target, drafter: Drafter, batch: int, capacity: int) -> State
     keys = jax.random.split(jax.random.key(0), batch)
     state = empty_state(keys, target, drafter, capacity, policy=DraftPolicy(unroll=False))
     text = np.random.default_rng(0).integers(target.vocab_size, size=capacity, dtype=np.int32)
-    texts = (text[None] + jnp.arange(batch, dtype=jnp.int32)[:, None]) % target.vocab_size
+    texts = (jnp.arange(batch, dtype=jnp.int32)[:, None] + text[None]) % target.vocab_size
     return target.placement.by_rows(state._replace(tokens=texts))
 
 

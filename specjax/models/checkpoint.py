@@ -146,7 +146,7 @@ class Checkpoint:
         return [self.coded[name] for name in source.parts if name in self.coded]
 
     def coded_bits(self, name: str, source: Source) -> float | None:
-        """About the size of such a weight, with its share of a scale. It is a guess until fetched."""
+        """About the size of such a weight, with its share of a scale. Until fetched, a guess."""
         if self.tensors is not None:
             parts = self.coded_parts(source)
             return BITS[parts[0].code] + _SCALE_BITS if parts else None

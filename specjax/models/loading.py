@@ -58,7 +58,7 @@ def load(
 
     Args:
         name: A Hugging Face hub id, or a folder with config.json and safetensors. A PEFT LoRA
-            adapter is merged into its base. Matrices that were published quantised stay as they are.
+            adapter is merged into its base. Matrices that were published quantised stay so.
         dtype: "float32", "bfloat16" or "float16". By default the checkpoint's own.
         quantize: The format to round the matrices to. "int8" is 8 bits, with a scale for each
             output. "int4" is 4.5 bits, with a factor for each 16 weights, and leaves the embedding

@@ -35,7 +35,7 @@ class Affine(nnx.Module):
         return self.weight.get_value()
 
     @property
-    def offset(self) -> Array | None:
+    def offset(self) -> PyTree:
         return None if self.bias is None else self.bias.get_value()
 
 

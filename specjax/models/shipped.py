@@ -1,6 +1,7 @@
 """The drafter that a target's own checkpoint holds."""
 
 from dataclasses import replace
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import jax
@@ -43,5 +44,6 @@ def mtp_of(target: object) -> Head:
         raise OptionError(f'Outside jax.jit, call specjax.draft.drafter("{MTP}", target).')
     if target not in _loaded:
         held = target.dtype, target.quantize, target.backend, target.placement.replicated()
-        _loaded[target] = read_model(open_mtp(target), Storage(*held, target.attention or "xla"))
+        storage = Storage(*held, target.attention or "xla")
+        _loaded[target] = cast(Head, read_model(open_mtp(target), storage))
     return _loaded[target]

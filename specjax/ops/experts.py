@@ -87,8 +87,8 @@ def _in_tiles(how: Mixture, x: Array, experts: Array, weights: Array, held: int)
     places = jnp.where(picks, (size * (ends - taken)[None] + arrived - 1)[:, None], 0).sum(-1)
     is_used = picks.any(-1)
     spare = tiles * size + jnp.arange(experts.size).reshape(experts.shape)
-    owners = jnp.zeros(tiles * size, jnp.int32).at[jnp.where(is_used, places, spare)]
-    owners = owners.set(np.arange(rows, dtype=np.int32)[:, None], mode="drop", unique_indices=True)
+    entries = jnp.zeros(tiles * size, jnp.int32).at[jnp.where(is_used, places, spare)]
+    owners = entries.set(np.arange(rows, dtype=np.int32)[:, None], mode="drop", unique_indices=True)
     of_tile = (jnp.arange(tiles)[:, None] >= ends[None]).sum(-1, dtype=jnp.int32)
     of_tile = jnp.where(of_tile < held, of_tile, -1)
 

@@ -1,7 +1,7 @@
 """Products of tiles of rows, each with its own expert's run of a matrix.
 
-A CPU or a TPU takes the tiles in turn, and skips the empty ones. On a GPU such a loop would wait for
-the host, so a Pallas kernel reads each tile's expert where it lies.
+A CPU or a TPU takes the tiles in turn, and skips the empty ones. On a GPU such a loop would wait
+for the host, so a Pallas kernel reads each tile's expert where it lies.
 """
 
 import functools

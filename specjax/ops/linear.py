@@ -55,13 +55,14 @@ def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused:
     Rows that are not `live` cost the CPU kernels nothing, and their results are unspecified.
     """
     if isinstance(weight, Reordered):
-        (x, fused), weight = weight.operands(x, fused), weight.matrix
+        x, fused = weight.operands(x, fused)
+        return linear(x, weight.matrix, live, fused)
     if isinstance(weight, Packed):
         return weight.linear(x, live, fused)
     y = multiply(apply(fused.before, x), weight)
     if fused.bias is not None:
         y += jnp.broadcast_to(fused.bias.astype(y.dtype), y.shape)
-    y = apply(fused.after, y if fused.gain == 1 else fused.gain * y)
+    y = apply(fused.after, y if fused.gain in (None, 1) else fused.gain * y)
     return y if fused.residual is None else fused.residual + y
 
 

@@ -119,7 +119,7 @@ class Packed:
             prologue=np.int32(PROLOGUES.index(prologue)),
             epsilon=np.float32(norm.epsilon if norm else 0),
             after_epsilon=after_epsilon,
-            gain=np.float32(fused.gain),
+            gain=np.float32(fused.gain or 1),
         )
 
     def take_rows(self, ids: Array) -> Array:

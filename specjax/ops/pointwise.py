@@ -34,7 +34,7 @@ class Fused(NamedTuple):
     after: Norm | None = None
     residual: Float[Array, "*rows outputs"] | None = None
     bias: Float[Array, " outputs"] | None = None
-    gain: float = 1.0
+    gain: float | None = None
 
 
 def apply(operation: Norm | Activation | None, x: Array) -> Array:

@@ -12,7 +12,7 @@ from specjax.ops.definition import Attended, Attention
 from specjax.pytrees import pytree
 
 _SPARE = 512
-"""The room beside the window. It is the longest chunk of a prompt, and how far a row can go back."""
+"""The room beside the window. It holds a chunk of a prompt, and is how far a row can go back."""
 _MULTIPLE = 256
 """The CPU kernels sum over blocks of so many positions, and none may straddle the ring's end."""
 

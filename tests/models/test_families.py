@@ -139,7 +139,8 @@ def test_other_text_models_that_also_see_are_read_and_saved(transformers, tmp_pa
 def test_experts_that_are_stored_as_one_tensor(tmp_path):
     reference = random_model("qwen3_5_moe_text", **HYBRID_MIXTURE)
     reference.save_pretrained(tmp_path, save_original_format=False)
-    assert (model := specjax.load(tmp_path)).config.experts.stacked
+    model = specjax.load(tmp_path)
+    assert model.config.experts.stacked
     assert_matches(model, reference, 100)
 
 

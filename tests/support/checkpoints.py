@@ -85,7 +85,7 @@ def write_gemma(folder, **changes):
 
 
 def write_family(folder, kind, *, noise=0.0, parts=(), **changes):
-    """Any family, with the tensors that specjax expects. Other tests hold those to transformers'."""
+    """Any family, with the tensors that specjax expects. Other tests check those."""
     config = {"model_type": kind, "vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 80}
     config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config |= {"max_position_embeddings": 512, "eos_token_id": END} | changes
@@ -99,7 +99,7 @@ def write_family(folder, kind, *, noise=0.0, parts=(), **changes):
 
 
 def write_hybrid(folder, **changes):
-    """Qwen3.5 with a layer of DeltaNet and one of attention, both with experts, and its MTP layer."""
+    """Qwen3.5 with experts: a layer of DeltaNet, one of attention, and its MTP layer."""
     config = {"full_attention_interval": 2, "head_dim": 16, "linear_num_key_heads": 2}
     config |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 68}
     config |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}

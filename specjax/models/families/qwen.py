@@ -10,7 +10,7 @@ from specjax.models.families.mixtures import read_experts, with_experts
 
 _DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
 _MIXTURE = {"num_key_value_heads": 4, "num_local_experts": 128, "num_experts_per_tok": 8}
-_MIXTURE |= {"moe_intermediate_size": 768, "intermediate_size": 6144, "head_dim": None}
+_MIXTURE |= {"moe_intermediate_size": 768, "intermediate_size": 6144}
 _NAMES = names.LLAMA | {
     "mixture.router": "mlp.gate.weight",
     "mixture.experts_up": "mlp.experts.{}.gate_proj.weight mlp.experts.{}.up_proj.weight",
@@ -37,7 +37,7 @@ def read_qwen3(fields: Fields) -> Config:
 
 def read_mixture(fields: Fields) -> Config:
     """If it has a window at all, every layer does."""
-    fields = fields.with_defaults(_MIXTURE).updated({"max_window_layers": 0})
+    fields = fields.with_defaults(_MIXTURE | {"head_dim": None}).updated({"max_window_layers": 0})
     config, period = read_qwen3(fields), fields.count("decoder_sparse_step", 1)
     listed = fields.layers("mlp_only_layers")
     experts = replace(

@@ -58,4 +58,4 @@ def longrope(rope: Fields, plain: Rotary, size: int) -> RotaryTable:
     usual = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
     context = 0 if rope.get("long_factor") == short else original
     gain = rope.number("attention_factor", usual)
-    return table(plain, plain.frequencies(size) / np.float32(factors), gain, context)
+    return table(plain, plain.frequencies(size) / np.array(factors, np.float32), gain, context)

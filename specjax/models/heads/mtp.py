@@ -1,7 +1,7 @@
 """The multi-token prediction layer that Qwen3.5 ships with, after DeepSeek-V3 (arXiv 2412.19437).
 
 It drafts as an EAGLE head does, from a token and the state at the position before it. The first
-state is the target's last, after its final norm. The embedding and the output head are the target's.
+state is the target's last, after its final norm. It uses the target's embedding and output head.
 """
 
 from collections.abc import Sequence

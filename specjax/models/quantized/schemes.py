@@ -69,7 +69,7 @@ def _gptq(fields: Fields) -> Scheme:
 
 
 def _compressed_tensors(fields: Fields) -> Scheme:
-    formats = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+    formats = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
     formats += "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"
     fields.choice("format", *formats)
     fields.choice("quantization_status", "compressed")

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, PyTree, UInt8
 
 from specjax.ops import native, xla
 from specjax.ops.leaves import array_type, holds_floats
@@ -41,10 +41,10 @@ class Coded(Compressed):
 
     @classmethod
     def stacked(cls, blocks: Sequence[Self], shares: int = 1) -> Self:
-        """Blocks of rows as one matrix on the host, no group of which spans two `shares` of a row."""
+        """Blocks of rows as one matrix on the host. No group spans two `shares` of a row."""
         groups = math.lcm(shares, *(block.scales.shape[1] for block in blocks))
 
-        def finer(x: Array | np.ndarray | None) -> np.ndarray | None:
+        def finer(x: PyTree) -> PyTree:
             return None if x is None else np.repeat(x, groups // x.shape[1], 1)
 
         blocks = [replace(b, scales=finer(b.scales), zeros=finer(b.zeros)) for b in blocks]
