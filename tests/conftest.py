@@ -72,6 +72,7 @@ def folders(tmp_path_factory):
         "gpt2": checkpoints.write_gpt2(root / "gpt2"),
         "hybrid": checkpoints.write_hybrid(root / "hybrid"),
         "near hybrid": checkpoints.write_hybrid(root / "near hybrid", noise=0.03),
+        "gemma4": checkpoints.write_gemma4(root / "gemma4"),
         "lfm2": checkpoints.write_family(root / "lfm2", "lfm2", full_attn_idxs=[0]),
         "olmo": checkpoints.write_family(root / "olmo", "olmo2"),
         "head": write_head(root / "head", fc_norm=True, norm_before_residual=True),

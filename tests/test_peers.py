@@ -127,3 +127,15 @@ def test_it_races_every_peer_and_measures_the_extras(main, monkeypatch, tmp_path
     assert [row for row in rows if row not in tables] == []
     assert (tmp_path / "peers.png").exists()
     assert main(gguf_16=tmp_path) == tables
+
+
+def test_one_family_is_measured_beside_llama_cpp(
+    main, part, folders, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(part("system"), "bandwidth", lambda: 1e9)
+    measure = runpy.run_path(str(SCRIPTS / "measure_family.py"))["main"]
+    given = {"binaries": tmp_path, "gguf": tmp_path, "prompts": tmp_path / "prompts.txt"}
+    measure(str(folders["llama"]), turns=1, **given)
+    printed = capsys.readouterr().out
+    assert "Decoding, llama.cpp: 50.0 tokens/s" in printed
+    assert "auto over plain" in printed

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from specjax.draft.assistant import AssistantDrafter
 from specjax.draft.eagle import EagleDrafter
 from specjax.draft.lookup import Lookup, WithLookup
 from specjax.draft.model import ModelDrafter
@@ -13,6 +14,7 @@ from specjax.draft.protocol import Drafter
 from specjax.errors import OptionError
 from specjax.models import Head, Model, Pretrained, Target
 from specjax.models.config import HeadConfig
+from specjax.models.heads.assistant import AssistantConfig
 from specjax.models.heads.eagle import EagleConfig
 from specjax.models.heads.mtp import MtpConfig
 from specjax.models.protocol import UserModel
@@ -20,6 +22,7 @@ from specjax.models.shipped import MTP, mtp_of
 from specjax.models.shortlist import for_drafting
 
 HEAD_DRAFTERS: dict[type[HeadConfig], Callable[[Head, Pretrained], Drafter]] = {
+    AssistantConfig: AssistantDrafter.of,
     EagleConfig: EagleDrafter.of,
     MtpConfig: MtpDrafter.of,
 }

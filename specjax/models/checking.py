@@ -39,7 +39,7 @@ def _shape_fault(
     config: Config, name: str, found: tuple[int, ...], layout: Layout | None
 ) -> str | None:
     module, kind = name.split(".")[-2:]
-    rows, *inputs = config.weight_shape(module)
+    rows, *inputs = config.of_tensor(name).weight_shape(module)
     if module == "positions" and found:  # a context may have been shortened
         rows = max(rows, found[0])
     if layout:

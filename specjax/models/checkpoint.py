@@ -109,6 +109,8 @@ class Checkpoint:
             if not re.fullmatch(self.family.unused, tensor.name)
         }
         config = self.description.config
+        for name in self.family.surplus(config):
+            tensors.pop(name, None)
         if config.tied and HEAD in tensors:
             tensors.setdefault(_embedding_name(self.family, config), tensors[HEAD])
         if self.adapter:
@@ -179,6 +181,7 @@ class Checkpoint:
 
     def _check(self, tensors: dict[str, Tensor]) -> None:
         expected = {n: s for source in self.sources.values() for n, s in source.parts.items()}
+        ids = {name for source in self.sources.values() if source.ids for name in source.parts}
         mismatch = f"The weights of {self.description.name} do not match its config.json"
         for source in self.sources.values():
             if len({getattr(self.coded.get(name), "code", None) for name in source.parts}) > 1:
@@ -194,7 +197,7 @@ class Checkpoint:
                 raise ModelError(f"{mismatch}: the tensor {name} is missing.")
             if tensors[name].shape != shape:
                 raise ModelError(f"{mismatch}: {name} is {tensors[name].shape}, not {shape}.")
-            if tensors[name].dtype not in DTYPES:
+            if tensors[name].dtype not in (("I32", "I64") if name in ids else DTYPES):
                 raise ModelError(
                     f"{self.description.name} stores {name} as {tensors[name].dtype}. "
                     "Use a checkpoint in float32, bfloat16 or float16."

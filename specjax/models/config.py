@@ -64,7 +64,7 @@ class RotaryTable(Rotary):
 
 
 class LayerKind(NamedTuple):
-    """All that the layers of one decoder can differ in."""
+    """What the layers of one decoder can differ in, beside a config's `overrides`."""
 
     window: int | None
     rotary: Rotary | None
@@ -125,6 +125,17 @@ class Config:
     recurrent: Recurrent | None = None
     recurrent_layers: tuple[int, ...] = ()
     """The layers that have `recurrent` in place of attention."""
+    value_norm: bool = False
+    """Whether each head's values are normed, with no weight."""
+    layer_scalars: bool = False
+    """Whether each layer's output is multiplied by a number of its own."""
+    layer_embedding: int = 0
+    """The width of the embedding that each layer has for each token, if any."""
+    projections: Literal["qkv", "qk", "q"] = "qkv"
+    """With "qk", one projection gives keys and values. With "q", they are the `lender`'s."""
+    lender: int | None = None
+    overrides: tuple[tuple[tuple[str, Any], ...], ...] = ()
+    """For each layer, the fields that it has other values of. `of_layer` applies them."""
 
     @property
     def essentials(self) -> dict[str, object]:
@@ -134,6 +145,19 @@ class Config:
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
+
+    def of_layer(self, layer: int) -> "Config":
+        return replace(self, **dict(self.overrides[layer])) if self.overrides else self
+
+    @property
+    def layers_with_keys(self) -> list[int]:
+        """Those that have attention, and do not borrow another's keys."""
+        attending = (i for i in range(self.layers) if i not in self.recurrent_layers)
+        return [i for i in attending if self.of_layer(i).projections != "q"]
+
+    def of_tensor(self, name: str) -> "Config":
+        """The config whose `weight_shape` holds for one of the decoder's tensors."""
+        return self.of_layer(int(name.split(".")[1])) if name.startswith("layers.") else self
 
     def kind(self, layer: int) -> LayerKind:
         rotary = self.window_rotary if self.window(layer) and self.window_rotary else self.rotary
@@ -167,9 +191,18 @@ class Config:
             "embedding": (self.vocab_size, width),
             "head": (self.vocab_size, width),
             "positions": (self.context_length, width),
-            "qkv": ((1 + self.attention_gate) * queries + 2 * keys, width),
+            "qkv": (
+                (1 + self.attention_gate) * queries + (len(self.projections) - 1) * keys,
+                width,
+            ),
             "q_norm": (queries if self.joint_qk_norm else self.head_size,),
             "k_norm": (keys if self.joint_qk_norm else self.head_size,),
+            "scalar": (1,),
+            "layer_embedding": (self.vocab_size, self.layers * self.layer_embedding),
+            "layer_projection": (self.layers * self.layer_embedding, width),
+            "layer_norm": (self.layer_embedding,),
+            "embedding_gate": (self.layer_embedding, width),
+            "embedding_out": (width, self.layer_embedding),
             "sinks": (self.heads,),
             "output": (width, queries),
             "up": (self.mlp_width * (2 if self.activation in GATED else 1), width),

@@ -35,7 +35,7 @@ from specjax.placement import Placement
 from specjax.waiting import waiting_for
 
 _SMALLER = "Use a smaller model, int8 or int4 weights (quantize=, --quantize), or a mesh."
-_BY_TOKEN = "embedding.weight", "head.weight", "shortlist.weight"
+_BY_TOKEN = "embedding", "layer_embedding", "head", "shortlist"
 _NEVER_ROUNDED = "positions", "router", "shared_gate", "rates"
 """These are small, and an error in one is not averaged away: it can choose another expert."""
 
@@ -141,7 +141,7 @@ class Storage:
         if self.quantize is None or matrix.split(".")[-2] in _NEVER_ROUNDED:
             return None
         kind = FORMATS[self.quantize]
-        return kind.for_vocabulary() if matrix in _BY_TOKEN else kind
+        return kind.for_vocabulary() if matrix.split(".")[-2] in _BY_TOKEN else kind
 
     def convert(
         self, config: Config, dtype: str, arena: Arena, name: str, *blocks: np.ndarray
@@ -160,8 +160,9 @@ class Storage:
         return ops.prepare(rows, self.backend, quantize, arena)
 
     def attention_shape(self, config: Config, dtype: str) -> fused.Shape:
-        """The model's attention as one device sees it."""
+        """The model's attention as one device sees it, in the layer with the widest heads."""
         shards = self.placement.shards
+        config = max(map(config.of_layer, range(config.layers)), key=lambda own: own.head_size)
         heads = config.heads // shards, max(1, config.kv_heads // shards)
         windows = tuple(dict.fromkeys(config.windows or [None]))
         return fused.Shape(
@@ -183,12 +184,12 @@ class Storage:
             bits = kind.bits if (kind := self.format_of(name)) else 8 * held.itemsize
             bits = checkpoint.coded_bits(name, source) or bits
             weights += int(sum(map(math.prod, source.parts.values())) * bits / 8)
-        tokens = min(tokens, config.context_length)
-        windows = (config.window(i) for i in range(config.layers) if not config.kind(i).recurrent)
-        positions = sum(min(tokens, ring_size(window)) if window else tokens for window in windows)
-        cached = 2 * config.kv_heads * config.head_size * jnp.dtype(dtype).itemsize
-        cached //= min(self.placement.shards, config.kv_heads)
-        return weights // self.placement.shards + cached * positions
+        tokens, cached = min(tokens, config.context_length), 0
+        for layer in config.layers_with_keys:
+            own, window = config.of_layer(layer), config.window(layer)
+            features = 2 * math.ceil(own.kv_heads / self.placement.shards) * own.head_size
+            cached += features * (min(tokens, ring_size(window)) if window else tokens)
+        return weights // self.placement.shards + cached * jnp.dtype(dtype).itemsize
 
 
 def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:

@@ -133,8 +133,9 @@ class Loaded:
 
     def _empty_cache(self, batch: int, capacity: int, rings: bool) -> Cache:
         config, placement = self.description.config, self.placement
-        heads = max(config.kv_heads, placement.shards)
-        shape = CacheShape(batch, heads, capacity, config.head_size, self.dtype, placement.shards)
+        shape = CacheShape(
+            batch, config.kv_heads, capacity, config.head_size, self.dtype, placement.shards
+        )
         empty = _empty_cache if self.mesh is None else _empty_cache_on_mesh
         return empty(shape, config, rings, self.attention or self.backend, placement)
 
@@ -359,13 +360,16 @@ class Pretrained(Loaded):
 def _empty_cache(
     shape: CacheShape, config: Config, rings: bool, kernel: str, placement: Placement
 ) -> Cache:
-    last = max(set(range(config.layers)) - set(config.recurrent_layers), default=None)
+    last = max(config.layers_with_keys, default=None)
 
-    def empty(layer: int) -> LayerState:
+    def empty(layer: int) -> LayerState | None:
         if recurrent := config.kind(layer).recurrent:
             backend = "jax" if kernel in fused.DEFAULTS.values() else kernel
             return MIXERS[type(recurrent)].empty(config, shape.batch, backend)
-        own = shape._replace(last_layer=layer == last)
+        if (sizes := config.of_layer(layer)).projections == "q":
+            return None
+        heads = max(sizes.kv_heads, placement.shards)
+        own = shape._replace(heads=heads, head_size=sizes.head_size, last_layer=layer == last)
         if rings and (window := config.window(layer)):
             return ops.empty_ring(own, window, kernel, placement.platform)
         return ops.empty_cache(own, kernel, placement.platform)

@@ -22,6 +22,8 @@ class Experts:
     """Whether that one's output is multiplied by a sigmoid gate."""
     dense_layers: tuple[int, ...] = ()
     """The layers that have the usual network alone."""
+    beside: bool = False
+    """Whether they run beside the usual network with norms of their own, as in Gemma 4."""
     stacked: bool = False
     """Whether the checkpoint has one tensor for all the experts, and not one for each."""
 
@@ -31,6 +33,7 @@ class Experts:
             "router": (self.count, width),
             "experts_up": (self.count * 2 * self.width, width),
             "experts_down": (self.count * width, self.width),
+            "expert_scales": (self.count,),
             "shared_gate": (1, width),
         }
 

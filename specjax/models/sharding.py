@@ -90,10 +90,14 @@ class Layout:
         return None if placement.mesh is None else cls(placement.mesh, placement.shards)
 
     def check(self, config: Config, name: str) -> None:
-        if config.joint_qk_norm and self.shards > 1:
+        obstacles = {
+            "norms its queries over all heads together": config.joint_qk_norm,
+            "has layers with different heads": config.overrides,
+        }
+        if self.shards > 1 and (obstacle := next(filter(obstacles.get, obstacles), None)):
             raise OptionError(
-                f"{name} norms its queries over all heads together, so it cannot be split over "
-                '"model". Use a mesh with "data" alone.'
+                f'{name} {obstacle}, so it cannot be split over "model". Use a mesh with "data" '
+                "alone."
             )
         if not _divides(config, self.shards):
             experts = f", and {config.experts.count} experts" if config.experts else ""

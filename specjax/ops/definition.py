@@ -43,6 +43,8 @@ class Attention(NamedTuple):
     """What the rotated features are multiplied by."""
     sinks: Float[Array, " heads"] | None = None
     """A score for each head that takes part in the softmax, and has no value."""
+    value_norm: bool = False
+    """Whether each head's values are normed as its keys are, but with no scale."""
     ring: int | None = None
     """The cache's size, if each position is stored at its remainder by that."""
 
@@ -63,8 +65,10 @@ def split(
     count = stacked.shape[1]
     queries, keys, values = jnp.split(stacked, [count - 2 * kv_heads, count - kv_heads], 1)
     queries, keys = _normalize(how.q_norm, queries), _normalize(how.k_norm, keys)
+    if how.value_norm and how.k_norm:
+        values = apply(how.k_norm._replace(scale=jnp.ones(size, jnp.float32)), values)
     if how.frequencies is not None:
-        queries, keys = (_rotate(x, positions, how) for x in (queries, keys))
+        queries, keys = (rotate(x, positions, how) for x in (queries, keys))
     return Projections(queries, keys, values)
 
 
@@ -76,7 +80,8 @@ def _normalize(norm: Norm | None, x: PerHead) -> PerHead:
     return joined.reshape(by_token.shape).swapaxes(1, 2)
 
 
-def _rotate(x: Array, positions: Array, how: Attention) -> Array:
+def rotate(x: Array, positions: Array, how: Attention) -> Array:
+    """The rotary embedding of each head."""
     frequencies = np.asarray(how.frequencies)
     angles = positions[:, None, :, None].astype(jnp.float32) * frequencies[None, None, None]
     cos, sin = how.magnitude * jnp.cos(angles), how.magnitude * jnp.sin(angles)

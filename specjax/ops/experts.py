@@ -35,6 +35,8 @@ class Mixture(NamedTuple):
     gain: float = 1.0
     up_bias: Array | None = None
     down_bias: Array | None = None
+    scales: Float[Array, " experts"] | None = None
+    """What each expert's weight is multiplied by."""
 
 
 def mixture(
@@ -49,6 +51,7 @@ def mixture(
         return _in_kernel(how, x, logits, live, residual)
     count, width = logits.shape[-1], x.shape[-1]
     experts, weights = route(logits.reshape(-1, count), how.chosen, how.normalized)
+    weights = weights if how.scales is None else weights * how.scales[experts]
     held = how.down.shape[0] // width  # fewer than all only inside a mesh's `shard_map`
     experts -= lax.axis_index(MODEL) * held if held < count else 0
     rows = apply(how.norm, x).reshape(-1, width)
@@ -122,6 +125,7 @@ def _in_kernel(how: Mixture, x: Array, logits: Array, live: Array, residual: Arr
         native.operand(residual, *result.shape),
         native.operand(how.up_bias, up.shape[0]),
         native.operand(how.down_bias, down.shape[0]),
+        native.operand(how.scales, count),
         isa=up.isa,
         up_format=up.format,
         down_format=down.format,

@@ -10,7 +10,7 @@ from specjax.machine import default_device
 from specjax.ops import xla
 from specjax.ops.formats import FORMATS
 from specjax.ops.packed import Arena, Packed
-from specjax.ops.pointwise import Fused, apply
+from specjax.ops.pointwise import Fused, Norm, apply
 from specjax.ops.reordered import Reordered
 from specjax.ops.weights import Matrix, Quantized, Weight, round_to
 
@@ -64,6 +64,12 @@ def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused:
         y += jnp.broadcast_to(fused.bias.astype(y.dtype), y.shape)
     y = apply(fused.after, y if fused.gain in (None, 1) else fused.gain * y)
     return y if fused.residual is None else fused.residual + y
+
+
+def normalize(norm: Norm, x: Array, like: Weight) -> Array:
+    """A norm that no product can take in, on the back end of the weight `like`."""
+    like = like.matrix if isinstance(like, Reordered) else like
+    return like.normalize(norm, x) if isinstance(like, Packed) else apply(norm, x)
 
 
 def multiply(x: Float[Array, "*rows inputs"], weight: Array | Matrix) -> Array:

@@ -20,7 +20,16 @@ from specjax.ops.pointwise import Norm
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")
 
 _LIBRARY = "libspecjax_kernels.so"
-_HANDLERS = "linear", "experts", "attention", "delta_rule", "take_rows", "sparse", "copy_row"
+_HANDLERS = (
+    "linear",
+    "rms_norm",
+    "experts",
+    "attention",
+    "delta_rule",
+    "take_rows",
+    "sparse",
+    "copy_row",
+)
 _FORMATS = ("float32", "bfloat16", "float16", "int8", "uint8")
 """The dtypes of panels, in the order of Format in kernels.h. Bytes without a sign hold int4."""
 _CODES = ("uint4", "uint8", "e2m1", "e4m3")

@@ -122,6 +122,13 @@ class Packed:
             gain=np.float32(fused.gain or 1),
         )
 
+    def normalize(self, norm: Norm, x: Array) -> Array:
+        """An RMSNorm by this matrix's kernels."""
+        scale, epsilon = native.rms_operands(norm)
+        call = jax.ffi.ffi_call("specjax_rms_norm", x, vmap_method="sequential")
+        operands = native.operand(x, *x.shape), native.operand(scale, x.shape[-1])
+        return call(*operands, isa=self.isa, epsilon=epsilon)
+
     def take_rows(self, ids: Array) -> Array:
         outputs, inputs = self.shape
         result = jax.ShapeDtypeStruct((*ids.shape, inputs), jnp.float32)

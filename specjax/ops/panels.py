@@ -17,7 +17,7 @@ from specjax.ops.definition import Attended, Attention
 from specjax.ops.leaves import array_type, holds_floats
 from specjax.pytrees import pytree
 
-MAX_HEAD_SIZE = 256  # kBlock in multiply.h
+MAX_HEAD_SIZE = 512  # kWidestHead in attention.h
 
 
 @pytree
@@ -67,7 +67,7 @@ class Panels(LayerCache):
         width = kv_heads * size
         group = qkv.shape[-1] // width - 2
         rotary = None if how.frequencies is None else jnp.asarray(how.frequencies)
-        (q_scale, epsilon), (k_scale, _) = map(native.rms_operands, (how.q_norm, how.k_norm))
+        (q_scale, _), (k_scale, epsilon) = map(native.rms_operands, (how.q_norm, how.k_norm))
         is_joint = q_scale is not None and len(q_scale) > size
         result = jax.ShapeDtypeStruct((batch, tokens, group * width), jnp.float32)
         attended, keys, values = jax.ffi.ffi_call(
@@ -92,6 +92,7 @@ class Panels(LayerCache):
             cap=np.float32(how.cap or 0),
             epsilon=epsilon,
             window=np.int64(how.window or PADDING),
+            value_norm=how.value_norm,
             limit=np.int64(PADDING if how.ring else self.values.shape[3]),
         )
         return attended, replace(self, keys=keys, values=values)

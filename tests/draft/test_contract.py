@@ -39,14 +39,14 @@ def test_with_recurrent_layers_and_experts_on_both_sides(tiny, backend, target, 
     testing.check_drafter([tiny(draft, backend), Lookup(2)], tiny(target, backend))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma", "hybrid", "lfm2", "olmo"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma", "gemma4", "hybrid", "lfm2", "olmo"])
 def test_loaded_models_pass(tiny, backend, name):
     testing.check_model(tiny(name, backend), length=48, tolerance=1e-3 * (backend == "jax"))
 
 
 @pytest.mark.real
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("name", ["hybrid", "lfm2", "olmo"])
+@pytest.mark.parametrize("name", ["gemma4", "hybrid", "lfm2", "olmo"])
 def test_xlas_optimisations_change_no_bit_between_widths(tiny, isa, name):
     testing.check_model(tiny(name, isa), length=49, tolerance=0)
 

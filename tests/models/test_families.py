@@ -32,6 +32,13 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 HYBRID = {"full_attention_interval": 2, "head_dim": 32, "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 72}
 HYBRID_MIXTURE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 24}
+GEMMA_4 = {"head_dim": 16, "global_head_dim": 288, "sliding_window": 8, "num_hidden_layers": 4}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+SMALL_GEMMA_4 = GEMMA_4 | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 100}
+SMALL_GEMMA_4 |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+LARGE_GEMMA_4 = GEMMA_4 | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
+LARGE_GEMMA_4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LARGE_GEMMA_4 |= EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}
 LFM = {"full_attn_idxs": [1], "block_multiple_of": 24}
 
 
@@ -71,6 +78,8 @@ def assert_matches(model, reference, length=None):
         ("qwen3_5_text", HYBRID),
         ("qwen3_5_moe_text", HYBRID_MIXTURE),
         ("lfm2", LFM),
+        ("gemma4_text", SMALL_GEMMA_4),
+        ("gemma4_text", LARGE_GEMMA_4),
         ("gpt_oss", {"num_local_experts": 6, "head_dim": 16, "sliding_window": 8}),
     ],
 )
@@ -90,6 +99,7 @@ def test_logits_past_the_window_and_at_long_positions(backend, tmp_path, kind, c
         ("phi3", PHI),
         ("olmo3", {"num_hidden_layers": 4, "sliding_window": 8, "rope_scaling": YARN}),
         ("mixtral", {}),
+        ("gemma4_text", LARGE_GEMMA_4),
         ("qwen3_moe", EXPERTS),
         ("qwen3_5_moe_text", HYBRID_MIXTURE),
         ("lfm2", LFM),
@@ -122,6 +132,7 @@ def test_the_text_model_of_a_gemma_3_that_also_sees(transformers, tmp_path):
         ("qwen3_5", HYBRID),
         ("qwen3_5_moe", HYBRID_MIXTURE),
         ("lfm2_vl", LFM),
+        ("gemma4", SMALL_GEMMA_4 | {"pad_token_id": 0}),
     ],
 )
 def test_other_text_models_that_also_see_are_read_and_saved(transformers, tmp_path, kind, changes):

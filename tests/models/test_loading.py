@@ -135,3 +135,28 @@ def test_a_nan_in_the_weights_is_an_error_not_a_text(folder):
 def test_stop_tokens_are_the_generation_configs_that_lie_in_the_vocabulary(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 258, 259, -1]}')
     assert specjax.load(folder).stop_tokens == (7, 258)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, None),
+        ({"weight_scale": None}, "down_proj.weight_scale is missing"),
+        ({"weight_scale": np.ones((48, 3), "f")}, "3 groups of 80"),
+        ({"weight": np.ones((48, 72), np.int8)}, r"I8 \(48, 72\), not"),
+        ({"weight_zero_point": np.ones((48, 1), "f")}, "weight_zero_point is F32"),
+    ],
+)
+def test_a_quantised_matrix_is_kept_or_its_fault_is_named(tmp_path, changes, message):
+    codes = np.random.default_rng(0).integers(-128, 128, (48, 80), np.int8)
+    own = {"weight": codes, "weight_scale": np.full((48, 1), 0.25, "f")} | changes
+    own = {f"model.layers.0.mlp.down_proj.{name}": x for name, x in own.items() if x is not None}
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    checkpoints.write_llama(tmp_path, quantization_config=settings)
+    checkpoints.edit_tensors(tmp_path, lambda tensors: tensors.update(own))
+    if message:
+        with pytest.raises(ModelError, match=message):
+            specjax.load(tmp_path)
+    else:
+        found = specjax.load(tmp_path).named_weights()["model.layers.0.mlp.down_proj.weight"]
+        np.testing.assert_array_equal(found, codes / 4)

@@ -41,6 +41,9 @@ def test_a_layer_is_at_most_12_kernels():
         "--program round --batch 8 --k 2",
         "--program plain --batch 1 --quantize int8",
         "--program plain --batch 8 --dtype float32",
+        "--program round --batch 1 --k 2 --pair experts",
+        "--program plain --batch 8 --pair experts --quantize int8",
+        "--program round --batch 1 --k 2 --pair hybrid --layers 4 --attention xla",
     ],
 )
 def test_a_round_is_one_graph_and_copies_nothing(flags):

@@ -87,7 +87,10 @@ def test_a_hybrid_decodes_on_a_mesh_as_on_one_device(tiny):
     assert [out.tokens for out in found] == [out.tokens for out in expected]
 
 
-@pytest.mark.parametrize(("name", "message"), [("olmo", "over all heads"), ("hybrid", "6 experts")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("olmo", "over all heads"), ("gemma4", "different heads"), ("hybrid", "6 experts")],
+)
 def test_what_a_mesh_cannot_split_is_refused(tiny, name, message):
     with pytest.raises(specjax.OptionError, match=message):
         tiny(name, mesh="model=4")

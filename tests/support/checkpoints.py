@@ -107,6 +107,16 @@ def write_hybrid(folder, **changes):
     return write_family(folder, "qwen3_5_moe_text", parts=[mtp.FAMILY], **config | changes)
 
 
+def write_gemma4(folder):
+    """It has everything that any size has: embeddings for each layer, borrowed keys and experts."""
+    config = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 8, "num_hidden_layers": 3}
+    config |= {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    config |= {"hidden_size_per_layer_input": 12, "num_kv_shared_layers": 1}
+    config |= {"attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 4}
+    config |= {"top_k_experts": 2, "moe_intermediate_size": 20}
+    return write_family(folder, "gemma4_text", **config)
+
+
 def write_gpt2(folder):
     width = 32
     config = {"model_type": "gpt2", "vocab_size": VOCAB, "n_embd": width, "n_head": 2}
@@ -139,7 +149,9 @@ def _write(folder, config, shapes, noise, dtype):
     for seed, (name, shape) in enumerate(shapes.items()):
         base, extra = (np.random.default_rng([seed, i]).normal(size=shape) for i in (0, 1))
         scale = 0.2 * (base + noise * extra)
-        tensors[name] = (scale + (len(shape) == 1 and name.endswith("weight"))).astype(dtype)
+        tensors[name] = (scale + (len(shape) == 1 and name.endswith(("weight", "scalar")))).astype(
+            dtype
+        )
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder

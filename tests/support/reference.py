@@ -22,6 +22,9 @@ def randomize(model, scale=0.2):
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += scale * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer += scale * torch.randn_like(buffer)
     return model
 
 

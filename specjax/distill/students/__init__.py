@@ -4,6 +4,7 @@ from specjax.distill.students import eagle, mtp
 from specjax.distill.students.head import HeadStudent
 from specjax.distill.students.model import ModelStudent
 from specjax.distill.students.protocol import Student
+from specjax.errors import ModelError
 from specjax.models.config import Config, HeadConfig
 
 HEAD_STUDENTS: dict[type[HeadConfig], type[HeadStudent]] = {
@@ -18,4 +19,8 @@ NEW_HEAD = eagle.EagleStudent
 
 def student_type(config: Config) -> type[Student]:
     """The kind of student that trains a draft with this config."""
-    return HEAD_STUDENTS[type(config)] if isinstance(config, HeadConfig) else ModelStudent
+    if not isinstance(config, HeadConfig):
+        return ModelStudent
+    if type(config) not in HEAD_STUDENTS:
+        raise ModelError(f"The draft is {config.title}, which cannot be trained. Train a new head.")
+    return HEAD_STUDENTS[type(config)]

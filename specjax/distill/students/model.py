@@ -46,11 +46,15 @@ class ModelStudent(Student[Pretrained]):
     def check(draft: Description, target: Description, settings: Settings) -> None:
         if settings.unroll != Settings.unroll:
             raise OptionError(f"unroll is for a head, and {draft.name} is a model.")
-        if draft.config.experts or draft.config.recurrent:
-            parts = "experts" if draft.config.experts else "recurrent layers"
+        obstacles = {
+            "experts": draft.config.experts,
+            "recurrent layers": draft.config.recurrent,
+            "layers with different heads": draft.config.overrides,
+        }
+        if obstacle := next(filter(obstacles.get, obstacles), None):
             raise ModelError(
-                f"{draft.name} has {parts}, so it can draft but cannot be trained. Train a head, "
-                "or a model without them."
+                f"{draft.name} has {obstacle}, so it can draft but cannot be trained. Train a "
+                "head, or a model without them."
             )
         check_pair(target, draft)
 

@@ -6,6 +6,7 @@ from specjax.files import read_json
 from specjax.models.families import (
     eagle,
     gemma,
+    gemma4,
     gpt2,
     gpt_oss,
     granite,
@@ -25,6 +26,7 @@ from specjax.models.families.family import Family, Fields, Source
 FAMILIES: dict[str, Family] = {
     "gemma2": gemma.GEMMA_2,
     "gemma3_text": gemma.GEMMA_3,
+    "gemma4_text": gemma4.FAMILY,
     "gpt2": gpt2.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "granite": granite.DENSE,
@@ -45,7 +47,7 @@ FAMILIES: dict[str, Family] = {
     "smollm3": smollm3.FAMILY,
 }
 
-HEAD_FORMATS = eagle.recognise, mtp.recognise
+HEAD_FORMATS = eagle.recognise, mtp.recognise, gemma4.recognise
 """Each gives the family of a config that is its kind of head, and None for any other."""
 
 

@@ -43,6 +43,8 @@ class Source(NamedTuple):
     """What to add to the stored values."""
     flat: bool = False
     """Whether the decoder holds it as a vector."""
+    ids: bool = False
+    """Whether it is stored as integers. They are held as float32, which is exact for any id."""
 
     def as_rows(self, stored: PyTree) -> PyTree:
         """A part as a block of the decoder's rows. A stack of matrices becomes one."""
@@ -163,6 +165,8 @@ class Family(NamedTuple):
     """The fields of config.json that describe the layers, to save a model that has lost some."""
     from_tensors: Callable[[Config, Collection[str]], Config] = lambda config, stored: config
     """The config, once the names of the stored tensors are known."""
+    surplus: Callable[[Config], Collection[str]] = lambda config: ()
+    """Tensors that a checkpoint with this config may have, and that are not needed."""
 
     def all_sources(self, config: Config) -> dict[str, Source]:
         """`sources`, with the output head if that is a tensor of its own."""

@@ -21,7 +21,7 @@ _SHARED = {
 _GEMMA_2 = {"vocab_size": 256000, "max_position_embeddings": 8192}
 _CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 _GEMMA_3 = {"vocab_size": 262208, "max_position_embeddings": 131072}
-_NAMES = names.LLAMA | {
+NAMES = names.LLAMA | {
     "attention_post_norm": "post_attention_layernorm.weight",
     "mlp_norm": "pre_feedforward_layernorm.weight",
     "mlp_post_norm": "post_feedforward_layernorm.weight",
@@ -65,7 +65,7 @@ def _read(fields: Fields, period: int) -> Config:
 
 
 def sources(config: Config) -> dict[str, Source]:
-    return names.from_one(names.sources(config, _NAMES))
+    return names.from_one(names.sources(config, NAMES))
 
 
 GEMMA_2 = llama.FAMILY._replace(

@@ -8,7 +8,11 @@ from specjax.models.families.family import Fields, Source
 from specjax.models.families.mixtures import read_experts, with_experts
 from specjax.ops.pointwise import CLAMP, STEEPNESS
 
-_DEFAULTS: dict[str, float] = {"head_dim": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_DEFAULTS: dict[str, float] = {
+    "head_dim": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
 _DEFAULTS |= {"sliding_window": 128, "rope_theta": 150000, "rms_norm_eps": 1e-5}
 _DEFAULTS |= {"num_local_experts": 128, "num_experts_per_tok": 4}
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False}

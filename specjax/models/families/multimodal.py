@@ -15,6 +15,7 @@ class TextModel(NamedTuple):
 
 TEXT_MODELS = {
     "gemma3": TextModel("gemma3_text", "Gemma3ForCausalLM"),
+    "gemma4": TextModel("gemma4_text", "Gemma4ForCausalLM"),
     "lfm2_vl": TextModel("lfm2", "Lfm2ForCausalLM"),
     "mistral3": TextModel("mistral", "MistralForCausalLM"),
     "qwen2_5_vl": TextModel("qwen2", "Qwen2ForCausalLM", (("rope_theta", 1e6),)),
@@ -25,7 +26,9 @@ TEXT_MODELS = {
 
 _OUTER = "eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"
 """The fields that the whole checkpoint's config decides, where it has them."""
-_OTHER_PARTS = r"(model\.)?(visual|vision_tower|multi_modal_projector)\..*"
+_OTHER_PARTS = (
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
+)
 
 
 def text_fields(fields: Fields, text: TextModel) -> Fields:

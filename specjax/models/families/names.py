@@ -36,7 +36,9 @@ def sources(config: Config, names: Names = LLAMA, norm: str = "norm.weight") -> 
         for module in _modules(config, index, names):
             ours, layer = f"layers.{index}.{module}", f"layers.{index}."
             parts = _parts(
-                config, module.split(".")[-1], [layer + x for x in names[module].split()]
+                config.of_layer(index),
+                module.split(".")[-1],
+                [layer + x for x in names[module].split()],
             )
             table[f"{ours}.weight"] = Source(parts, flat=module.endswith("convolution"))
             if biased.get(module):
@@ -56,20 +58,24 @@ def from_one(table: dict[str, Source], *but: str) -> dict[str, Source]:
 
 
 def _modules(config: Config, index: int, names: Names) -> Iterator[str]:
-    kind = config.kind(index)
+    def within(module: str) -> Iterator[str]:
+        return (name for name in names if name.startswith(f"{module}."))
+
+    config, kind = config.of_layer(index), config.kind(index)
     yield from ("attention_norm", "mlp_norm") * config.pre_norms
     yield from ("attention_post_norm", "mlp_post_norm") * config.post_norms
     if kind.recurrent:
-        yield from (name for name in names if name.startswith("mixer."))
+        yield from within("mixer")
     else:
-        yield from (
-            ("q_norm", "k_norm") * config.qk_norm + ("sinks",) * config.sinks + ("qkv", "output")
-        )
-    if experts := kind.experts:
+        yield from ("q_norm", "k_norm")[: len(config.projections)] * config.qk_norm
+        yield from ("sinks",) * config.sinks + ("qkv", "output")
+    if (experts := kind.experts) and not experts.beside:
         own = ["router", "experts_up", "experts_down"] + ["up", "down"] * experts.shared
         yield from (f"mixture.{name}" for name in own + ["shared_gate"] * experts.shared_gate)
     else:
-        yield from ("up", "down")
+        yield from ("up", "down", *(within("side_mixture") if experts else ()))
+    yield from within("own_embedding") if config.layer_embedding else ()
+    yield from ("scalar",) * config.layer_scalars
 
 
 def _parts(config: Config, module: str, names: list[str]) -> dict[str, tuple[int, ...]]:
@@ -77,13 +83,14 @@ def _parts(config: Config, module: str, names: list[str]) -> dict[str, tuple[int
     (rows, *inputs), mixer = config.weight_shape(module), config.recurrent
     if module == "convolution" and mixer:
         return {names[0]: (rows // mixer.taps, 1, mixer.taps)}
-    if module.startswith("experts_") and (experts := config.experts):
+    if module in ("experts_up", "experts_down") and (experts := config.experts):
         if experts.stacked:
             return {names[0]: (experts.count, rows // experts.count, *inputs)}
         names = [name.format(expert) for expert in range(experts.count) for name in names]
     sizes, keys = [rows // len(names)] * len(names), config.kv_heads * config.head_size
     if module == "qkv" and names[1:]:
-        sizes = [rows - 2 * keys, keys, keys]
+        names = names[: len(config.projections)]
+        sizes = [rows - keys * len(names[1:]), *(keys for _ in names[1:])]
     if module == "expand" and isinstance(mixer, DeltaNet):
         sizes = [mixer.channels, mixer.value_width]
     return {name: (size, *inputs) for name, size in zip(names, sizes, strict=True)}

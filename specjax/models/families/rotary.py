@@ -10,7 +10,7 @@ LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
 
 _RESCALES = "attention_factor", "mscale", "mscale_all_dim"
 """YaRN's settings that scale attention whatever the factor."""
-_KINDS = "default", "linear", "llama3", "dynamic", "yarn", "longrope"
+_KINDS = "default", "linear", "llama3", "dynamic", "yarn", "longrope", "proportional"
 """Dynamic scaling begins only past the model's context, so it is the default here."""
 _TABLES = {"yarn": scalings.yarn, "longrope": scalings.longrope}
 
@@ -28,6 +28,8 @@ def read_rotary(
     kind = "default" if _scales_nothing(rope) else rope.choice("rope_type", *_KINDS)
     rope.choice("llama_4_scaling_beta", 0)
     rope.choice("alpha", None)  # a scaling of the base that some give the dynamic type
+    if kind == "proportional":
+        return scalings.proportional(rope, _by_formula(rope, kind), head_size)
     if not rotates_part:
         rope.choice("partial_rotary_factor", 1)
     size = int(head_size * rope.number("partial_rotary_factor", 1))

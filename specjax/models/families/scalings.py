@@ -59,3 +59,9 @@ def longrope(rope: Fields, plain: Rotary, size: int) -> RotaryTable:
     context = 0 if rope.get("long_factor") == short else original
     gain = rope.number("attention_factor", usual)
     return table(plain, plain.frequencies(size) / np.array(factors, np.float32), gain, context)
+
+
+def proportional(rope: Fields, plain: Rotary, size: int) -> RotaryTable:
+    """Gemma 4's keeps a share of a whole head's frequencies, the fastest, and stops the others."""
+    turning = np.arange(size // 2) < rope.number("partial_rotary_factor", 1) * size // 2
+    return table(plain, turning * plain.frequencies(size) / rope.number("factor", 1))

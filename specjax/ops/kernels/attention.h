@@ -8,6 +8,9 @@
 
 namespace specjax::SPECJAX_ISA {
 
+// MAX_HEAD_SIZE in panels.py.
+constexpr int kWidestHead = 2 * kBlock;
+
 SPECJAX_INLINE bool is_live(const Attention& job, int64_t token) {
   return job.positions[token] >= 0 && job.positions[token] < job.limit;
 }
@@ -86,7 +89,7 @@ class Head {
   void rotate(int64_t token, int64_t head, float* __restrict out) const {
     const bool is_key = head >= job_.heads;
     const float* x = projection(token, head);
-    float normed[kBlock];
+    float normed[kWidestHead];
     if (const float* scale = is_key ? job_.k_norm : job_.q_norm) {
       const int64_t heads = !job_.joint_norms ? 1 : is_key ? job_.kv_heads : job_.heads;
       const int64_t before = (head - is_key * job_.heads) % heads * size_;
@@ -107,11 +110,12 @@ class Head {
   void append(int64_t token) const {
     const int64_t position = job_.positions[token] % job_.capacity;
     const float* value = projection(token, job_.heads + job_.kv_heads + head_);
-    float key[kBlock];
+    const float factor = job_.value_norm ? inverse_rms(value, size_, job_.epsilon) : 1;
+    float key[kWidestHead];
     rotate(token, job_.heads + head_, key);
     for (int64_t i = 0; i < size_; ++i) {
       // A hidden position has weight 0, but 0 times NaN is NaN. So a bad value moves into its key.
-      const T stored = T::from(value[i]);
+      const T stored = T::from(value[i] * factor);
       const bool sound = __builtin_isfinite(stored.to_float());
       keys_[position / kWidth * size_ * kWidth + T::at(i, position % kWidth)] =
           T::from(sound ? key[i] : __builtin_nanf(""));
@@ -144,9 +148,13 @@ class Head {
 
   void attend(const Query* queries, int count) const {
     int64_t longest = 0, origin = job_.limit;
-    Inputs<T> rotated[kTileRows];
+    Inputs<T> rotated[kWidestHead / kBlock][kTileRows];
     for (int i = 0; i < count; ++i) {
-      rotate(queries[i].token, queries[i].head, rotated[i].values);
+      float query[kWidestHead];
+      rotate(queries[i].token, queries[i].head, query);
+      for (int64_t d = 0; d < size_; d += kBlock)
+        __builtin_memcpy(rotated[d / kBlock][i].values, query + d,
+                         min<int64_t>(kBlock, size_ - d) * sizeof(float));
       longest = max(longest, queries[i].end);
       origin = min(origin, queries[i].begin);
     }
@@ -160,9 +168,11 @@ class Head {
     for (int64_t k = 0; k < longest; k += kBlock) {
       float* sums = scores[k / kBlock * count].values;
       const int64_t panels = ceil_div(min<int64_t>(kBlock, longest - k), kWidth);
-      multiply<T>({rotated, keys_ + (origin + k) % job_.capacity * size_, size_ * kWidth, size_,
-                   kTilePanels * size_ * kWidth, sums, kBlock},
-                  count, panels);
+      const T* keys = keys_ + (origin + k) % job_.capacity * size_;
+      for (int64_t d = 0; d < size_; d += kBlock)
+        multiply<T>({rotated[d / kBlock], keys + d * kWidth, size_ * kWidth,
+                     min<int64_t>(kBlock, size_ - d), kTilePanels * size_ * kWidth, sums, kBlock},
+                    count, panels);
     }
 
     float totals[kTileRows];
@@ -171,7 +181,7 @@ class Head {
                          longest, queries[i].head);
 
     const int64_t columns = round_up(size_, kWidth);
-    alignas(64) float mixed[kTileRows * kBlock];
+    alignas(64) float mixed[kTileRows * kWidestHead];
     __builtin_memset(mixed, 0, count * columns * sizeof(float));
     for (int64_t k = 0; k < longest; k += kBlock) {
       const Inputs<T>* weights = scores + k / kBlock * count;

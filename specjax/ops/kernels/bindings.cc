@@ -51,9 +51,19 @@ ffi::Error linear(Floats x, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer panels, 
   });
 }
 
+ffi::Error rms_norm(Floats x, Floats scale, ffi::Result<Floats> out, std::string_view isa,
+                    float epsilon) {
+  const size_t size = scale.element_count();
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    for (size_t i = 0; i < x.element_count(); i += size)
+      kernels.rms_norm(x.typed_data() + i, size, scale.typed_data(), epsilon, out->typed_data() + i);
+  });
+}
+
 ffi::Error experts(Floats x, Floats logits, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer up,
                    Floats up_scales, ffi::AnyBuffer down, Floats down_scales, Floats norm_scale,
-                   Floats residual, Floats up_bias, Floats down_bias, ffi::Result<Floats> out,
+                   Floats residual, Floats up_bias, Floats down_bias, Floats scales,
+                   ffi::Result<Floats> out,
                    std::string_view isa, int32_t up_format, int32_t down_format, int64_t hidden,
                    int64_t chosen, bool normalized, int32_t activation, float epsilon,
                    float gain) {
@@ -65,7 +75,7 @@ ffi::Error experts(Floats x, Floats logits, ffi::Buffer<ffi::PRED> live, ffi::An
          int64_t(live.element_count()), count, chosen, x.typed_data(), logits.typed_data(),
          live.typed_data(), normalized, Prologue(activation), epsilon, gain,
          norm_scale.typed_data(), residual.typed_data(), optional(up_bias), optional(down_bias),
-         out->typed_data()});
+         optional(scales), out->typed_data()});
   });
 }
 
@@ -88,7 +98,7 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
                      ffi::Result<Floats> out,
                      ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
                      std::string_view isa, int32_t format, float scale, float magnitude, float cap,
-                     float epsilon, int64_t window, int64_t limit) {
+                     float epsilon, int64_t window, int64_t limit, bool value_norm) {
   const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
   const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
   const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];
@@ -109,6 +119,7 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
                        optional(q_norm),
                        optional(k_norm),
                        optional(sinks),
+                       value_norm,
                        int64_t(q_norm.element_count()) > head_size,
                        epsilon,
                        scale,
@@ -168,10 +179,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear, ffi::Ffi::Bind()
     .Attr<int32_t>("prologue").Attr<float>("epsilon").Attr<float>("after_epsilon")
     .Attr<float>("gain"));
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_rms_norm, rms_norm, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Attr<std::string_view>("isa").Attr<float>("epsilon"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, experts, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<ffi::Buffer<ffi::PRED>>().Arg<ffi::AnyBuffer>().Arg<Floats>()
     .Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-    .Ret<Floats>()
+    .Arg<Floats>().Ret<Floats>()
     .Attr<std::string_view>("isa").Attr<int32_t>("up_format").Attr<int32_t>("down_format")
     .Attr<int64_t>("hidden")
     .Attr<int64_t>("chosen").Attr<bool>("normalized").Attr<int32_t>("activation")
@@ -187,7 +202,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
     .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale")
     .Attr<float>("magnitude").Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window")
-    .Attr<int64_t>("limit"));
+    .Attr<int64_t>("limit").Attr<bool>("value_norm"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
     .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>()

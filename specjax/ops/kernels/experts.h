@@ -64,7 +64,8 @@ inline void experts(const Experts& job) {
                   job.down_bias, nullptr, nullptr, outer},
                  expert * width, width);
     for (int64_t i = 0; i < count; ++i) {
-      const float weight = weights[rows[i] * job.count + expert];
+      const float weight =
+          weights[rows[i] * job.count + expert] * (job.scales ? job.scales[expert] : 1);
       float* __restrict out = job.out + rows[i] * width;
       for (int64_t k = 0; k < width; ++k) out[k] += weight * outer[i * width + k];
     }

@@ -51,7 +51,7 @@ struct Experts {
   Prologue activation;
   float epsilon, gain;
   const float *norm_scale, *residual;
-  const float *up_bias, *down_bias;  // Each may be null.
+  const float *up_bias, *down_bias, *scales;  // Each may be null.
   float* out;
 };
 
@@ -78,6 +78,7 @@ struct Attention {
   int64_t pairs;
   const float *q_norm, *k_norm;  // The scales of an RMSNorm, or null
   const float* sinks;            // [heads] scores that take weight and have no value, or null
+  bool value_norm;               // Whether each head's values are normed, with no scale
   bool joint_norms;              // Whether those are over all the heads, and not over each
   float epsilon, scale, magnitude, cap;  // A cap of 0 is none.
   int64_t window;
@@ -91,6 +92,7 @@ struct Attention {
 struct Kernels {
   int width;
   void (*linear)(const Linear&);
+  void (*rms_norm)(const float* x, int64_t size, const float* scale, float epsilon, float* out);
   void (*experts)(const Experts&);
   void (*attention)(const Attention&);
   void (*delta_rule)(const DeltaRule&);
