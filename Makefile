@@ -33,10 +33,12 @@ cuda-compiler: .venv/installed
 test: .venv/tools
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# Only the packing code of AWQ and GPTQ is used. Where they do not install, their tests are skipped.
+# AWQ and GPTQ get a folder of their own, since one brings a package named tests. Only their packing
+# code is used, and where they do not install, those tests are skipped.
 test-real: .venv/tools
 	$(BIN)/pip install --quiet --editable '.[reference]'
-	-$(BIN)/pip install --quiet --no-deps autoawq==0.2.9 auto-gptq==0.7.1
+	-$(BIN)/pip install --quiet --no-deps --upgrade --target build/packers \
+		autoawq==0.2.9 auto-gptq==0.7.1
 	$(BIN)/pytest -n 2 --dist worksteal -m 'real and not long'
 
 test-compiler: .venv/tools cuda-compiler

@@ -121,7 +121,7 @@ class AssistantDrafter:
                 kind = config.window(index) is not None
                 lent = decoder.layers[self._lenders[kind]].lending(state.projections[kind])
                 ahead = _OneAhead(caches[kind], lent.projections.shape[-1])
-                x, ahead, _ = Layer(config, weights, index).run(x, block, live, ahead, lent)
+                x, ahead = Layer(config, weights, index).run(x, block, live, ahead, lent)[:2]
                 caches[kind] = ahead.inner
             x = apply(Norm(weights, "norm").operation(config), x)
             hidden = Linear(weights, "post_projection")(x, live, Fused())

@@ -1,9 +1,9 @@
 """Checkpoints that were published quantised, as their own packages write and read them."""
 
 import importlib
-import importlib.util
 import json
 import sys
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import jax
@@ -16,6 +16,7 @@ from tests.support.rollout import logits_of
 
 pytestmark = pytest.mark.real
 
+PACKERS = Path(__file__).parents[2] / "build/packers"
 TOKENS = np.random.default_rng(0).integers(3, 90, size=40).tolist()
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -66,11 +67,11 @@ def assert_kept(folder, reference, bits, **held):
 def packer(module, monkeypatch):
     """One module of a package, without the package's own imports, which need a GPU's libraries."""
     package, *_ = parts = module.split(".")
-    if (spec := importlib.util.find_spec(package)) is None:
-        pytest.skip(f"{package} is not installed")
+    if not (PACKERS / package).is_dir():
+        pytest.skip(f"{package} is not in {PACKERS}, where `make test-real` puts it")
     for depth in range(1, len(parts)):
         bare = ModuleType(name := ".".join(parts[:depth]))
-        bare.__path__ = ["/".join([*spec.submodule_search_locations, *parts[1:depth]])]
+        bare.__path__ = [str(PACKERS.joinpath(*parts[:depth]))]
         monkeypatch.setitem(sys.modules, name, bare)
     return importlib.import_module(module)
 

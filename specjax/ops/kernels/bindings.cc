@@ -25,8 +25,8 @@ float* optional(const Floats& array) {
 
 Matrix matrix_of(int32_t format, const ffi::AnyBuffer& panels, const Floats& scales,
                  int64_t outputs, int64_t inputs) {
-  return {Format(format), panels.untyped_data(), optional(scales), outputs, inputs,
-          panels.dimensions()[1]};
+  return {Format(format), panels.untyped_data(), optional(scales), outputs,
+          inputs,         panels.dimensions()[1]};
 }
 
 template <class Function>
@@ -56,26 +56,25 @@ ffi::Error rms_norm(Floats x, Floats scale, ffi::Result<Floats> out, std::string
   const size_t size = scale.element_count();
   return with_kernels(isa, [&](const Kernels& kernels) {
     for (size_t i = 0; i < x.element_count(); i += size)
-      kernels.rms_norm(x.typed_data() + i, size, scale.typed_data(), epsilon, out->typed_data() + i);
+      kernels.rms_norm(x.typed_data() + i, size, scale.typed_data(), epsilon,
+                       out->typed_data() + i);
   });
 }
 
 ffi::Error experts(Floats x, Floats logits, ffi::Buffer<ffi::PRED> live, ffi::AnyBuffer up,
                    Floats up_scales, ffi::AnyBuffer down, Floats down_scales, Floats norm_scale,
                    Floats residual, Floats up_bias, Floats down_bias, Floats scales,
-                   ffi::Result<Floats> out,
-                   std::string_view isa, int32_t up_format, int32_t down_format, int64_t hidden,
-                   int64_t chosen, bool normalized, int32_t activation, float epsilon,
-                   float gain) {
+                   ffi::Result<Floats> out, std::string_view isa, int32_t up_format,
+                   int32_t down_format, int64_t hidden, int64_t chosen, bool normalized,
+                   int32_t activation, float epsilon, float gain) {
   const int64_t width = x.dimensions().back(), count = logits.dimensions().back();
   return with_kernels(isa, [&](const Kernels& kernels) {
-    kernels.experts(
-        {matrix_of(up_format, up, up_scales, count * 2 * hidden, width),
-         matrix_of(down_format, down, down_scales, count * width, hidden),
-         int64_t(live.element_count()), count, chosen, x.typed_data(), logits.typed_data(),
-         live.typed_data(), normalized, Prologue(activation), epsilon, gain,
-         norm_scale.typed_data(), residual.typed_data(), optional(up_bias), optional(down_bias),
-         optional(scales), out->typed_data()});
+    kernels.experts({matrix_of(up_format, up, up_scales, count * 2 * hidden, width),
+                     matrix_of(down_format, down, down_scales, count * width, hidden),
+                     int64_t(live.element_count()), count, chosen, x.typed_data(),
+                     logits.typed_data(), live.typed_data(), normalized, Prologue(activation),
+                     epsilon, gain, norm_scale.typed_data(), residual.typed_data(),
+                     optional(up_bias), optional(down_bias), optional(scales), out->typed_data()});
   });
 }
 
@@ -95,10 +94,10 @@ ffi::Error delta_rule(Floats inputs, Floats recent, Ints plan, Floats norm_scale
 // The cache's results alias its operands, so it is updated in place.
 ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm,
                      ffi::AnyBuffer, ffi::AnyBuffer, Ints row, Floats sinks,
-                     ffi::Result<Floats> out,
-                     ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
-                     std::string_view isa, int32_t format, float scale, float magnitude, float cap,
-                     float epsilon, int64_t window, int64_t limit, bool value_norm) {
+                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> keys,
+                     ffi::Result<ffi::AnyBuffer> values, std::string_view isa, int32_t format,
+                     float scale, float magnitude, float cap, float epsilon, int64_t window,
+                     int64_t limit, bool value_norm) {
   const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
   const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
   const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];

@@ -76,7 +76,8 @@ inline void one_head(const DeltaRule& job, int64_t row, int64_t head) {
     int64_t column = 0;
     for (; column + 4 * kLanes <= job.value_size; column += 4 * kLanes)
       strip<4>(job, step, column, state, next, read);
-    for (; column < job.value_size; column += kLanes) strip<1>(job, step, column, state, next, read);
+    for (; column < job.value_size; column += kLanes)
+      strip<1>(job, step, column, state, next, read);
     state = next;
     if (is_new)
       rms_norm(read, job.value_size, job.norm_scale, job.epsilon,

@@ -12,6 +12,7 @@
 
 namespace specjax::SPECJAX_ISA {
 
-extern const Kernels kernels = {kWidth, linear, rms_norm, experts, attention, delta_rule, pack, take_rows};
+extern const Kernels kernels = {kWidth,    linear,     rms_norm, experts,
+                                attention, delta_rule, pack,     take_rows};
 
 }  // namespace specjax::SPECJAX_ISA

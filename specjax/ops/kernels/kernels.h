@@ -6,8 +6,17 @@
 namespace specjax {
 
 // The numbers are shared with native.py.
-enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4,
-                              kUint4, kUint8, kE2m1, kE4m3 };
+enum class Format : int32_t {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kInt8,
+  kInt4,
+  kUint4,
+  kUint8,
+  kE2m1,
+  kE4m3
+};
 enum class Prologue : int32_t { kNone, kRmsNorm, kLayerNorm, kSwiglu, kGelu, kGeglu, kClamped };
 
 // Whether a matrix was published quantised. See coded.h.
@@ -72,9 +81,9 @@ struct DeltaRule {
 struct Attention {
   Format format;
   int64_t batch, tokens, heads, kv_heads, head_size, capacity, limit;
-  const float* qkv;              // [batch, tokens, heads + 2 * kv_heads, head_size]
-  const int32_t* positions;      // [batch, tokens]
-  const float* frequencies;      // [pairs], or null for no rotation
+  const float* qkv;          // [batch, tokens, heads + 2 * kv_heads, head_size]
+  const int32_t* positions;  // [batch, tokens]
+  const float* frequencies;  // [pairs], or null for no rotation
   int64_t pairs;
   const float *q_norm, *k_norm;  // The scales of an RMSNorm, or null
   const float* sinks;            // [heads] scores that take weight and have no value, or null
