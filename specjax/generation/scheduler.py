@@ -163,9 +163,11 @@ class Scheduler:
         if not self._shares:
             return Start(idle[0], idle[0], 0)
         assert self._batch is not None
-        start = self._prefixes.start(request.tokens, idle, self._batch.earliest())
-        unread = (own.request.tokens for own in self._rows.values() if not own.is_writing)
-        soon = max((shared_length(tokens, request.tokens) for tokens in unread), default=0)
+        earliest, soon = self._batch.earliest(), 0
+        start = self._prefixes.start(request.tokens, idle, earliest)
+        for row, own in self._rows.items():
+            shared = 0 if own.is_writing else shared_length(own.request.tokens, request.tokens)
+            soon = max(soon, shared if shared >= earliest[row] else 0)
         return start if soon <= start.length + LEAST_GAIN else None
 
     def _start(self, index: int, request: Request, start: Start) -> None:

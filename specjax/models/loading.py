@@ -183,13 +183,14 @@ class Storage:
         for name, source in checkpoint.sources.items():
             bits = kind.bits if (kind := self.format_of(name)) else 8 * held.itemsize
             bits = checkpoint.coded_bits(name, source) or bits
-            weights += int(sum(map(math.prod, source.parts.values())) * bits / 8)
+            shards = self.placement.shards if self.layout and any(self.layout.axes(name)) else 1
+            weights += int(sum(map(math.prod, source.parts.values())) * bits / 8 / shards)
         tokens, cached = min(tokens, config.context_length), 0
         for layer in config.layers_with_keys:
             own, window = config.of_layer(layer), config.window(layer)
             features = 2 * math.ceil(own.kv_heads / self.placement.shards) * own.head_size
             cached += features * (min(tokens, ring_size(window)) if window else tokens)
-        return weights // self.placement.shards + cached * jnp.dtype(dtype).itemsize
+        return weights + cached * jnp.dtype(dtype).itemsize
 
 
 def require_room(*models: tuple[Checkpoint, Storage], tokens: int = 0) -> None:

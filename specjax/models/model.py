@@ -370,7 +370,7 @@ def _empty_cache(
             return None
         heads = max(sizes.kv_heads, placement.shards)
         own = shape._replace(heads=heads, head_size=sizes.head_size, last_layer=layer == last)
-        if rings and (window := config.window(layer)):
+        if rings and (window := config.window(layer)) and window < config.context_length:
             return ops.empty_ring(own, window, kernel, placement.platform)
         return ops.empty_cache(own, kernel, placement.platform)
 

@@ -82,7 +82,8 @@ class Recurrence(LayerState):
     ) -> tuple[Array, Plan, Self]:
         """Begins a pass, with a causal convolution of each channel. `weights` has each one's taps.
 
-        A row that goes back to before what is kept gets NaN, since its result would be wrong.
+        A row gets NaN if it goes back to before what is kept, or if its live tokens do not follow
+        each other, since its result would be wrong.
         """
         plan, (_, ring, channels) = self.plan(positions), self.inputs.shape
         taps = weights.reshape(channels, -1).T
@@ -94,6 +95,8 @@ class Recurrence(LayerState):
             at = jnp.where(at - offset < len(taps) - 1, at - offset, at)
             y += weight[None, None] * take_tokens(joined, at)
         is_lost = (plan.first > 0) & (plan.first < self.folded)
+        in_order = (plan.first - plan.offset)[:, None] + jnp.arange(x.shape[1])[None]
+        is_lost |= ((positions < PADDING) & (positions != in_order)).any(-1)
         state = replace(
             self,
             folded=plan.fold,

@@ -10,7 +10,7 @@ from specjax import ops
 from specjax.ops.caches import CacheShape
 from specjax.ops.definition import Attention
 from specjax.ops.ring import ring_size
-from tests.support.checkpoints import write_gemma
+from tests.support.checkpoints import write_gemma, write_llama
 from tests.support.rollout import logits_of
 
 RING = ring_size(8)
@@ -47,6 +47,12 @@ def test_a_prompt_cache_goes_back_as_far_as_the_ring_reaches(folder, backend):
         out = specjax.generate(model, TEXT[:length], cache=cache, **OPTIONS)
         assert out.stats.cached_tokens == cached
         assert_is_the_full_caches(model, TEXT[:length], out)
+
+
+def test_a_window_that_no_position_can_reach_hides_nothing(tiny, tmp_path):
+    model = specjax.load(write_llama(tmp_path, model_type="mistral", sliding_window=2**63))
+    found, expected = (specjax.generate(x, "Hi", **OPTIONS) for x in (model, tiny("llama")))
+    assert found.tokens == expected.tokens
 
 
 def test_its_size_does_not_grow_with_the_context(folder):

@@ -141,6 +141,8 @@ def test_stop_tokens_are_the_generation_configs_that_lie_in_the_vocabulary(folde
     ("changes", "message"),
     [
         ({}, None),
+        ({"bias": np.zeros(48, "f")}, None),
+        ({"bias": np.ones(48, "f")}, "no place for the tensor layers.0.mlp.down_proj.bias"),
         ({"weight_scale": None}, "down_proj.weight_scale is missing"),
         ({"weight_scale": np.ones((48, 3), "f")}, "3 groups of 80"),
         ({"weight": np.ones((48, 72), np.int8)}, r"I8 \(48, 72\), not"),
@@ -151,7 +153,7 @@ def test_a_quantised_matrix_is_kept_or_its_fault_is_named(tmp_path, changes, mes
     codes = np.random.default_rng(0).integers(-128, 128, (48, 80), np.int8)
     own = {"weight": codes, "weight_scale": np.full((48, 1), 0.25, "f")} | changes
     own = {f"model.layers.0.mlp.down_proj.{name}": x for name, x in own.items() if x is not None}
-    settings = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    settings = {"quant_method": "compressed-tensors", "quantization_status": "frozen"}
     checkpoints.write_llama(tmp_path, quantization_config=settings)
     checkpoints.edit_tensors(tmp_path, lambda tensors: tensors.update(own))
     if message:

@@ -63,6 +63,12 @@ def test_without_commits_it_goes_back_a_little_and_gives_nan_beyond(tiny, backen
     assert np.isnan(read(model, cache, 47 - UNDO, 1)[0][0, 0]).all()
 
 
+def test_padding_between_a_rows_tokens_gives_nan(tiny):
+    model, at = tiny("lfm2"), jnp.array([[0, 1, PADDING, 2], [PADDING, 0, 1, PADDING]])
+    logits, _ = jax.jit(type(model).__call__)(model, jnp.ones_like(at), at, model.init_cache(2, 8))
+    assert np.isnan(logits[:, 1]).all(-1).tolist() == [True, False]
+
+
 def test_a_nan_in_a_rejected_draft_leaves_no_trace(tmp_path, backend):
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][TEXT[5]] = np.nan

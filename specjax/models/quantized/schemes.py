@@ -72,7 +72,7 @@ def _compressed_tensors(fields: Fields) -> Scheme:
     formats = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
     formats += "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"
     fields.choice("format", *formats)
-    fields.choice("quantization_status", "compressed")
+    fields.choice("quantization_status", "compressed", "frozen")
     fields.choice("transform_config", {})
     fields.inner("sparsity_config").choice("format", "dense")
     groups, bits = fields.inner("config_groups"), [8]

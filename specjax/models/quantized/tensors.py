@@ -47,6 +47,11 @@ def gather(
                 found[name] = CodedTensor(shape, *coded)
     for name in list(filter(_NOT_APPLIED.fullmatch, tensors)):
         del tensors[name]
+    expected = {name for source in sources.values() for name in source.parts}
+    biases = {name.removesuffix("weight") + "bias" for name in found}
+    for name in biases & tensors.keys() - expected:  # older AutoGPTQ gives every matrix zeros
+        if tensors[name].dtype in _FLOATS and not tensors[name].read().any():
+            del tensors[name]
     return found
 
 
