@@ -54,6 +54,8 @@ class _Held:
 _held: OrderedDict[Key, _Held] = OrderedDict()
 """From the least to the most recently used."""
 _lock = threading.Lock()
+_probe = jax.jit(lambda: 0)
+"""Its jaxpr is a new object whenever JAX would trace again, as after `jax.clear_caches`."""
 
 
 class Program(Generic[R]):
@@ -143,7 +145,7 @@ def _circumstances(arguments: Sequence[PyTree]) -> object:
         for x in jax.tree.leaves(arguments)
         if not isinstance(x, np.ndarray | np.generic | int | float)
     ]
-    return places, jax.config.values, jax.sharding.get_abstract_mesh()
+    return places, jax.config.values, _probe.trace().jaxpr
 
 
 def _executable(held: _Held, compiled: jax.stages.Compiled, circumstances: object) -> Executable:

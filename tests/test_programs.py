@@ -106,6 +106,9 @@ def test_a_compiled_program_is_reused_only_on_the_same_devices_with_the_same_set
     second = compiled(1)
     with jax.default_matmul_precision("highest"):
         assert compiled(1) is not second
+    third = compiled(1)
+    jax.clear_caches()
+    assert compiled(1) is not third
 
 
 def test_a_bad_bound(monkeypatch):
