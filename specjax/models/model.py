@@ -18,13 +18,11 @@ from specjax.mesh import row_specs
 from specjax.models.checking import check_weights
 from specjax.models.config import Config, HeadConfig
 from specjax.models.decoder import Cache, Decoder
-from specjax.models.layers import MIXERS
+from specjax.models.empty import empty_cache
 from specjax.models.modules import States, Weights
 from specjax.models.naming import Naming
 from specjax.models.sharding import Layout
-from specjax.ops import fused
 from specjax.ops.block import Block, Positions, Tokens
-from specjax.ops.caches import CacheShape, LayerState
 from specjax.placement import Placement, fetch
 from specjax.text.tokenizer import Tokenizer
 
@@ -132,12 +130,8 @@ class Loaded:
         return self._empty_cache(batch, capacity, rings=False)
 
     def _empty_cache(self, batch: int, capacity: int, rings: bool) -> Cache:
-        config, placement = self.description.config, self.placement
-        shape = CacheShape(
-            batch, config.kv_heads, capacity, config.head_size, self.dtype, placement.shards
-        )
-        empty = _empty_cache if self.mesh is None else _empty_cache_on_mesh
-        return empty(shape, config, rings, self.attention or self.backend, placement)
+        kernel, config = self.attention or self.backend, self.description.config
+        return empty_cache(config, batch, capacity, self.dtype, rings, kernel, self.placement)
 
 
 class Shortlist(NamedTuple):
@@ -357,27 +351,6 @@ class Pretrained(Loaded):
         return f"<{self.name}: {self.quantize or self.dtype} on {self.backend}{spread}>"
 
 
-def _empty_cache(
-    shape: CacheShape, config: Config, rings: bool, kernel: str, placement: Placement
-) -> Cache:
-    last = max(config.layers_with_keys, default=None)
-
-    def empty(layer: int) -> LayerState | None:
-        if recurrent := config.kind(layer).recurrent:
-            backend = "jax" if kernel in fused.DEFAULTS.values() else kernel
-            return MIXERS[type(recurrent)].empty(config, shape.batch, backend)
-        if (sizes := config.of_layer(layer)).projections == "q":
-            return None
-        heads = max(sizes.kv_heads, placement.shards)
-        own = shape._replace(heads=heads, head_size=sizes.head_size, last_layer=layer == last)
-        if rings and (window := config.window(layer)) and window < config.context_length:
-            return ops.empty_ring(own, window, kernel, placement.platform)
-        return ops.empty_cache(own, kernel, placement.platform)
-
-    return placement.by_rows(tuple(map(empty, range(config.layers))))
-
-
-_empty_cache_on_mesh = jax.jit(_empty_cache, static_argnums=range(5))
 _take_rows = jax.jit(ops.take_rows)
 
 
