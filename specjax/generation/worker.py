@@ -20,7 +20,7 @@ from specjax.machine import allocating
 
 _CPU_SECONDS, _ACCELERATOR_SECONDS = 0.15, 0.02
 """Rounds are dispatched for about this long at a time, so that the return to Python is a small
-share of it. A new request waits no longer than a chunk of its prompt takes to read."""
+share of it. A new request may wait that long to start."""
 
 
 class Version(NamedTuple):

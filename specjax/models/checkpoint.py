@@ -180,10 +180,11 @@ class Checkpoint:
                 tensors[name] = merged
 
     def _check(self, tensors: dict[str, Tensor]) -> None:
-        expected = {n: s for source in self.sources.values() for n, s in source.parts.items()}
-        ids = {name for source in self.sources.values() if source.ids for name in source.parts}
+        sources = self.sources.values()
+        expected = {n: s for source in sources for n, s in source.parts.items()}
+        ids = {name for source in sources if source.ids for name in source.parts}
         mismatch = f"The weights of {self.description.name} do not match its config.json"
-        for source in self.sources.values():
+        for source in sources:
             if len({getattr(self.coded.get(name), "code", None) for name in source.parts}) > 1:
                 first, *_, last = source.parts
                 raise ModelError(

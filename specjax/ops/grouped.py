@@ -19,13 +19,12 @@ from specjax.machine import default_device
 from specjax.ops import xla
 from specjax.ops.formats.int8 import Int8
 from specjax.ops.linear import multiply as multiply_rows
+from specjax.ops.nibbles import SHORTEST_SIDE
 from specjax.ops.trial import failure_of
 from specjax.ops.weights import Compressed, Matrix
 
 Tiles = Float[Array, "tiles rows features"]
 
-_SHORTEST_SIDE = 16
-"""Triton multiplies no tile with a shorter side."""
 _OUTPUTS, _INPUTS = 32, 128
 """The part of an expert that one step reads. Narrow parts spread a few experts over all of an
 H100's multiprocessors. These have not been timed."""
@@ -35,11 +34,11 @@ def multiply(x: Tiles, weight: PyTree, experts: Int[Array, " tiles"], count: int
     """Each tile times its expert's matrix, of `count`. A tile whose expert is -1 is unspecified."""
     size = weight.shape[0] // count
     values = weight.values if isinstance(weight, Int8) else weight
-    whole = size % _SHORTEST_SIDE == weight.shape[1] % _SHORTEST_SIDE == 0
+    whole = size % SHORTEST_SIDE == weight.shape[1] % SHORTEST_SIDE == 0
     suits = whole and not isinstance(values, Matrix) and _kernel_works()
     return lax.platform_dependent(
         *(x, weight, experts),
-        cuda=functools.partial(by_kernel if suits else _at_once, size),
+        cuda=functools.partial(_by_kernel if suits else _at_once, size),
         default=functools.partial(_in_turn, size),
     )
 
@@ -64,12 +63,15 @@ def _at_once(size: int, x: Tiles, weight: PyTree, experts: Array) -> Tiles:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 4))
-def _by_kernel(size: int, x: Tiles, weight: PyTree, experts: Array, interpret: bool) -> Tiles:
+def _by_kernel(
+    size: int, x: Tiles, weight: PyTree, experts: Array, interpret: bool = False
+) -> Tiles:
+    """For plain and int8 matrices whose experts have `size` rows each."""
     from jax.experimental import pallas as pl  # slow to import, and only experts on JAX need it
     from jax.experimental.pallas import triton
 
     (tiles, count, inputs), is_int8 = x.shape, isinstance(weight, Int8)
-    rows, width = max(_SHORTEST_SIDE, pl.next_power_of_2(count)), math.gcd(size, _OUTPUTS)
+    rows, width = max(SHORTEST_SIDE, pl.next_power_of_2(count)), math.gcd(size, _OUTPUTS)
     x = x.astype(jnp.bfloat16 if is_int8 else weight.dtype)
     y = pl.pallas_call(
         functools.partial(_tile, size),
@@ -96,13 +98,6 @@ def _by_kernel(size: int, x: Tiles, weight: PyTree, experts: Array, interpret: b
 def _by_definition(size: int, _: bool, primals: PyTree, tangents: PyTree) -> PyTree:
     """Pallas cannot transpose a kernel."""
     return jax.jvp(functools.partial(_at_once, size), primals, tangents)
-
-
-def by_kernel(
-    size: int, x: Tiles, weight: PyTree, experts: Array, interpret: bool = False
-) -> Tiles:
-    """For plain and int8 matrices whose experts have `size` rows each."""
-    return _by_kernel(size, x, weight, experts, interpret)
 
 
 def _tile(size: int, x: Any, matrix: Any, experts: Any, out: Any) -> None:
@@ -141,6 +136,6 @@ def largest_error(interpret: bool = False) -> float:
     matrix = jnp.asarray(random.integers(-8, 8, (3 * size, 256)), jnp.int8)
     expected, errors = _at_once(size, x, matrix.astype(jnp.float32), experts), []
     for weight in matrix.astype(jnp.bfloat16), Int8(matrix, jnp.ones(len(matrix))):
-        found = jax.jit(by_kernel, static_argnums=(0, 4))(size, x, weight, experts, interpret)
+        found = jax.jit(_by_kernel, static_argnums=(0, 4))(size, x, weight, experts, interpret)
         errors.append(jnp.abs(found - expected)[:-1].max())
     return float(np.max(errors))

@@ -18,7 +18,7 @@ from specjax.ops.xla import INPUTS
 GROUP = 16
 """The weights that share a factor. It is `Int4::kShared` in kernels/formats.h."""
 
-_SHORTEST_SIDE = 16
+SHORTEST_SIDE = 16
 """Triton multiplies no tile with a shorter side."""
 _FEW_ROWS, _MANY_ROWS = (16, 32, 256), (128, 64, 32)
 """A tile's rows, outputs and bytes of each output. Few rows wait for memory, so their tiles are
@@ -27,7 +27,7 @@ many and deep. These follow from an H100's sizes, and have not been timed."""
 
 def suits(pairs: Array, factors: Array) -> bool:
     """Whether whole tiles cover the matrix, as they do any real model's."""
-    whole = all(side % _SHORTEST_SIDE == 0 for side in pairs.shape)
+    whole = all(side % SHORTEST_SIDE == 0 for side in pairs.shape)
     return whole and 2 * pairs.shape[1] == GROUP * factors.shape[1]
 
 
@@ -42,7 +42,7 @@ def multiply(
     from jax.experimental.pallas import triton
 
     (outputs, half), count = pairs.shape, len(x)
-    rows, width, depth = _FEW_ROWS if count <= 4 * _SHORTEST_SIDE else _MANY_ROWS
+    rows, width, depth = _FEW_ROWS if count <= 4 * SHORTEST_SIDE else _MANY_ROWS
     width, depth = math.gcd(outputs, width), math.gcd(half, depth)
     x = jnp.pad(x.astype(jnp.bfloat16), ((0, -count % rows), (0, 0)))
     by_half = x.reshape(len(x), half, 2).transpose(2, 0, 1)

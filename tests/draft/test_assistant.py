@@ -1,14 +1,12 @@
 """Gemma 4's assistant, on tiny random checkpoints that transformers writes."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import specjax
 from specjax import ModelError, OptionError, testing
-from specjax.draft.protocol import Context, Span
 from tests.support.checkpoints import write_tokenizer
+from tests.support.drafters import two_steps
 from tests.support.reference import NO_IDS, SIZES, random_model, randomize
 from tests.support.training import train
 
@@ -64,24 +62,8 @@ def test_two_steps_match_transformers(written, backend):
             hidden, logits = step.last_hidden_state, step.logits[0, 0]
             expected.append(logits.where(logits > logits.min(), -torch.inf).softmax(-1).numpy())
 
-    (target, head), tokens, at = (
-        load(written, backend=backend),
-        jnp.array([text]),
-        jnp.arange(5)[None],
-    )
-    drafter = specjax.draft.drafter(head, target)
-    _, hidden, _ = target.with_hidden(tokens[:, :5], at, target.init_cache(1, 16))
-    span = Span(tokens[:, :5], at, tuple(hidden[layer] for layer in drafter.layers))
-    context = Context(
-        tokens=tokens,
-        lengths=jnp.array([6]),
-        limits=jnp.array([2]),
-        num_draft=2,
-        vocab_size=target.vocab_size,
-        sample=lambda logits, *_: (jnp.array([42]), jax.nn.softmax(logits)),
-    )
-    drafts, _ = drafter.propose(drafter.prefill(drafter.init(1, 16), span), context)
-    np.testing.assert_allclose(drafts.probs[0], expected, atol=1e-4)
+    target, head = load(written, backend=backend)
+    np.testing.assert_allclose(two_steps(head, target, text, 42), expected, atol=1e-4)
 
 
 def test_it_keeps_the_contract(written):

@@ -4,16 +4,15 @@ import gc
 import weakref
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import specjax
 from specjax import ModelError, OptionError, testing
-from specjax.draft.protocol import Context, Span
 from specjax.models.shipped import mtp_of
 from tests.support.checkpoints import edit_tensors, write_hybrid
+from tests.support.drafters import two_steps
 from tests.support.training import PROMPTS, train
 
 OPTIONS = {"max_new_tokens": 24, "stop_tokens": [], "num_draft": 3}
@@ -83,19 +82,7 @@ def test_two_steps_match_the_layer_of_transformers(transformers, tiny, folders):
             states = torch.cat([states, last_state(tokens, states)], 1)
             expected.append(reference.lm_head(states[0, -1]).softmax(-1).numpy())
 
-    target, tokens, at = tiny("hybrid"), jnp.array([text]), jnp.arange(5)[None]
-    drafter = specjax.draft.drafter("mtp", target)
-    _, hidden, _ = target.with_hidden(tokens[:, :5], at, target.init_cache(1, 16))
-    state = drafter.prefill(drafter.init(1, 16), Span(tokens[:, :5], at, (hidden[-1],)))
-    context = Context(
-        tokens=tokens,
-        lengths=jnp.array([6]),
-        limits=jnp.array([2]),
-        num_draft=2,
-        vocab_size=target.vocab_size,
-        sample=lambda logits, *_: (jnp.array([42]), jax.nn.softmax(logits)),
-    )
-    np.testing.assert_allclose(drafter.propose(state, context)[0].probs[0], expected, atol=1e-4)
+    np.testing.assert_allclose(two_steps("mtp", tiny("hybrid"), text, 42), expected, atol=1e-4)
 
 
 @pytest.mark.real
