@@ -1,4 +1,4 @@
-"""Train an EAGLE-3 head from nothing, for greedy decoding in one domain."""
+"""Train a head from nothing, for greedy decoding."""
 
 from pathlib import Path
 
@@ -10,15 +10,19 @@ def main(
     prompts: Path | None = None,
     out: Path = Path("checkpoints/head"),
     minutes: float = 30,
+    head_type: str = "eagle3",
+    target: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    vocab: int | None = None,
 ) -> None:
     """Without --prompts, the target writes its own. The same command again resumes."""
     result = specjax.distill.train(
         # int8 writes the data sooner, and the head serves the target at any precision.
-        specjax.load("HuggingFaceTB/SmolLM2-360M-Instruct", quantize="int8"),
+        specjax.load(target, quantize="int8"),
         out=out,
-        head=True,
+        head_type=head_type,
         prompts=prompts,
         minutes=minutes,
+        vocab=vocab,
         temperature=0.0,
         held_out=32,
     )

@@ -13,10 +13,12 @@ from specjax.generation import calibration
 from specjax.ops import native
 from specjax.policies.per_draft import PerDraftPolicy
 from tests.support import checkpoints
+from tests.support.blocks import write_block
 from tests.support.costs import costs
 from tests.support.gate import gate  # noqa: F401
 from tests.support.heads import write_head
 from tests.support.hub import UNAVAILABLE, pretending
+from tests.support.packages import their_python  # noqa: F401
 
 # Tiny models spend their time compiling, not running. The variables also reach child processes.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -76,6 +78,9 @@ def folders(tmp_path_factory):
         "lfm2": checkpoints.write_family(root / "lfm2", "lfm2", full_attn_idxs=[0]),
         "olmo": checkpoints.write_family(root / "olmo", "olmo2"),
         "head": write_head(root / "head", fc_norm=True, norm_before_residual=True),
+        "dspark": write_block(root / "dspark", trimmed=True),
+        "dflash": write_block(root / "dflash", "dflash", "z-lab"),
+        "dflash2": write_block(root / "dflash2", "dflash2", "z-lab"),
     }
 
 

@@ -29,6 +29,9 @@ def distill(
     head: Annotated[
         bool, flag("Models", "With no --draft, train a new EAGLE-3 head.", name="--head")
     ] = False,
+    head_type: Annotated[
+        str | None, flag("Models", "Or a new head of this kind: eagle3, dflash or dspark.")
+    ] = None,
     steps: Annotated[int | None, typer.Option(help="A budget of updates.")] = None,
     minutes: Annotated[
         float | None, typer.Option(help="Or a budget for the whole run.", show_default="30")
@@ -41,6 +44,7 @@ def distill(
     ] = None,
     layers: Annotated[int | None, flag("Models", "Cut the draft to this many layers.")] = None,
     vocab: Annotated[int | None, flag("Models", "Draft only this many tokens.")] = None,
+    head_layers: Annotated[int | None, flag("Models", "The layers of a new block drafter.")] = None,
     prompts: Annotated[Path | None, flag("Data", "Without it, the target writes its own.")] = None,
     field: Annotated[str | None, flag("Data", "The field that holds each prompt.")] = None,
     raw: flags.Raw = False,
@@ -59,14 +63,17 @@ def distill(
     cache: Annotated[Path | None, flag("Data", "The folder for the target's work.")] = None,
     cache_limit: Annotated[float, flag("Data", "In GB. 0 scores online.", 10)] = 10.0,
     loss: Annotated[
-        str | None, flag("Training", "kl, reverse-kl, js, tv, log-alpha or hybrid.", "js")
+        str | None, flag("Training", "kl, reverse-kl, js, tv, log-alpha, hybrid or dspark.", "js")
     ] = None,
     learning_rate: Annotated[float | None, flag("Training", "At its peak.", _SCALED)] = None,
     part: Annotated[
         str | None, flag("Training", "all, adapters, last-layers or norms.", _SCALED)
     ] = None,
     optimizer: Annotated[str | None, flag("Training", "adam or muon.", _SCALED)] = None,
-    unroll: Annotated[int | None, flag("Training", "Slots that a head trains.", 3)] = None,
+    unroll: Annotated[
+        int | None, flag("Training", "Slots that a head trains.", "by its type")
+    ] = None,
+    anchors: Annotated[int | None, flag("Training", "A block drafter's blocks in a row.")] = None,
     seed: Annotated[int | None, flag("Training", "Orders the data.", 0)] = None,
     sequence_length: Annotated[int | None, flag("Training", "Tokens in a row.", 512)] = None,
     batch_size: Annotated[int | None, flag("Training", "Rows in one pass.")] = None,

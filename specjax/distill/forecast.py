@@ -77,6 +77,7 @@ def time_target(corpus: Corpus) -> Speed:
         max_new_tokens=_TIMED_ROUNDS,
         min_new_tokens=_TIMED_ROUNDS,
         seed=0,
+        **corpus.recording,
     )
     stats = total(out.stats for out in written)
     first = written[0].stats  # its first token waited for all the prompts to be read
@@ -122,7 +123,8 @@ class _Stages:
         speed, batches = self.speed, count / self.settings.writing_batch_size
         batches = math.ceil(batches) if batches > 1 else (1 + batches) / 2
         rounds = self.response + (0 if self.corpus.given else self.prompt)
-        states = self._scoring(count) if self.student.target_layers else 0
+        is_read_again = self.student.target_layers and not self.corpus.recording
+        states = self._scoring(count) if is_read_again else 0
         return count * self.prompt * speed.token + batches * rounds * speed.round + states
 
     def _scoring(self, count: int) -> float:

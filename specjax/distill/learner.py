@@ -30,6 +30,7 @@ from specjax.text.chat import ChatOptions
 FORMAT_VERSION = 1
 
 _OF_A_RUN = "data layers vocab max_new_tokens epochs held_out shard_size quantize speculate"
+_OF_A_RUN += " head_type head_layers"
 """The settings that say how `train` gets its data or cuts its draft."""
 
 
@@ -225,14 +226,14 @@ class Learner:
         """Each step's rows. They are scored only then, since a head's states are large."""
         settings, share = self.settings, self._student.shares_openings
         rows = assign_rows(samples, settings.sequence_length, share)
-        order = np.random.default_rng([settings.seed, self.steps]).permutation(len(rows))
+        rng = np.random.default_rng([settings.seed, self.steps])
+        order = rng.permutation(len(rows))
         shape, layers = (settings.accumulate, settings.batch_size), self._student.target_layers
         for start in range(0, len(rows), settings.rows):
             own = [rows[i] for i in order[start : start + settings.rows]]
             scored = iter(responses.score(target, [*itertools.chain(*own)], settings, layers))
             own = [[next(scored) for _ in row] for row in own] + [[]] * (settings.rows - len(own))
-            batch = pack(own, settings.sequence_length, share)
-            yield jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
+            yield pack(own, settings.sequence_length, share).for_update(shape, rng)
 
 
 def _outline(target: Pretrained) -> tuple[object, ...]:

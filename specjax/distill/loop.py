@@ -19,6 +19,7 @@ from specjax.distill.data import responses
 from specjax.distill.data.corpus import Corpus
 from specjax.distill.data.feed import Feed
 from specjax.distill.data.packing import assign_rows, pack
+from specjax.distill.data.shard import Sample
 from specjax.distill.display import Display
 from specjax.distill.objective import Objective, Sums
 from specjax.distill.stages import COMPILING
@@ -37,7 +38,7 @@ _TRAINING_PER_EVALUATION = 15
 _SAVE_SECONDS = 300
 """The most work that a kill can lose."""
 _VOCAB_SHARDS = 32
-"""The most shards that are read to choose a shortlist. They may have to be scored again."""
+"""The most shards that are read to start a new draft. They may have to be scored again."""
 
 
 class _Running(NamedTuple):
@@ -131,20 +132,22 @@ class Loop:
 
     def _starting_point(self, corpus: Corpus, shards: int) -> tuple[step.TrainState, Progress]:
         """The latest checkpoint, or else the student's first state, with its shortlist chosen."""
-        student, size, shortlist = self.student, self.student.shortlist_size, None
+        student, size = self.student, self.student.shortlist_size
         if (saved := self.store.saved_step()) is not None:
             self.display.say(f"Resuming from step {saved}.")
             stand_in = np.zeros(size, np.int32) if size else None
             shapes = step.state_shapes(student.initial_parameters(stand_in), self.objective)
             return self.store.restore(saved, shapes)
-        if size:
-            read = map(corpus.shard, range(min(shards, _VOCAB_SHARDS)))
-            each = (
-                responses.score(corpus.target, shard.samples, corpus.settings) for shard in read
-            )
-            scored = (sample for samples in each for sample in samples)
-            shortlist = surgery.choose_tokens(scored, size, corpus.target.description)
-        return step.initial_state(student.initial_parameters(shortlist), self.objective), Progress()
+        if not size:
+            return step.initial_state(student.initial_parameters(None), self.objective), Progress()
+
+        def scored(layers: tuple[int, ...]) -> Iterator[Sample]:
+            for shard in map(corpus.shard, range(min(shards, _VOCAB_SHARDS))):
+                yield from responses.score(corpus.target, shard.samples, corpus.settings, layers)
+
+        shortlist = surgery.choose_tokens(scored(()), size, corpus.target.description)
+        parameters = student.fitted(student.initial_parameters(shortlist), scored(corpus.layers))
+        return step.initial_state(parameters, self.objective), Progress()
 
     def _update(self, share: float) -> None:
         """Starts a step before it waits for the last, so that the device is never idle."""

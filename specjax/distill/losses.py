@@ -20,6 +20,7 @@ _HYBRID_DECAY = 3
 
 __all__ = [
     "acceptance",
+    "dspark",
     "forward_kl",
     "hybrid",
     "jensen_shannon",
@@ -191,6 +192,29 @@ def hybrid(log_p: LogProbs, log_q: LogProbs) -> Values:
     return share * forward_kl(log_p, log_q) + (1 - share) * total_variation(log_p, log_q)
 
 
+def dspark(log_p: LogProbs, log_q: LogProbs) -> Values:
+    """Mostly the L1 distance, with a little cross-entropy, as DSpark trains (arXiv 2607.05147).
+
+        0.1 KL(p, q) + 0.9 sum_x |p(x) - q(x)|
+
+    The paper takes the cross-entropy at the sampled token. KL has that one's mean gradient.
+
+    Args:
+        log_p: The target's log-probabilities, over the last axis.
+        log_q: The draft's log-probabilities, in the same shape.
+
+    Returns:
+        The loss at each position.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjax
+        >>> log_p, log_q = jnp.log(jnp.array([[0.6, 0.4], [0.85, 0.15]]))
+        >>> round(float(specjax.distill.losses.dspark(log_p, log_q)), 3)
+        0.468
+    """
+    return 0.1 * forward_kl(log_p, log_q) + 0.9 * 2 * total_variation(log_p, log_q)
+
+
 BY_NAME: dict[str, Callable[[LogProbs, LogProbs], Values]] = {
     "kl": forward_kl,
     "reverse-kl": reverse_kl,
@@ -198,6 +222,7 @@ BY_NAME: dict[str, Callable[[LogProbs, LogProbs], Values]] = {
     "tv": total_variation,
     "log-alpha": log_acceptance,
     "hybrid": hybrid,
+    "dspark": dspark,
 }
 
 

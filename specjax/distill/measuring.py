@@ -102,7 +102,7 @@ def _unbiased_alpha(
     The sum is exact over all the top tokens but the last. Over the others it is the expectation,
     under p, of min(1, q / p), so the sampled token stands for them if it is one of them.
     """
-    response, columns, log_p, written = labels
+    response, columns, log_p, written, _ = labels
     log_q = jnp.take_along_axis(
         jax.nn.log_softmax(logits / (objective.temperature or 1)), columns, -1
     )

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from specjax.distill.parts import PARTS
-from specjax.distill.settings import Settings
-from specjax.distill.students import NEW_HEAD, Student, student_type
+from specjax.distill.settings import HEAD_TYPES, Settings
+from specjax.distill.students import NEW_HEADS, Student, student_type
 from specjax.errors import ModelError, OptionError
 from specjax.machine import require_memory
 from specjax.mesh import MeshLike
@@ -38,7 +38,8 @@ class Models:
         mesh: MeshLike,
     ) -> None:
         """`options` are the settings that `train` was given."""
-        self.settings = settings = Settings.of(options, NEW_HEAD.defaults if draft is None else {})
+        self.settings = settings = Settings.of(options, {})
+        self._maker = NEW_HEADS[settings.head_type or HEAD_TYPES[0]]
         mesh = getattr(target, "mesh", None) if mesh is None else mesh
         self._storage = Storage.choose(None, settings.quantize, None, mesh)
         self.placement = self._storage.placement
@@ -56,11 +57,13 @@ class Models:
             raise ModelError(f"{self.target.name} has no tokenizer.json, which training needs.")
         if getattr(draft, "quantize", None):
             raise OptionError("A quantised draft has lost the precision that training needs.")
-        given = self._draft and self._draft.description
-        self.draft = given or NEW_HEAD.design(self.target, settings)
-        if head and not self.draft.is_head:
-            raise OptionError(f"{self.draft.name} is not a head. For a new one, give no draft.")
-        student_type(self.draft.config).check(self.draft, self.target, settings)
+        given = self._draft.description if self._draft else None
+        if given:
+            _check_given(given, head, settings)
+        kind = student_type(given.config) if given else self._maker
+        self.settings = settings = Settings.of(options, kind.defaults(given))
+        self.draft = given or self._maker.design(self.target, settings)
+        kind.check(self.draft, self.target, settings)
         context = min(self.target.context_length, self.draft.context_length)
         for name, most, what in (
             ("layers", self.draft.config.layers, "the draft's layers"),
@@ -85,8 +88,20 @@ class Models:
         same = self._target == self._draft and self.placement.mesh is None and not settings.quantize
         target = draft if same else _read(self._target, on_mesh)
         assert isinstance(target, Pretrained)
-        draft = draft or NEW_HEAD.new(self.draft, target, settings.seed)
+        draft = draft or self._maker.new(self.draft, target, settings.seed)
         return student_type(draft.config)(draft, target, settings)
+
+
+def _check_given(draft: Description, head: bool, settings: Settings) -> None:
+    """Refuses the options of a new head that a given draft does not meet."""
+    if (head or settings.head_type) and not draft.is_head:
+        raise OptionError(f"{draft.name} is not a head. For a new one, give no draft.")
+    if settings.head_type not in (None, found := getattr(draft.config, "method", None)):
+        raise OptionError(
+            f"{draft.name} is of the type {found}. Leave out head_type, or the draft."
+        )
+    if settings.head_layers:
+        raise OptionError(f"head_layers is for a new block drafter, not for {draft.name}.")
 
 
 def _open(model: Given) -> Pretrained | Head | Checkpoint:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specjax import ops
@@ -35,11 +36,13 @@ class Objective(NamedTuple):
     unroll: int = 1
     part: str = "all"
     optimizer: str = "adam"
+    anchors: int = 1
 
     @classmethod
     def of(cls, config: Config, placement: Placement, settings: Settings) -> "Objective":
         how = settings.loss, float(settings.temperature), settings.compute_dtype, settings.remat
-        return cls(config, placement, *how, settings.unroll, settings.part, settings.optimizer)
+        what = settings.unroll, settings.part, settings.optimizer, settings.anchors
+        return cls(config, placement, *how, *what)
 
 
 class Labels(NamedTuple):
@@ -51,10 +54,12 @@ class Labels(NamedTuple):
     logprobs: Float[Array, "*positions top"]
     written: Bool[Array, "*positions top"]
     """Whether each is the one that comes next in the text."""
+    weight: Float[Array, "*positions"] | None = None
+    """That of each position's loss, if they differ."""
 
     @classmethod
     def of(cls, batch: Batch, shortlist: Int[Array, " kept"] | None = None) -> "Labels":
-        columns = batch.top_tokens if shortlist is None else _columns(shortlist, batch.top_tokens)
+        columns = batch.top_tokens if shortlist is None else columns_of(shortlist, batch.top_tokens)
         written = batch.top_tokens == jnp.roll(batch.tokens, -1, 1)[..., None]
         return cls(batch.response, columns, batch.top_logprobs, written)
 
@@ -91,10 +96,12 @@ def compare(
     head: PyTree,
     learns_head: bool,
     labels: Labels,
+    beside: PyTree = None,
 ) -> Comparison:
     """Compares the logits that `head` makes of the draft's normed states with the target's scores.
 
-    The responses go first, a chunk at a time.
+    The responses go first, a chunk at a time. With a frozen matrix `beside` it, `head` takes only
+    the states' last features, and the logits are the sum of the two products.
     """
     size = CHUNK if objective.placement.platform == "cpu" else _ACCELERATOR_CHUNK
     order = jnp.argsort(~labels.response.ravel(), stable=True)
@@ -109,25 +116,35 @@ def compare(
         return jax.lax.stop_gradient(x).ravel()[jnp.argsort(order)].reshape(labels.response.shape)
 
     chunks = jax.tree.map(in_chunks, (states, labels))
-    loss, alpha, accepted = _compare_chunks(objective, learns_head, head, *chunks)
+    loss, alpha, accepted = _compare_chunks(objective, learns_head, head, beside, *chunks)
     return Comparison(loss, in_rows(alpha), in_rows(accepted))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _compare_chunks(
-    objective: Objective, learns_head: bool, head: PyTree, states: Array, labels: Labels
+    objective: Objective,
+    learns_head: bool,
+    head: PyTree,
+    beside: PyTree,
+    states: Array,
+    labels: Labels,
 ) -> Comparison:
     """A chunk's gradient is taken while its logits are at hand, so they are made only once."""
-    return _walk(objective, {}, head, states, labels)[0]
+    return _walk(objective, {}, head, beside, states, labels)[0]
 
 
 def _forward(
-    objective: Objective, learns_head: bool, head: PyTree, states: Array, labels: Labels
-) -> tuple[Comparison, tuple[PyTree, Array]]:
+    objective: Objective,
+    learns_head: bool,
+    head: PyTree,
+    beside: PyTree,
+    states: Array,
+    labels: Labels,
+) -> tuple[Comparison, tuple[PyTree, None, Array]]:
     zeros = {"states": jnp.zeros_like(states)}
     zeros |= {"head": jnp.zeros(head.shape, jnp.float32)} if learns_head else {}
-    found, sums = _walk(objective, zeros, head, states, labels)
-    return found, (sums["head"].astype(head.dtype) if learns_head else None, sums["states"])
+    found, sums = _walk(objective, zeros, head, beside, states, labels)
+    return found, (sums["head"].astype(head.dtype) if learns_head else None, None, sums["states"])
 
 
 def _backward(_: Objective, __: bool, gradients: PyTree, of_result: Comparison) -> PyTree:
@@ -138,7 +155,12 @@ _compare_chunks.defvjp(_forward, _backward)
 
 
 def _walk(
-    objective: Objective, zeros: dict[str, Array], head: PyTree, states: Array, labels: Labels
+    objective: Objective,
+    zeros: dict[str, Array],
+    head: PyTree,
+    beside: PyTree,
+    states: Array,
+    labels: Labels,
 ) -> tuple[Comparison, dict[str, Array]]:
     """Also adds up the loss's gradient for those of "head" and "states" that `zeros` has."""
 
@@ -147,7 +169,7 @@ def _walk(
 
         def loss(varied: dict[str, Array]) -> tuple[Array, Comparison]:
             inputs, own = given | varied, jax.tree.map(lambda x: x[i], labels)
-            logits = multiply(inputs["states"], inputs["head"])
+            logits = _logits(inputs["states"], inputs["head"], beside)
             found = compare_logits(objective, ops.soft_cap(logits, objective.config.logit_cap), own)
             return found.loss, found
 
@@ -168,17 +190,24 @@ def _walk(
     return jax.lax.fori_loop(0, count, add_chunk, (Comparison(jnp.float32(0), blank, blank), zeros))
 
 
-def _columns(shortlist: Array, tokens: Array) -> Array:
+def _logits(states: Array, head: PyTree, beside: PyTree) -> Array:
+    if beside is None:
+        return multiply(states, head)
+    first, last = jnp.split(states, [states.shape[-1] - head.shape[1]], -1)
+    return multiply(first, beside) + multiply(last, head)
+
+
+def columns_of(shortlist: Array | np.ndarray, tokens: Array | np.ndarray) -> Array:
     """Each token's place in the shortlist, or -1."""
     places = jnp.searchsorted(shortlist, tokens)
-    return jnp.where(shortlist.take(places, mode="clip") == tokens, places, -1)
+    return jnp.where(jnp.take(shortlist, places, mode="clip") == tokens, places, -1)
 
 
 def compare_logits(
     objective: Objective, logits: Float[Array, "positions vocab"], labels: Labels
 ) -> Comparison:
     """Compares p and q over the target's top tokens, with all the others as one more outcome."""
-    response, columns, top_logprobs, written = labels
+    response, columns, top_logprobs, written, weight = labels
     scaled = logits / (objective.temperature or 1)  # a greedy q would have no gradient
     picked = jnp.take_along_axis(scaled, columns, -1) - jax.nn.logsumexp(scaled, -1, keepdims=True)
     log_q = _with_rest(jnp.where(columns >= 0, picked, -jnp.inf))
@@ -191,7 +220,7 @@ def compare_logits(
         alpha = losses.acceptance(log_p, log_q)
         accepted = jnp.exp(jnp.take_along_axis(log_q - log_p, outcome, -1)[:, 0].clip(max=0))
     loss, alpha, accepted = (jnp.where(response, x, 0.0) for x in (loss, alpha, accepted))
-    return Comparison(loss.sum(), alpha, accepted)
+    return Comparison((loss if weight is None else loss * weight).sum(), alpha, accepted)
 
 
 def _with_rest(logprobs: Array) -> Array:

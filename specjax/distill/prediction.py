@@ -38,7 +38,8 @@ class Trial(NamedTuple):
 def step_costs(target: Pretrained, drafts: Sequence[Pretrained | Head]) -> list[float]:
     """What each drafted token adds to a round: a step of the draft, and a wider verify pass.
 
-    A head cannot run alone, so its step is taken to cost its share of the weights.
+    A head cannot run alone, so its step is taken to cost its share of the weights. A block drafter
+    takes one step for all its drafts.
     """
 
     def one_turn() -> list[float]:
@@ -48,12 +49,16 @@ def step_costs(target: Pretrained, drafts: Sequence[Pretrained | Head]) -> list[
         steps = [
             time_draft_step(draft) / passes[1]
             if isinstance(draft, Pretrained)
-            else count_weights(draft.description, None) / whole
+            else count_weights(draft.description, None) / whole / _drafts_in_a_step(draft)
             for draft in drafts
         ]
         return [step + widening for step in steps]
 
     return np.median([one_turn() for _ in range(_TURNS)], 0).tolist()
+
+
+def _drafts_in_a_step(head: Head) -> int:
+    return min(head.config.drafts, _MOST_DRAFTS)
 
 
 def predict(before: Trial, after: Trial) -> dict[str, float | None]:

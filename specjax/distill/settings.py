@@ -15,11 +15,15 @@ from specjax.ops.formats import FORMATS
 from specjax.text.chat import ChatOptions
 
 SOURCES = "target", "draft", "mix", "text"
+HEAD_TYPES = "eagle3", "dflash", "dspark"
+"""The first is what `head=True` alone makes."""
 
 T = TypeVar("T")
 
-_MOST_SLOTS = 15
+MOST_SLOTS = 15
 """Each slot of a head adds a pass to the compiled step, so a slip of the finger is refused."""
+_MOST_HEAD_LAYERS = 32
+"""Published block drafters have 3 to 8."""
 
 
 def _by_device(cpu: T, accelerator: T) -> T:
@@ -37,15 +41,16 @@ class Settings:
     Attributes:
         temperature: The temperature that you will decode at. At 0, the draft learns the target's
             most likely token.
-        loss: "kl", "reverse-kl", "js", "tv", "log-alpha" or "hybrid", as in `losses`. A new head
-            has "kl" by default.
+        loss: "kl", "reverse-kl", "js", "tv", "log-alpha", "hybrid" or "dspark", as in `losses`. A
+            new head has "kl" by default, and a given block drafter has its paper's.
         data: Who writes the responses: "target", "draft", "mix" for each in turn, or "text" for
             those that came with the prompts.
-        learning_rate: The optimiser's peak rate. A new head has 0.001 by default.
+        learning_rate: The optimiser's peak rate. A new head has about 0.001 by default.
         seed: Orders the data, samples the draft's responses and draws a new head's weights.
         layers: Cut the draft to this many layers before training.
         vocab: Let the draft propose only this many tokens, those that the target uses most.
-        unroll: The number of consecutive drafts that a head is trained for, at most 15.
+        unroll: The number of consecutive drafts that a head is trained for, at most 15. A new
+            block drafter makes so many, by default 5 or 7. A given one trains all that it makes.
         batch_size: The packed rows in one pass: 1 or 16.
         accumulate: The passes in one update.
         sequence_length: The tokens in a packed row.
@@ -62,6 +67,9 @@ class Settings:
         optimizer: "adam" or "muon".
         quantize: Load the target as "int8" or "int4", which writes data sooner on a CPU.
         speculate: Let the given draft model speed up the target's writing.
+        head_type: With no draft, train a new head: "eagle3", "dflash" or "dspark".
+        head_layers: The layers of a new block drafter: 1 or 5.
+        anchors: The blocks that a block drafter trains on in each packed row: 112 or 256.
 
     Raises:
         OptionError: A value has the wrong type, or is out of its range.
@@ -96,6 +104,9 @@ class Settings:
     optimizer: str = "adam"
     quantize: str | None = None
     speculate: bool = False
+    head_type: str | None = None
+    head_layers: int | None = None
+    anchors: int = _by_device(112, 256)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Settings":
@@ -109,19 +120,28 @@ class Settings:
         choices = {"loss": [*BY_NAME], "data": SOURCES, "compute_dtype": ["float32", "bfloat16"]}
         choices |= {"part": [*PARTS], "optimizer": [*OPTIMIZERS]}
         choices |= {} if self.quantize is None else {"quantize": [*FORMATS]}
+        choices |= {} if self.head_type is None else {"head_type": HEAD_TYPES}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise OptionError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
         check_number("temperature", self.temperature, zero=True)
         for name in "learning_rate", "epochs":
             check_number(name, getattr(self, name))
-        least = {"seed": 0, "layers": 1, "vocab": 2, "sequence_length": 16}
+        least = {
+            "seed": 0,
+            "layers": 1,
+            "vocab": 2,
+            "sequence_length": 16,
+            "head_layers": 1,
+            "anchors": 1,
+        }
         counts = "batch_size accumulate max_new_tokens held_out shard_size top_logprobs unroll"
         for name in *least, *counts.split():
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least.get(name, 1))
-        if self.unroll > _MOST_SLOTS:
-            raise OptionError(f"unroll must be at most {_MOST_SLOTS}, not {self.unroll}.")
+        for name, most in ("unroll", MOST_SLOTS), ("head_layers", _MOST_HEAD_LAYERS):
+            if (value := getattr(self, name) or 0) > most:
+                raise OptionError(f"{name} must be at most {most}, not {value}.")
         for name in "remat", "speculate":
             if not isinstance(value := getattr(self, name), bool):
                 raise OptionError(f"{name} must be True or False, not {value!r}.")

@@ -92,6 +92,8 @@ def train_step(
         zeros = optax.tree.zeros_like((weights, jax.eval_shape(loss, weights, first)[1]))
         (gradient, sums), _ = jax.lax.scan(add, zeros, batches)
     updates, moments = OPTIMIZERS[objective.optimizer].update(shard(gradient), state.moments)
+    relative = student_type(objective.config).relative_rate
+    updates = {name: relative(name, update) * update for name, update in updates.items()}
     updated = state.student._replace(weights=optax.tree.add_scale(weights, -learning_rate, updates))
     return shard(TrainState(updated, moments)), sums, optax.tree.norm(gradient)
 
@@ -103,7 +105,9 @@ def evaluate(
     """The draft's loss and acceptance, summed over packed rows."""
     weights, placement = parameters.weights, objective.placement
     narrow = {n: w.astype(objective.dtype) if is_matrix(n, w) else w for n, w in weights.items()}
-    parameters = parameters._replace(weights=narrow, frozen=fixed or parameters.frozen)
+    parameters = parameters._replace(
+        weights=narrow, frozen=(parameters.frozen or {}) | (fixed or {})
+    )
     by_row = functools.partial(student_type(objective.config).row_sums, objective)
     sums = placement.map_rows(by_row, parameters, batch, axis="rows")
     return jax.tree.map(lambda x: x.sum(0), sums)

@@ -64,7 +64,7 @@ def train(
         draft: The model or the head to train, given in the same ways. With `layers`, it may be the
             target itself.
         out: A new folder, or that of the run to resume.
-        head: With no `draft`, train a new EAGLE-3 head.
+        head: With no `draft`, train a new EAGLE-3 head. The setting `head_type` makes other kinds.
         prompts: A file, or a list of prompts or of entries as a file has them. Without one, the
             target writes its own.
         steps: A budget of updates. The weights then depend on nothing but the arguments.
@@ -105,9 +105,9 @@ def train(
         >>> draft = specjax.load("rivers")
     """
     started = perf_counter()
-    if out is None or (draft is None and not head):
+    if out is None or (draft is None and not head and not settings.get("head_type")):
         raise OptionError(
-            "Training needs a draft (--draft) or a new head (--head), and out (--out)."
+            "Training needs a draft (--draft) or a new head (--head, --head-type), and out (--out)."
         )
     budget, out = Budget.of(steps, minutes), Path(out).expanduser()
     check_number("cache_limit", cache_limit, zero=True)
@@ -230,7 +230,10 @@ def _begin(
     display.say("Measuring the draft on held-out prompts.")
     corpus.held_out()  # written first, so that only the measuring is timed
     start = store.agreed(store.seconds)
-    found = _measure(corpus, student, given, start + allowed, display)
+    if given.description.folders:
+        found = _measure(corpus, student, given, start + allowed, display)
+    else:  # a new head is noise, which the fewest rounds will show
+        found = measure(corpus, student, given, deadline=0)
     before = {"alpha": found.alpha, "counts": found.counts.tolist(), "predicting": predicting}
     store.save_record(before=before | {"seconds": store.seconds - start})
     return budget

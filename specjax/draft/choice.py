@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from specjax.draft.assistant import AssistantDrafter
+from specjax.draft.block import BlockDrafter
 from specjax.draft.eagle import EagleDrafter
 from specjax.draft.lookup import Lookup, WithLookup
 from specjax.draft.model import ModelDrafter
@@ -15,6 +16,8 @@ from specjax.errors import OptionError
 from specjax.models import Head, Model, Pretrained, Target
 from specjax.models.config import HeadConfig
 from specjax.models.heads.assistant import AssistantConfig
+from specjax.models.heads.dflash import DflashConfig
+from specjax.models.heads.dflash2 import Dflash2Config
 from specjax.models.heads.eagle import EagleConfig
 from specjax.models.heads.mtp import MtpConfig
 from specjax.models.protocol import UserModel
@@ -23,6 +26,8 @@ from specjax.models.shortlist import for_drafting
 
 HEAD_DRAFTERS: dict[type[HeadConfig], Callable[[Head, Pretrained], Drafter]] = {
     AssistantConfig: AssistantDrafter.of,
+    DflashConfig: BlockDrafter.of,
+    Dflash2Config: BlockDrafter.of,
     EagleConfig: EagleDrafter.of,
     MtpConfig: MtpDrafter.of,
 }

@@ -9,7 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from specjax.draft.protocol import Context, Drafter, Proposal, Span, accepts_row_views, rewinder
+from specjax.draft.protocol import (
+    Context,
+    Drafter,
+    Proposal,
+    Span,
+    accepts_row_views,
+    drafts_at_once,
+    rewinder,
+)
 from specjax.errors import OptionError
 from specjax.pytrees import pytree
 from specjax.sampling.values import is_whole
@@ -158,6 +166,10 @@ class WithLookup:
     @property
     def _accepts_row_views(self) -> bool:
         return accepts_row_views(self.other)
+
+    @property
+    def _drafts_at_once(self) -> int | None:
+        return drafts_at_once(self.other)
 
     @property
     def _rewind(self) -> Callable[..., PyTree] | None:

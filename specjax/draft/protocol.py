@@ -225,6 +225,11 @@ def accepts_row_views(drafter: Drafter | None) -> bool:
     return drafter is None or getattr(drafter, "_accepts_row_views", False)
 
 
+def drafts_at_once(drafter: Drafter | None) -> int | None:
+    """For a drafter that makes all its drafts in one pass, the most that it makes."""
+    return getattr(drafter, "_drafts_at_once", None)
+
+
 def rewinder(drafter: Drafter | None) -> Callable[[PyTree, ArrayLike], PyTree] | None:
     """For a drafter that reads for itself what it was not given: how to keep so many tokens only.
 

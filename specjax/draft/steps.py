@@ -38,12 +38,17 @@ def starting(context: Context) -> Bool[Array, " batch"]:
 
 
 def one_by_one(
-    context: Context, predict: Predict[Carry], carry: Carry, first: Predict[Carry] | None = None
+    context: Context,
+    predict: Predict[Carry],
+    carry: Carry,
+    first: Predict[Carry] | None = None,
+    confidence_in: Callable[[Carry], Float[Array, " batch"] | None] = lambda carry: None,
 ) -> tuple[Proposal, Carry]:
     """Drafts autoregressively.
 
     `predict(carry, tokens, positions, drafting)` reads each row's latest token, and returns the
-    logits of the next with a new carry. `first` takes its place in the first slot.
+    logits of the next with a new carry. `first` takes its place in the first slot. A drafter
+    that judges its own drafts gives `confidence_in`, which reads that judgement from the new carry.
     """
     # The mask is applied here, for the confidence's sake. A sampler with the same one can skip it.
     halves: PyTree = context.sample
@@ -54,8 +59,9 @@ def one_by_one(
         logits, carry = predict(loop.carry, loop.token, context.lengths - 1 + slot, loop.drafting)
         logits = context.allowed(logits, tokens, slot)
         token, q = sample(logits, tokens, slot)
-        largest = jnp.exp(logits.max(-1) - jax.nn.logsumexp(logits, -1))
-        chance = _CONFIDENCE_FLOOR + _CONFIDENCE_SLOPE * largest
+        if (chance := confidence_in(carry)) is None:
+            largest = jnp.exp(logits.max(-1) - jax.nn.logsumexp(logits, -1))
+            chance = _CONFIDENCE_FLOOR + _CONFIDENCE_SLOPE * largest
         confidence = loop.confidence.at[:, slot].set(chance)
         tokens, probs = tokens.at[:, slot].set(token), probs.at[:, slot].set(q)
         able = loop.drafting & (slot + 1 < context.limits)

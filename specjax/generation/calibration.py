@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from specjax.draft import Drafter
+from specjax.draft.protocol import drafts_at_once
 from specjax.errors import SpecjaxError, StorageError
 from specjax.files import cache_folder, check_version, read_json, write_json
 from specjax.generation.timing import measure
@@ -36,9 +37,19 @@ _MOST_DRAFTS = {"cpu": {2: 7, 8: 3}, "accelerator": {16: 15, 64: 7, 256: 3}}
 tokens in a pass cost little until it is bound by arithmetic, which takes some 300 on an H100."""
 
 
-def most_drafts(batch: int, platform: str) -> int:
+_TIMED = "contexts", "draft", "verify"
+"""The fields of `Costs` that are stored. The drafter itself says the other."""
+
+
+def most_drafts(batch: int, platform: str, drafter: Drafter | None = None) -> int:
     widths = _MOST_DRAFTS["cpu" if platform == "cpu" else "accelerator"]
-    return next((width for largest, width in widths.items() if batch <= largest), 1)
+    most = next((width for largest, width in widths.items() if batch <= largest), 1)
+    return min(most, drafts_at_once(drafter) or most)
+
+
+def of_drafter(costs: Costs, drafter: Drafter) -> Costs:
+    """Timings, with whether the drafter's cost grows with the number of its drafts."""
+    return costs._replace(later=np.float32(drafts_at_once(drafter) is None))
 
 
 def calibration(model: Model, drafter: Drafter, batch: int) -> Costs:
@@ -50,13 +61,15 @@ def calibration(model: Model, drafter: Drafter, batch: int) -> Costs:
     if stored := stored_costs(target, drafter, batch):
         return stored
     with waiting_for("Timing these models on this machine, which is done once"):
-        costs = measure(target, drafter, batch, most_drafts(batch, target.placement.platform))
+        k = most_drafts(batch, target.placement.platform, drafter)
+        costs = of_drafter(measure(target, drafter, batch, k), drafter)
     return target.placement.hosts.first(_store, _key(target, drafter, batch), costs)
 
 
 def stored_costs(target: Target, drafter: Drafter, batch: int) -> Costs | None:
-    k = most_drafts(batch, target.placement.platform)
-    return target.placement.hosts.first(_stored, _key(target, drafter, batch), k)
+    k = most_drafts(batch, target.placement.platform, drafter)
+    costs = target.placement.hosts.first(_stored, _key(target, drafter, batch), k)
+    return costs and of_drafter(costs, drafter)
 
 
 def _path(key: str) -> Path:
@@ -72,7 +85,7 @@ def _stored(key: str, k: int) -> Costs | None:
 
 def _store(key: str, costs: Costs) -> Costs:
     try:
-        lists = jax.tree.map(np.ndarray.tolist, costs._asdict())
+        lists = {name: getattr(costs, name).tolist() for name in _TIMED}
         write_json(_path(key), {"version": FORMAT_VERSION, **lists})
     except StorageError as error:
         warnings.warn(f"{error} Until then, another process may draft otherwise.", stacklevel=2)
@@ -86,6 +99,7 @@ def _key(target: Target, drafter: Drafter, batch: int) -> str:
     leaves = jax.tree.leaves_with_path(given)
     shapes = [(str(path), np.shape(x), str(getattr(x, "dtype", ""))) for path, x in leaves]
     kinds = [type(part).__qualname__ for part in given]
+    kinds += [f"blocks of {size}"] if (size := drafts_at_once(drafter)) else []
     device = device_name(device_of(target))
     machine = device, processor(), jax.__version__, target.backend
     models = jax.tree.leaves(given, lambda part: isinstance(part, Pretrained))
@@ -97,7 +111,7 @@ def _key(target: Target, drafter: Drafter, batch: int) -> str:
 def _parse(document: dict[str, Any], path: Path, k: int) -> Costs:
     check_version(path, document.get("version"), FORMAT_VERSION)
     with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-        arrays = [np.array(document[name], np.float32) for name in Costs._fields]
+        arrays = [np.array(document[name], np.float32) for name in _TIMED]
         valid = all(np.isfinite(x).all() and (x > 0).all() for x in arrays)
         if valid and [x.shape for x in arrays] == [(2,), (2,), (k + 1, 2)]:
             return Costs(*arrays)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Container, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
+from specjax.decode import State
 from specjax.errors import ModelError, SpecjaxError
 from specjax.generation import cache
 from specjax.generation.completion import Piece
@@ -39,7 +40,13 @@ class Job:
         self._size = decoding.rows(size)
         self._shapes = Shapes.of(self._requests, decoding.target) if requests else None
         self._cache = settings.get("cache") if decoding.target.rewinds else None
+        self._scheduler: Scheduler | None = None
         hosts.require_alike("drafts, verifiers or num_draft", decoding.outline)
+
+    @property
+    def state(self) -> State | None:
+        """The batch while `run` waits at a piece. The row of a last piece still holds its text."""
+        return self._scheduler.state if self._scheduler else None
 
     def run(
         self, rounds: int = ROUNDS, skip: Container[int] = (), failures: Failures | None = None
@@ -53,7 +60,7 @@ class Job:
             return
         decoding, size = self._decoding, self._size
         loan = cache.Loan(self._cache or cache.PromptCache(), (decoding.target, decoding.drafter))
-        scheduler = Scheduler(
+        self._scheduler = scheduler = Scheduler(
             decoding,
             size,
             self._shapes,
@@ -66,6 +73,7 @@ class Job:
             with allocating(f"decoding a batch of {size}", REMEDY):
                 yield from _pieces(scheduler, rounds, failures)
         finally:
+            self._scheduler = None
             if self._cache:
                 loan.give_back(scheduler.state)
 

@@ -105,7 +105,7 @@ def job_policy(
     if isinstance(choice, str) and POLICIES[choice] is auto:
         target = as_target(model)
         costs = stored_costs(target, target.placement.put(drafter), batch)
-        k = most_drafts(batch, target.placement.platform)
+        k = most_drafts(batch, target.placement.platform, drafter)
         ones = Costs(*(np.ones(shape, np.float32) for shape in (2, 2, (k + 1, 2))))
         measure = cast(Callable[[], LearningPolicy], lambda: auto(model, drafter, batch))
         first = policy_class(target).start(costs or ones).before_opening()

@@ -18,6 +18,7 @@ from specjax.decode.inputs import RoundInputs
 from specjax.decode.prefill import empty_state
 from specjax.decode.round import verify_and_commit
 from specjax.draft import Drafter, Proposal
+from specjax.draft.protocol import drafts_at_once
 from specjax.machine import free_memory, require_memory
 from specjax.models import Target
 from specjax.placement import fetch
@@ -63,7 +64,8 @@ def measure(target: Target, drafter: Drafter, batch: int, k: int) -> Costs:
         state = jax.block_until_ready(state._replace(cache=ops.restarted(state.cache)))
         start = perf_counter()
         made, state = jax.block_until_ready(stage(state._replace(lengths=lengths, status=status)))
-        return perf_counter() - start, 0 if made is None else int(fetch(made.summary.steps).max())
+        seconds, taken = perf_counter() - start, 0 if made is None else fetch(made.summary.steps)
+        return seconds, int(np.max(taken).clip(max=1 if drafts_at_once(drafter) else None))
 
     def with_drafts(count: int) -> Stage:
         width = min(width for width in widths if width >= count)

@@ -26,7 +26,7 @@ from specjax.generation.settings import Settings, is_lossy
 from specjax.machine import device_name
 from specjax.measure.comparison import check_comparable
 from specjax.models import Model, as_target
-from specjax.policies.costs import Costs
+from specjax.policies.costs import Costs, steps_for
 from specjax.sampling.options import MAX_NUM_DRAFT
 from specjax.sampling.values import is_whole
 
@@ -53,7 +53,8 @@ class Candidate:
     Attributes:
         alpha: The acceptance, which is the mean of sum(min(p, q)), at the fixed values of
             `num_draft`. None if the drafter proposed nothing.
-        cost: The time of one draft step over that of one round of plain decoding.
+        cost: The time of one draft step over that of one round of plain decoding. A block drafter
+            takes one step for all its drafts.
         predicted: The speed-up that alpha and the costs predict, for each `num_draft`.
         measured: The speed-up that was timed, for each `num_draft` tried and for "auto".
         potential: The best predicted speed-up if distillation raised alpha to 0.6. None if alpha
@@ -185,7 +186,7 @@ def plan(
 
     Beside each timed speed-up it gives a predicted one. That takes the expected tokens in a round,
     (1 - alpha^(k + 1)) / (1 - alpha) (Leviathan et al., https://arxiv.org/abs/2211.17192), over
-    this machine's cost of k draft steps and one pass of the target over k + 1 tokens.
+    this machine's cost of k drafts and one pass of the target over k + 1 tokens.
 
     Args:
         target: A model from `load`.
@@ -257,7 +258,8 @@ def _candidate(part: Drafter, costs: Costs, runs: Runs, plain: Stats) -> Candida
     def predicted(alpha: float, k: int) -> float:
         """The speed-up at k drafts. Only `share` of the rounds draft, as lookup needs a match."""
         tokens = 1 + share * (theory.expected_tokens(alpha, k) - 1)
-        return float(tokens / (1 + share * ((k * step + passes[k]) / passes[0] - 1)))
+        drafting = steps_for(costs.later, k) * step
+        return float(tokens / (1 + share * ((drafting + passes[k]) / passes[0] - 1)))
 
     alpha, ks = min(fixed.alpha or 0, 1), range(1, len(passes))
     model = part.other if isinstance(part, WithLookup) else part

@@ -236,6 +236,16 @@ class HeadConfig(Config):
     """That target's `norm_fingerprint`."""
 
     @property
+    def method(self) -> str:
+        """Its name as `--head-type` has it, if a new one can be made."""
+        return self.title
+
+    @property
+    def drafts(self) -> int:
+        """How many tokens one pass of it drafts."""
+        return 1
+
+    @property
     def borrows_embedding(self) -> bool:
         """Whether it embeds tokens with the target's matrix."""
         return True

@@ -142,8 +142,11 @@ class Layer(nnx.Module):
         self, qkv: Array, block: Block, cache: LayerCache, lent: Lent
     ) -> tuple[Array, LayerCache]:
         """A layer that borrows stores its lender's keys and values again, which changes nothing."""
+        return cache.attend(qkv, block, self.attention(lent))
+
+    def attention(self, lent: Lent) -> Attention:
         config, rotary, scale = self.config, self.kind.rotary, lent.k_norm
-        how = Attention(
+        return Attention(
             scale=config.attention_scale or config.head_size**-0.5,
             frequencies=rotary.frequencies(config.head_size) if rotary else None,
             window=self.kind.window,
@@ -154,7 +157,6 @@ class Layer(nnx.Module):
             magnitude=rotary.magnitude if rotary else 1.0,
             sinks=None if self.sinks is None else self.sinks.value,
         )
-        return cache.attend(qkv, block, how)
 
     def _attend_and_gate(
         self, projected: Array, block: Block, cache: LayerCache, lent: Lent

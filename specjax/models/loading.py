@@ -35,9 +35,10 @@ from specjax.placement import Placement
 from specjax.waiting import waiting_for
 
 _SMALLER = "Use a smaller model, int8 or int4 weights (quantize=, --quantize), or a mesh."
-_BY_TOKEN = "embedding", "layer_embedding", "head", "shortlist"
-_NEVER_ROUNDED = "positions", "router", "shared_gate", "rates"
-"""These are small, and an error in one is not averaged away: it can choose another expert."""
+_BY_TOKEN = "embedding", "layer_embedding", "head", "shortlist", "predecessors", "successors"
+_NEVER_ROUNDED = "positions", "router", "shared_gate", "rates", "context"
+"""These are small, and an error in one is not averaged away: it can choose another expert. A block
+drafter's context comes from raw states, whose scales differ too much to share one in a row."""
 
 
 def load(

@@ -330,7 +330,7 @@ class Pretrained(Loaded):
 
         Raises:
             ModelError: If a leaf is not the weight that it stands for, or if the block is no chain
-                and attention runs in a kernel.
+                and attention runs in the TPU's kernel.
         """
         check_weights(self.name, self.config, self.weights, self.layout)
         forward = _forward if self.mesh is None else _forward_on_mesh

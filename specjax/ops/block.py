@@ -56,13 +56,18 @@ class Block(NamedTuple):
             raise ModelError(f"{reader} cannot take a block with its own cache indices or mask.")
         return self.positions
 
+    def among_itself(self, window: int | None) -> Mask:
+        """Which of the block's own tokens each one sees."""
+        at, reach = self.cache_indices, self.positions[..., None] - (window or PADDING)
+        own = visible(at, at, None) if self.mask is None else self.mask
+        return own & (self.positions[:, None] > reach)
+
     def sees(self, length: int, window: int | None) -> Mask:
         """Which of the first `length` entries of the cache each token sees, once all are stored."""
         at, cached = self.cache_indices, jnp.arange(length)[None]
         reach = self.positions[..., None] - (window or PADDING)
         context = (cached < at.min(-1, keepdims=True))[:, None] & (cached[:, None] > reach)
-        own = visible(at, at, None) if self.mask is None else self.mask
-        own &= self.positions[:, None] > reach
+        own = self.among_itself(window)
         seen = jax.vmap(lambda row, at, own: row.at[:, at].set(own, mode="drop"))(context, at, own)
         return seen | (at >= PADDING)[..., None]  # or padding's softmax would be NaN
 

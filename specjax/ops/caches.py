@@ -86,6 +86,15 @@ class LayerCache(LayerState, ABC):
         `qkv` is [batch, tokens, features]: the queries' heads, then the keys' and the values'.
         """
 
+    def store(self, kv: Array, block: Block, how: Attention, *row: Array) -> Self:
+        """Only stores each token's key and value."""
+        return self.attend(self._with_queries(kv), block, how, *row)[1]
+
+    @staticmethod
+    def _with_queries(kv: Array) -> Array:
+        """A query of zeros for each key. XLA drops the work on them, since nothing reads it."""
+        return jnp.pad(kv, ((0, 0), (0, 0), (kv.shape[-1] // 2, 0)))
+
 
 def take_row(tree: PyTree, row: Array) -> PyTree:
     """One row of each array, as a batch of one. A gather moves no other row between devices."""
@@ -108,6 +117,9 @@ class OneRow(LayerCache):
     def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
         attended, whole = self.whole.attend(qkv, block, how, self.row)
         return attended, replace(self, whole=whole)
+
+    def store(self, kv: Array, block: Block, how: Attention, *_: Array) -> Self:
+        return replace(self, whole=self.whole.store(kv, block, how, self.row))
 
 
 @pytree

@@ -68,17 +68,18 @@ class CudnnCache(LayerCache):
         """Given a `row`, the inputs are a batch of one, and are that row's.
 
         The kernel takes whole arrays, so the other rows ask the same queries, of their first key.
+        A NaN spoils the tokens from its index on, whatever a block's own mask says.
         """
-        positions = block.chain_positions("cuDNN's attention (use attention='xla')")
+        positions = block.cache_indices
         tokens, (batch, capacity, kv_heads, size) = positions.shape[1], self.keys.shape
         limit = PADDING if how.ring else capacity
         at = jnp.where(positions < limit, positions, PADDING if how.ring else 0)
         # A lone query sees all of its row's length. A block takes a mask, since `is_causal` would
-        # align its first query with the first key. The kernel would take any other mask as well,
-        # but `guard` assumes that a token sees all those before it.
+        # align its first query with the first key.
         alone = tokens == 1 and how.window is None
         mask = None if alone else visible(at, held(at, capacity, how.ring), how.window)[:, None]
-        new = split(qkv, positions, kv_heads, size, how)
+        mask = mask if block.is_chain else block.sees(capacity, how.window)[:, None]
+        new = split(qkv, block.positions, kv_heads, size, how)
         if row is not None:
             positions = jnp.where(jnp.arange(batch)[:, None] == row, positions, PADDING)
             new = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), new)

@@ -56,7 +56,8 @@ class Panels(LayerCache):
         self, qkv: Array, block: Block, how: Attention, row: Array | None = None
     ) -> tuple[Attended, Self]:
         """Given a `row`, the inputs are a batch of one, and are that row's."""
-        positions = block.chain_positions("The CPU kernels (use backend='jax')")
+        positions, indices = block.positions, block.cache_indices
+        mask = jnp.zeros(0, bool) if block.is_chain else block.among_itself(how.window)
         self._check()
         (batch, kv_heads, _, size, _), tokens = self.keys.shape, positions.shape[1]
         batch = batch if row is None else 1
@@ -64,6 +65,10 @@ class Panels(LayerCache):
             raise ValueError(f"The kernels take heads up to {MAX_HEAD_SIZE} wide, not {size}.")
         if positions.shape != (batch, tokens):
             raise ValueError(f"A cache of {batch} rows got positions of shape {positions.shape}.")
+        if indices.shape != (batch, tokens) or mask.shape not in [(0,), (batch, tokens, tokens)]:
+            raise ValueError(
+                f"A block of {batch} x {tokens} has indices or a mask of another size."
+            )
         width = kv_heads * size
         group = qkv.shape[-1] // width - 2
         rotary = None if how.frequencies is None else jnp.asarray(how.frequencies)
@@ -85,6 +90,8 @@ class Panels(LayerCache):
             self.values,
             jnp.int32(0 if row is None else row),
             native.operand(how.sinks, group * kv_heads),
+            indices.astype(jnp.int32),
+            mask,
             isa=self.isa,
             format=native.format_code(self.keys.dtype),
             scale=np.float32(how.scale),
@@ -96,6 +103,9 @@ class Panels(LayerCache):
             limit=np.int64(PADDING if how.ring else self.values.shape[3]),
         )
         return attended, replace(self, keys=keys, values=values)
+
+    def store(self, kv: Array, block: Block, how: Attention, *row: Array) -> Self:
+        return self.attend(kv, block, how, *row)[1]
 
     def _check(self) -> None:
         """The kernels trust their operands, and would write past the end of other arrays."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 
 class Costs(NamedTuple):
@@ -13,9 +13,16 @@ class Costs(NamedTuple):
 
     contexts: Float[Array | np.ndarray, "*batch 2"]
     draft: Float[Array | np.ndarray, "*batch 2"]
-    """One step of the drafter."""
+    """One step of the drafter, which gives its first draft."""
     verify: Float[Array | np.ndarray, "*batch k+1 2"]
     """The rest of the round, with 0 to k drafts in each row."""
+    later: Float[ArrayLike, "*batch"] = np.float32(1)
+    """The steps that each later draft takes: 1, or 0 if the drafter makes a block in one pass."""
+
+
+def steps_for(later: ArrayLike, drafts: ArrayLike) -> Array:
+    """The steps that so many drafts take, given `Costs.later`. It also works in NumPy."""
+    return (drafts > 0) * (1 + later * (drafts - 1))  # type: ignore[operator,return-value]
 
 
 @jax.vmap
@@ -25,7 +32,7 @@ def costs_at(costs: Costs, length: Int[Array, ""]) -> tuple[Array, Array]:
     Attention makes a cost linear in the context. Past the long context all widths are taken to grow
     alike, since their own slopes would magnify the noise in the timings.
     """
-    (short, long), draft, verify = map(jnp.asarray, costs)
+    (short, long), draft, verify, _ = map(jnp.asarray, costs)
     share = jnp.maximum(length - short, 0) / jnp.maximum(long - short, 1)
 
     def at(seconds: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
-from specjax.policies.costs import Costs, costs_at
+from specjax.policies.costs import Costs, costs_at, steps_for
 from specjax.policies.protocol import DraftPolicy, DraftSummary, Outcome, Rows
 
 _LEVELS = 5
@@ -112,7 +112,7 @@ class LearningPolicy(DraftPolicy):
         bins = jnp.arange(len(kinds))[:, None], kinds, _level(drafts.confidence)
         draft, verify = costs_at(self.costs, rows.lengths)
         verifying = jnp.take_along_axis(verify, outcome.verified[:, None], 1)[:, 0]
-        spent = drafts.steps * draft + verifying
+        spent = steps_for(self.costs.later, drafts.steps) * draft + verifying
         return replace(
             self,
             expected=(_DECAY * self.expected).at[bins].add(jnp.where(judged, drafts.confidence, 0)),
@@ -141,7 +141,7 @@ def _typical_speed_ups(costs: Costs) -> Float[np.ndarray, " 2"]:
     draft, verify = np.asarray(costs.draft), np.asarray(costs.verify)
     counts = np.arange(len(verify))[:, None]
     tokens = np.cumsum(TYPICAL_ACCEPTANCE**counts, 0)
-    return (tokens * verify[0] / (verify + counts * draft)).max(0)
+    return (tokens * verify[0] / (verify + steps_for(costs.later, counts) * draft)).max(0)
 
 
 def _level(confidence: Float[Array, "batch k"]) -> Int[Array, "batch k"]:

@@ -3,6 +3,9 @@
 The draft in slot j adds a token if it and all before it are accepted. That chance, times what a
 token has lately cost, is its value in seconds. Against it stand the seconds that it adds to the
 round. Each choice is made from what was known before the draft was drawn, so the output is exact.
+
+A block drafter is asked only whether its one pass pays. Its slots are then admitted in order, up to
+the first that does not gain, as DSpark's scheduler does (arXiv 2607.05147).
 """
 
 from dataclasses import dataclass, replace
@@ -45,7 +48,8 @@ class PerDraftPolicy(LearningPolicy):
         reached = jnp.where(jnp.arange(chances.shape[1])[None] < slot, chances, 1).prod(-1)
         acceptance = (known.accepted[:, 0].sum(-1) + TYPICAL_ACCEPTANCE) / (known.steps + 1)
         value = reached * acceptance * self._token_value(rows)
-        gains = _gains(jnp.broadcast_to(value[:, None], chances.shape), acceptance, draft, verify)
+        values = jnp.broadcast_to(value[:, None], chances.shape)
+        gains = _gains(values, acceptance, draft * self.costs.later, verify)
         gain = gains.take(slot, axis=1, mode="clip")
         wanted = able & (gain > 0) & ~self.is_opening(rows)
         return wanted & (gain.sum(where=wanted) > draft.sum(where=rows.running))
@@ -55,7 +59,8 @@ class PerDraftPolicy(LearningPolicy):
         chances = self.pooled(rows).calibrated(drafts.confidence, drafts.costs_nothing)
         chances = jnp.where(drafts.forced, 1, chances)
         values = jnp.cumprod(chances, -1) * self._token_value(rows)[:, None]
-        gains = _gains(values, chances[:, 0], jnp.where(drafts.costs_nothing, 0, draft), verify)
+        draft = jnp.where(drafts.costs_nothing, 0, draft * self.costs.later)
+        gains = _gains(values, chances[:, 0], draft, verify)
         return jnp.cumprod((gains > 0) & ~self.is_opening(rows), -1).sum(-1, dtype=jnp.int32)
 
     def _token_value(self, rows: Rows) -> Float[Array, " batch"]:

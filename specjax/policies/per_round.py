@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
-from specjax.policies.costs import Costs, costs_at
+from specjax.policies.costs import Costs, costs_at, steps_for
 from specjax.policies.learning import LearningPolicy
 from specjax.policies.protocol import DraftSummary, Outcome, Rows
 from specjax.pytrees import register_distinct
@@ -42,7 +42,10 @@ class PerRoundPolicy(LearningPolicy):
         acceptance = (self.accepted.sum((1, 2)) + TYPICAL_ACCEPTANCE) / (self.steps + 1)
         tokens = jnp.cumsum(acceptance[:, None] ** jnp.arange(max(widths) + 1)[None], -1)[:, k]
         draft, verify = costs_at(self.costs, rows.lengths)
-        seconds = verify[:, k] + k[None] * draft[:, None]
+        seconds = (
+            verify[:, k]
+            + steps_for(jnp.asarray(self.costs.later)[:, None], k[None]) * draft[:, None]
+        )
         best = jnp.argmax(tokens.sum(0, where=running) / seconds.sum(0, where=running))
         return k[jnp.where(self.is_opening(rows), 0, best)]
 

@@ -36,7 +36,8 @@ class DraftSummary(NamedTuple):
         counts: The number of drafts in each row.
         confidence: The drafter's guess at each draft's chance of being accepted.
         forced: Whether a constraint left only one token for a slot. Such a draft is certain.
-        steps: The passes of a model that each row's drafts took. Lookup takes none.
+        steps: How many of each row's drafts a model made, where lookup's take none. Each is a pass
+            of that model, except that a block drafter's all share one.
 
     Examples:
         >>> import jax.numpy as jnp, specjax

@@ -13,6 +13,7 @@ import pytest
 import specjax
 from tests.support import checkpoints
 from tests.support.heads import LAYER, drafted_logprobs
+from tests.support.packages import run_there, write_target
 from tests.support.training import train
 
 pytestmark = [pytest.mark.real, pytest.mark.long]
@@ -37,29 +38,9 @@ OURS = {"new": None, "tuned-joint": "joint", "tuned-qwen": "qwen", "tuned-forge"
 
 
 @pytest.fixture(scope="module")
-def their_python(tmp_path_factory):
-    """They need an older transformers. The new environment borrows this one's torch."""
-    if given := os.environ.get("SPECULATORS_PYTHON"):
-        return given
-    folder = tmp_path_factory.mktemp("speculators")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    (next(folder.glob("lib/*/site-packages")) / "outer.pth").write_text(site.getsitepackages()[0])
-    pip = folder / "bin/pip", "install", "--quiet"
-    subprocess.run([*pip, "speculators==0.9.0", "torch==2.13.0", "torchvision==0.28.0"], check=True)
-    subprocess.run([*pip, "--no-deps", "specforge==0.2.0"], check=True)
-    # Heads need neither, and their builds may not be those of the borrowed torch.
-    subprocess.run([pip[0], "uninstall", "--yes", "torchvision", "torchaudio"], check=True)
-    return folder / "bin/python"
-
-
-@pytest.fixture(scope="module")
-def made(their_python, transformers, tmp_path_factory):
+def made(their_python, tmp_path_factory):
     root = tmp_path_factory.mktemp("heads")
-    config = transformers.AutoConfig.for_model(**LAYER | {"num_hidden_layers": 8})
-    config.initializer_range, config.eos_token_id = 0.2, checkpoints.END
-    transformers.set_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(root / "target")
-    checkpoints.write_tokenizer(root / "target")
+    write_target(root / "target")
 
     def run(heads):
         cases = [
@@ -70,9 +51,7 @@ def made(their_python, transformers, tmp_path_factory):
         for case in cases:
             if case["package"] == "speculators":
                 case["flags"] = {"norm_before_residual": True} | case["flags"]
-        script = Path(__file__).parents[1] / "support/other_heads.py"
-        eager = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
-        subprocess.run([their_python, "-P", script, json.dumps(cases)], check=True, env=eager)
+        run_there(their_python, "other_heads.py", cases)
 
     run(THEIRS)
     for name, start in OURS.items():

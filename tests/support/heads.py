@@ -57,8 +57,14 @@ def write_head(folder, *, specforge=False, made_for=None, layer=None, **flags):
 
 def drafted_logprobs(target, head, tokens, length, slots=3):
     """[slots, draft vocab]: after a prompt of that length, with the next tokens as its drafts."""
-    drafter = specjax.draft.drafter(head, target)
-    return np.asarray(_forced(target, drafter, np.asarray(tokens), length, slots))[:, head.tokens]
+    return forced_drafts(target, head, tokens, length, slots).probs
+
+
+def forced_drafts(target, head, tokens, length, slots):
+    """That row's proposal, with those logprobs as its `probs`."""
+    made = _forced(target, specjax.draft.drafter(head, target), np.asarray(tokens), length, slots)
+    made = jax.tree.map(lambda x: np.asarray(x)[0], made)
+    return made._replace(probs=made.probs[:, head.tokens])
 
 
 @jax.jit(static_argnums=4)
@@ -77,6 +83,4 @@ def _forced(target, drafter, tokens, length, slots):
         return tokens[length + slot][None], jax.nn.log_softmax(logits)
 
     rows = state.tokens, state.lengths, jnp.array([slots])
-    return drafter.propose(state.draft, Context(*rows, slots, target.vocab_size, sample))[0].probs[
-        0
-    ]
+    return drafter.propose(state.draft, Context(*rows, slots, target.vocab_size, sample))[0]

@@ -12,6 +12,7 @@ import numpy as np
 
 from specjax.distill.data import responses
 from specjax.distill.data.prompts import UserPrompts, write_prompts
+from specjax.distill.data.recording import Recorder
 from specjax.distill.data.shard import FORMAT_VERSION, Sample, Shard
 from specjax.distill.settings import Settings
 from specjax.distill.store import Store
@@ -76,9 +77,8 @@ class Corpus:
         fits = self.store.cache_has_room(path, self._size(shard))
         if stored and not fits:
             return stored
-        samples = (
-            self.scored(shard.samples) if fits else [s._replace(scores=None) for s in shard.samples]
-        )
+        texts = [Sample(sample.tokens, sample.start) for sample in shard.samples]
+        samples = self.scored(shard.samples) if fits else texts
         return self.store.save_to_cache(path, samples, shard.seconds or perf_counter() - start)
 
     def path(self, number: int) -> Path:
@@ -117,6 +117,16 @@ class Corpus:
         total = self._size(held_out) + min(needed, each * self.most_shards)
         return min(total, self.store.cache_limit)
 
+    @property
+    def recording(self) -> dict[str, Any]:
+        """The options under which writing also keeps the hidden states, if it does.
+
+        Only the CPU kernels give the bits that scoring would. An accelerator scores soon anyway.
+        """
+        if not self.layers or self.target.backend == "jax":
+            return {}
+        return {"draft": Recorder(self.layers, self.target.config.width), "num_draft": 0}
+
     def free_decoder(self) -> None:
         """Gives back the memory of the rows that writing keeps for their shared prefixes."""
         self._rows = RowCache()
@@ -149,4 +159,4 @@ class Corpus:
         """
         cache = None if self.target.backend == "jax" else self._rows
         options = {"seed": seed, "top_logprobs": self.settings.top, "cache": cache}
-        return options | ({"draft": self.draft, **_SPECULATION} if self.draft else {})
+        return options | ({"draft": self.draft, **_SPECULATION} if self.draft else self.recording)

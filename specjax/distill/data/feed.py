@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from specjax.distill.checkpoints import DataPosition
@@ -12,8 +11,8 @@ from specjax.distill.data.packing import Batch, assign_rows, pack
 from specjax.distill.data.shard import Sample
 from specjax.models import Model
 
-_CHOOSING, _SHUFFLING = range(2)
-"""A visit's two random streams: one for its shard or the draft's responses, one for their order."""
+_CHOOSING, _SHUFFLING, _ANCHORING = range(3)
+"""A visit's random streams: for its shard or the draft's responses, their order, and the draws."""
 
 
 class Feed:
@@ -41,7 +40,7 @@ class Feed:
         batch = pack(
             [[next(scored) for _ in row] for row in rows], settings.sequence_length, self._share
         )
-        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
+        return batch.for_update(shape, self._rng(_ANCHORING, self.position.row))
 
     def _next_visit(self, draft: Callable[[], Model]) -> None:
         corpus, position, data = self._corpus, self.position, self._settings.data
@@ -68,5 +67,5 @@ class Feed:
         rows = assign_rows(samples, self._settings.sequence_length, self._share)
         return [rows[i] for i in self._rng(_SHUFFLING).permutation(len(rows))] if rows else []
 
-    def _rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng([self._settings.seed, self.position.visit, stream])
+    def _rng(self, *stream: int) -> np.random.Generator:
+        return np.random.default_rng([self._settings.seed, self.position.visit, *stream])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 from numpy.typing import DTypeLike
@@ -24,6 +25,13 @@ class Batch(NamedTuple):
     top_logprobs: Float[Array, "*rows length top"]
     features: Float[Array, "*rows length layers width"] | None = None
     """The target's hidden states, for a head."""
+    draws: Float[Array, "*rows length"] | None = None
+    """In training, a new random number for each position, by which anchors are chosen."""
+
+    def for_update(self, shape: tuple[int, int], rng: np.random.Generator) -> "Batch":
+        """With its draws, and its rows as [accumulate, batch_size]."""
+        drawn = self._replace(draws=rng.random(self.tokens.shape, np.float32))  # type: ignore[arg-type]
+        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), drawn)
 
 
 def assign_rows(samples: Iterable[Sample], length: int, share: bool = False) -> list[list[Sample]]:

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from specjax.distill.data.recording import Recorder, recorded
 from specjax.distill.data.shard import Sample, Scores
 from specjax.distill.settings import Settings
 from specjax.errors import NumericalError
-from specjax.generation import Completion, PerPrompt, generate_batch
+from specjax.generation import Completion, PerPrompt
+from specjax.generation.api import checked_job
 from specjax.generation.reading import read_texts
 from specjax.models import Model, Pretrained
 from specjax.ops import Block
@@ -36,17 +38,22 @@ def options_for(prompts: Sequence[np.ndarray], settings: Settings) -> dict[str, 
 def respond(
     model: Model, prompts: Sequence[np.ndarray], settings: Settings, **options: Any
 ) -> list[Sample]:
-    """Has a model answer the prompts. With `top_logprobs`, the passes that write also score."""
+    """Has a model answer the prompts.
+
+    With `top_logprobs`, the passes that write also score. With a `Recorder` as the draft, they also
+    give the hidden states.
+    """
     options |= options_for(prompts, settings)
-    completions = generate_batch(model, prompts, batch_size=settings.writing_batch_size, **options)
-    return [
-        Sample(
-            np.concatenate([prompt, out.tokens]).astype(np.int32),
-            len(prompt),
-            _scores_of_completion(out, settings.temperature) if out.top_logprobs else None,
-        )
-        for prompt, out in zip(prompts, completions, strict=True)
-    ]
+    job, samples = checked_job(model, prompts, settings.writing_batch_size, options), {}
+    for index, piece in job.run():
+        if out := piece.completion:
+            text = np.concatenate([prompts[index], out.tokens]).astype(np.int32)
+            scores = _scores_of_completion(out, settings.temperature) if out.top_logprobs else None
+            state = job.state if isinstance(options.get("draft"), Recorder) else None
+            samples[index] = Sample(
+                text, len(prompts[index]), scores, state and recorded(state, text)
+            )
+    return [samples[index] for index in range(len(prompts))]
 
 
 def score(

@@ -7,22 +7,26 @@ target's states, and each later one reads the states that the head made in the s
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from specjax import ops
 from specjax.distill.data.packing import Batch
 from specjax.distill.objective import Labels, Objective, Sums, compare
 from specjax.distill.settings import Settings
-from specjax.distill.students.head import HeadStudent
+from specjax.distill.students.head import (
+    HeadStudent,
+    chance_verified,
+    usual_vocab,
+    vocabulary_tensors,
+)
 from specjax.distill.students.induction import add_induction
-from specjax.distill.students.protocol import Parameters, Tensors, for_checkpoint, for_decoder
-from specjax.files import read_json, write_json
-from specjax.machine import default_device
+from specjax.distill.students.protocol import Parameters, Tensors, for_checkpoint
+from specjax.errors import OptionError
+from specjax.files import write_json
 from specjax.models.config import HeadConfig, Rotary, RotaryTable
 from specjax.models.families.eagle import SPECULATORS, speculators_fields
 from specjax.models.heads import Head
@@ -33,8 +37,6 @@ from specjax.ops.unrolled import SlotSegments, delayed
 
 _SLOT_DECAY = 0.8
 """The weight of a slot's loss over that of the one before, as in EAGLE-3."""
-_CPU_VOCAB, _ACCELERATOR_VOCAB = 4096, 32000
-"""The tokens that a new head drafts. Published heads have 32,000, which is slow on a CPU."""
 _COMMON_TOKENS = 4096
 """The embeddings that the copying circuit is fitted to. Tokenizers number common tokens first."""
 
@@ -44,14 +46,18 @@ class EagleStudent(HeadStudent):
 
     library = "speculators"
     usage = "load it with `speculators` or vLLM. It is an EAGLE-3 head."
-    defaults: ClassVar = {"loss": "kl", "learning_rate": 1e-3}
+
+    @staticmethod
+    def defaults(given: Description | None) -> dict[str, object]:
+        return {} if given else {"loss": "kl", "learning_rate": 1e-3}
 
     @staticmethod
     def design(target: Description, settings: Settings) -> Description:
         """A Llama layer of the target's sizes. vLLM needs three states from before the last."""
+        if settings.head_layers not in (None, 1):
+            raise OptionError("An EAGLE-3 head has one layer, so leave out head_layers.")
         theirs, depth = target.config, target.config.layers
         sizes = "vocab_size context_length width mlp_width heads kv_heads head_size epsilon"
-        usual = _CPU_VOCAB if default_device().platform == "cpu" else _ACCELERATOR_VOCAB
         config = EagleConfig(
             **{name: getattr(theirs, name) for name in sizes.split()},
             layers=1,
@@ -59,7 +65,7 @@ class EagleStudent(HeadStudent):
             activation="swiglu",
             rotary=_plain(theirs.rotary),
             tied=False,
-            draft_vocab=settings.vocab or min(usual, theirs.vocab_size),
+            draft_vocab=usual_vocab(target, settings),
             target_width=theirs.width,
             features=(0, depth // 2, depth - 1 if depth > 2 else depth),
             feature_norm="each",
@@ -81,9 +87,7 @@ class EagleStudent(HeadStudent):
         add_induction(weights, config, target.unpacked("embedding.weight")[:_COMMON_TOKENS], rng)
         weights["norm.weight"] = target.unpacked("norm.weight") * target.config.logit_scale
         weights["head.weight"] = target.unpacked(target.config.head_name)[: config.draft_vocab]
-        held = {name: for_decoder(w, target.backend, target.dtype) for name, w in weights.items()}
-        tokens = jnp.arange(config.draft_vocab, dtype=jnp.int32)
-        return Head(held, design, target.backend, target.dtype, tokens=tokens)
+        return HeadStudent.holding(weights, design, target)
 
     @staticmethod
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
@@ -107,20 +111,14 @@ class EagleStudent(HeadStudent):
         return Sums(loss, tokens, (verified * found.alpha).sum(1), verified.sum(1))
 
     def export(self, folder: Path, parameters: Parameters) -> Tensors:
-        """A head that drafts every token has no `d2t` and no `t2d`."""
         config, dtype = self.description.config, self.draft.dtype
         assert isinstance(config, EagleConfig)
-        theirs = read_json(self.target.description.folders[0] / "config.json")
-        fields = speculators_fields(config, theirs.get("architectures") or [], self.settings.unroll)
+        fields = speculators_fields(config, self.target_architectures, self.settings.unroll)
         write_json(folder / "config.json", fields | {"dtype": dtype})
         weights = parameters.weights | (parameters.frozen or {})
         # `speculators` 0.9.0 leaves absent embeddings unset, and does not take the target's.
         tensors = for_checkpoint(weights, SPECULATORS, replace(config, own_embedding=True), dtype)
-        tokens = np.array(parameters.shortlist)
-        if len(tokens) < config.vocab_size:
-            tensors["d2t"] = tokens.astype(np.int64) - np.arange(len(tokens))
-            tensors["t2d"] = np.isin(np.arange(config.vocab_size), tokens)
-        return tensors
+        return tensors | vocabulary_tensors(np.array(parameters.shortlist), config.vocab_size)
 
 
 def _plain(rotary: Rotary | None) -> Rotary:
@@ -144,22 +142,3 @@ def unroll(
     for _ in range(objective.unroll):
         states, cache = call(network, embedded, delayed(states, 1), batch.positions - 1, cache)
         yield states
-
-
-def chance_verified(
-    accepted: Float[Array, "length slots"], response: Bool[Array, " length"]
-) -> Float[Array, "length slots"]:
-    """The chance that the decoder, under `rejection`, verifies a draft for each token in each slot.
-
-    Rounds begin after a rejection, where the text is harder than usual. So a plain mean of the
-    acceptance over all tokens would not be the figure that the decoder reports.
-    """
-    first_slot = jax.nn.one_hot(0, accepted.shape[1])
-
-    def advance(in_slot: Array, token: tuple[Array, Array]) -> tuple[Array, Array]:
-        chances, in_response = token
-        kept = in_slot * chances  # after the last slot's draft, the target adds a token of its own
-        after = jnp.concatenate([1 - kept.sum(keepdims=True), kept[:-1]])
-        return jnp.where(in_response, after, first_slot), in_slot * in_response
-
-    return jax.lax.scan(advance, first_slot, (accepted, response))[1]

@@ -2,30 +2,40 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from specjax import ops
 from specjax.distill.settings import Settings
-from specjax.distill.students.protocol import FINGERPRINT_STRIDE, Parameters, Student, for_decoder
+from specjax.distill.students.protocol import (
+    FINGERPRINT_STRIDE,
+    Parameters,
+    Student,
+    Tensors,
+    for_decoder,
+)
 from specjax.draft.pairing import check_shapes
 from specjax.errors import OptionError
+from specjax.files import read_json
+from specjax.machine import default_device
+from specjax.models.config import HeadConfig
 from specjax.models.heads import Head
 from specjax.models.model import Description, Pretrained
 from specjax.placement import Placement, fetch
+
+_CPU_VOCAB, _ACCELERATOR_VOCAB = 4096, 32000
+"""The tokens that a new head drafts. Published heads have 32,000, which is slow on a CPU."""
 
 
 class HeadStudent(Student[Head]):
     """A kind of head adds `design`, `new`, `row_sums` and `export`, and the class's attributes."""
 
     by_slot = True
-    defaults: ClassVar[Mapping[str, object]] = {}
-    """The settings that suit a new head better than the usual defaults."""
 
     def __post_init__(self) -> None:
         """Makes the head this target's, whichever target it was made for."""
@@ -50,6 +60,20 @@ class HeadStudent(Student[Head]):
     @abstractmethod
     def new(design: Description, target: Pretrained, seed: int) -> Head:
         """A head of that design. Its tokens and output rows stand in until there is data."""
+
+    @staticmethod
+    def holding(weights: Tensors, design: Description, target: Pretrained) -> Head:
+        """A new head with these weights, held as its target's are."""
+        assert isinstance(design.config, HeadConfig)
+        held = {name: for_decoder(w, target.backend, target.dtype) for name, w in weights.items()}
+        tokens = jnp.arange(design.config.draft_vocab, dtype=jnp.int32)
+        return Head(held, design, target.backend, target.dtype, tokens=tokens)
+
+    @property
+    def target_architectures(self) -> object:
+        """As the target's config.json lists them, which the format of `speculators` repeats."""
+        theirs = read_json(self.target.description.folders[0] / "config.json")
+        return theirs.get("architectures") or []
 
     @property
     def shortlist_size(self) -> int | None:
@@ -95,3 +119,35 @@ class HeadStudent(Student[Head]):
         head, given = self.draft, parameters.weights | (parameters.frozen or {})
         held = {name: for_decoder(given[name], head.backend, head.dtype) for name in head.weights}
         return replace(head, weights=held, tokens=jnp.array(parameters.shortlist))
+
+
+def usual_vocab(target: Description, settings: Settings) -> int:
+    usual = _CPU_VOCAB if default_device().platform == "cpu" else _ACCELERATOR_VOCAB
+    return settings.vocab or min(usual, target.vocab_size)
+
+
+def vocabulary_tensors(tokens: np.ndarray, vocab_size: int) -> Tensors:
+    """The offsets and the mask of a head's tokens. One that drafts them all has neither."""
+    if len(tokens) >= vocab_size:
+        return {}
+    offsets = tokens.astype(np.int64) - np.arange(len(tokens))
+    return {"d2t": offsets, "t2d": np.isin(np.arange(vocab_size), tokens)}
+
+
+def chance_verified(
+    accepted: Float[Array, "length slots"], response: Bool[Array, " length"]
+) -> Float[Array, "length slots"]:
+    """The chance that the decoder, under `rejection`, verifies a draft for each token in each slot.
+
+    Rounds begin after a rejection, where the text is harder than usual. So a plain mean of the
+    acceptance over all tokens would not be the figure that the decoder reports.
+    """
+    first_slot = jax.nn.one_hot(0, accepted.shape[1])
+
+    def advance(in_slot: Array, token: tuple[Array, Array]) -> tuple[Array, Array]:
+        chances, in_response = token
+        kept = in_slot * chances  # after the last slot's draft, the target adds a token of its own
+        after = jnp.concatenate([1 - kept.sum(keepdims=True), kept[:-1]])
+        return jnp.where(in_response, after, first_slot), in_slot * in_response
+
+    return jax.lax.scan(advance, first_slot, (accepted, response))[1]

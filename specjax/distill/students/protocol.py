@@ -1,6 +1,7 @@
 """What the trainer asks of the draft that it trains, whether that is a model or a head."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Generic, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from jaxtyping import Array, Int, PyTree
 
 from specjax import ops
 from specjax.distill.data.packing import Batch
+from specjax.distill.data.shard import Sample
 from specjax.distill.objective import Objective, Sums
 from specjax.distill.settings import Settings
 from specjax.models.config import Config
@@ -21,6 +23,7 @@ from specjax.models.modules import Weights
 
 Draft = TypeVar("Draft", Pretrained, Head)
 Tensors = dict[str, np.ndarray]
+Samples = Iterable[Sample]
 
 FINGERPRINT_STRIDE = 61
 """A fingerprint reads one row in so many. A prime does not fall in step with attention's heads."""
@@ -74,6 +77,11 @@ class Student(ABC, Generic[Draft]):
         return self.settings.vocab
 
     @staticmethod
+    def defaults(given: Description | None) -> dict[str, object]:
+        """The settings that suit a given draft, or a new one, better than the usual defaults."""
+        return {}
+
+    @staticmethod
     @abstractmethod
     def check(draft: Description, target: Description, settings: Settings) -> None:
         """Refuses a target or settings that do not suit the draft, before any weights are read."""
@@ -86,6 +94,15 @@ class Student(ABC, Generic[Draft]):
     @abstractmethod
     def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
         """Where training starts. `shortlist` has the `shortlist_size` ids that were chosen."""
+
+    def fitted(self, parameters: Parameters, samples: Samples) -> Parameters:
+        """A new draft's first parameters, improved by what is quick to work out from its data."""
+        return parameters
+
+    @staticmethod
+    def relative_rate(name: str, weight: Array) -> float:
+        """A weight's learning rate over the run's."""
+        return 1.0
 
     def fixed_weights(self, shortlist: np.ndarray | None) -> dict[str, PyTree] | None:
         """Weights that a pass reads as `Parameters.frozen`, but that are not worth storing."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from specjax.files import read_json
 from specjax.models.families import (
+    blocks,
     eagle,
     gemma,
     gemma4,
@@ -47,7 +48,7 @@ FAMILIES: dict[str, Family] = {
     "smollm3": smollm3.FAMILY,
 }
 
-HEAD_FORMATS = eagle.recognise, mtp.recognise, gemma4.recognise
+HEAD_FORMATS = blocks.recognise, eagle.recognise, mtp.recognise, gemma4.recognise
 """Each gives the family of a config that is its kind of head, and None for any other."""
 
 

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from specjax.models.config import TARGET_FINGERPRINT, Config, RotaryTable
-from specjax.models.families import llama
-from specjax.models.families.family import MOST_LAYERS, Family, Fields, Source, whole
+from specjax.models.config import Config, RotaryTable
+from specjax.models.families import llama, speculators
+from specjax.models.families.family import Family, Fields, Source
+from specjax.models.families.speculators import LAYER, read_features, read_sizes
 from specjax.models.families.unknown import refuse_unknown
 from specjax.models.heads.eagle import EagleConfig
 
@@ -16,14 +17,8 @@ _FEATURES = "eagle_aux_hidden_state_layer_ids"
 
 _ARCHITECTURES = "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM"
 
-_LAYER = """vocab_size max_position_embeddings hidden_size intermediate_size num_hidden_layers
-    num_attention_heads num_key_value_heads head_dim hidden_act rms_norm_eps attention_bias mlp_bias
-    rope_theta rope_scaling rope_parameters rope_interleaved partial_rotary_factor sliding_window
-    use_sliding_window layer_types max_window_layers"""
 _HEAD = "draft_vocab_size target_hidden_size fc_norm norm_output"
-_SPECULATORS = f"""speculators_model_type speculators_version speculators_config {_FEATURES}
-    transformer_layer_config norm_before_residual norm_before_fc embed_requires_grad
-    {TARGET_FINGERPRINT}"""
+_SPECULATORS = f"{_FEATURES} norm_before_residual norm_before_fc embed_requires_grad"
 
 
 def recognise(fields: Fields) -> Family | None:
@@ -34,14 +29,9 @@ def recognise(fields: Fields) -> Family | None:
 
 
 def _read_speculators(fields: Fields) -> EagleConfig:
-    fields.choice("speculators_model_type", "eagle3")
-    layer = fields.inner("transformer_layer_config")
-    repeated = [name for name in _LAYER.split() if fields.get(name) == layer.get(name)]
-    refuse_unknown(fields, _HEAD, _SPECULATORS, *repeated)
-    refuse_unknown(layer, _LAYER)
-    if qk_norm := layer.choice("model_type", "qwen3", "llama") == "qwen3":
-        layer = layer.with_defaults({"head_dim": 128})
-    body = _read_layer(layer)
+    fields.choice("speculators_model_type", *speculators.KINDS)
+    layer = speculators.layer_section(fields, _HEAD, _SPECULATORS)
+    body, qk_norm = _read_layer(layer), layer.get("model_type", "qwen3") == "qwen3"
     window = layer.window("sliding_window")
     bias = layer.flag("attention_bias", False)
     windows = llama.read_windows(layer, window, lambda _: False)
@@ -49,15 +39,12 @@ def _read_speculators(fields: Fields) -> EagleConfig:
     each, joint = fields.flag("fc_norm", False), fields.flag("norm_before_fc", False)
     if each and joint:
         fields.refuse("fc_norm", "it excludes norm_before_fc")
-    verifier = fields.inner("speculators_config").inner("verifier")
     return EagleConfig(
-        **vars(body) | _read_sizes(fields, body),
-        features=_read_features(fields, offset=0),
+        **vars(body) | read_sizes(fields, body) | speculators.read_origin(fields),
+        features=read_features(fields, _FEATURES, offset=0),
         feature_norm="each" if each else "joint" if joint else None,
         normed_residual=fields.flag("norm_before_residual", False),
         normed_output=fields.flag("norm_output", False),
-        made_for=verifier.optional(verifier.text, "name_or_path"),
-        target_fingerprint=fields.optional(fields.text, TARGET_FINGERPRINT),
     )
 
 
@@ -65,7 +52,7 @@ def _read_specforge(fields: Fields) -> EagleConfig:
     """SpecForge numbers features by the layer that they leave, and has no bias or window."""
     if fields.get("architectures"):
         fields.choice("architectures", *([name] for name in (*_ARCHITECTURES, "LlamaForCausalLM")))
-    refuse_unknown(fields, _HEAD, _LAYER, "eagle_config")
+    refuse_unknown(fields, _HEAD, LAYER, "eagle_config")
     refuse_unknown(own := fields.inner("eagle_config"), _FEATURES, "use_aux_hidden_state")
     own.choice("use_aux_hidden_state", True)
     for absent in "attention_bias", "mlp_bias":
@@ -75,8 +62,8 @@ def _read_specforge(fields: Fields) -> EagleConfig:
     if window and window < body.context_length:
         fields.refuse("use_sliding_window", "a SpecForge head can have no window")
     return EagleConfig(
-        **vars(body) | _read_sizes(fields, body),
-        features=_read_features(own, offset=1),
+        **vars(body) | read_sizes(fields, body),
+        features=read_features(own, _FEATURES, offset=1),
         feature_norm="each" if fields.flag("fc_norm", False) else None,
         normed_output=fields.flag("norm_output", False),
     )
@@ -88,21 +75,6 @@ def _read_layer(fields: Fields) -> Config:
         section = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
         fields.refuse(section, "a head's rope_type must be default, linear or llama3")
     return replace(config, tied=False)
-
-
-def _read_sizes(fields: Fields, body: Config) -> dict[str, Any]:
-    if (drafted := fields.count("draft_vocab_size", body.vocab_size)) > body.vocab_size:
-        fields.refuse("draft_vocab_size", f"the whole vocabulary is only {body.vocab_size}")
-    return {"draft_vocab": drafted, "target_width": fields.count("target_hidden_size", body.width)}
-
-
-def _read_features(fields: Fields, offset: int) -> tuple[int, ...] | None:
-    if (ids := fields.get(_FEATURES, [])) == []:
-        return None
-    layers = range(MOST_LAYERS + 1)
-    if not isinstance(ids, list) or ids[MOST_LAYERS:] or not all(whole(i) in layers for i in ids):
-        fields.refuse(_FEATURES, "it must list layers of the target")
-    return tuple(int(i) + offset for i in ids)
 
 
 def _sources(layer: str, config: Config) -> dict[str, Source]:
@@ -135,30 +107,12 @@ def _find_embedding(config: Config, stored: Collection[str]) -> Config:
 
 def speculators_fields(config: EagleConfig, architectures: object, slots: int) -> dict[str, Any]:
     """The config.json that reads back as this config."""
-    layer = llama.body_fields(config) | {"model_type": "qwen3" if config.qk_norm else "llama"}
-    layer |= {"attention_bias": config.qkv_bias} | ({"mlp_bias": True} if config.mlp_bias else {})
-    if window := config.window(0):
-        layer |= llama.typed_layer_fields(config)
-        layer |= {"sliding_window": window, "use_sliding_window": True}
-    return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_version": "0.9.0",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": slots}],
-            "verifier": {"name_or_path": config.made_for, "architectures": architectures},
-        },
-        "transformer_layer_config": layer,
-        "draft_vocab_size": config.draft_vocab,
-        "target_hidden_size": config.target_width,
+    return speculators.shared_fields(config, "eagle3", architectures, slots) | {
         _FEATURES: config.features,
         "fc_norm": config.feature_norm == "each",
         "norm_before_fc": config.feature_norm == "joint",
         "norm_before_residual": config.normed_residual,
         "norm_output": config.normed_output,
-        TARGET_FINGERPRINT: config.target_fingerprint,
     }
 
 
@@ -166,7 +120,7 @@ SPECULATORS = llama.FAMILY._replace(
     config=_read_speculators,
     sources=functools.partial(_sources, "layers.0"),
     body="",
-    unused=r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq",
+    unused=speculators.UNUSED,
     from_tensors=_find_embedding,
 )
 SPECFORGE = SPECULATORS._replace(

@@ -26,7 +26,7 @@ def refuse_unknown(fields: Fields, *known: str) -> None:
         if name in _ALWAYS_ON:
             fields.choice(name, True)
         elif _FORWARD_PASS.search(name) and not _TRAINING.search(name) and _acts(fields.get(name)):
-            fields.refuse(name, "specjax does not know what that does to an EAGLE-3 head")
+            fields.refuse(name, "specjax does not know what that does to such a head")
 
 
 def _acts(value: object) -> bool:

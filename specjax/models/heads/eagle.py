@@ -34,6 +34,10 @@ class EagleConfig(HeadConfig):
     own_embedding: bool = False
 
     @property
+    def method(self) -> str:
+        return "eagle3"
+
+    @property
     def borrows_embedding(self) -> bool:
         return not self.own_embedding
 

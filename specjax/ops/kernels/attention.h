@@ -12,7 +12,7 @@ namespace specjax::SPECJAX_ISA {
 constexpr int kWidestHead = 2 * kBlock;
 
 SPECJAX_INLINE bool is_live(const Attention& job, int64_t token) {
-  return job.positions[token] >= 0 && job.positions[token] < job.limit;
+  return job.indices[token] >= 0 && job.indices[token] < job.limit;
 }
 
 // Each token's cosines and then its sines, or null.
@@ -60,12 +60,15 @@ class Head {
       if (tile++ % parts == part) attend(queries, count);
       count = 0;
     };
+    const Span block = job_.mask ? span() : Span{};
     for (int64_t token = start_; token < start_ + job_.tokens; ++token) {
+      const int64_t next = int64_t(job_.positions[token]) + 1;
+      const Span own = job_.mask ? block : Span{next, next};
+      const int64_t begin = min(own.begin, max<int64_t>(0, next - job_.window));
       for (int64_t head = head_ * group; head < (head_ + 1) * group; ++head) {
         float* out = job_.out + (token * job_.heads + head) * size_;
-        const int64_t end = int64_t(job_.positions[token]) + 1;
         if (is_live(job_, token)) {
-          queries[count++] = {token, head, max<int64_t>(0, end - job_.window), end, out};
+          queries[count++] = {token, head, begin, own.begin, own.end, out};
         } else if (part == 0) {
           __builtin_memset(out, 0, size_ * sizeof(float));
         }
@@ -76,10 +79,35 @@ class Head {
   }
 
  private:
+  struct Span {
+    int64_t begin, end;
+  };
+
+  // It sees all of the cache from `begin` to `masked`, and from there to `end` what the mask shows.
   struct Query {
-    int64_t token, head, begin, end;
+    int64_t token, head, begin, masked, end;
     float* out;
   };
+
+  // The indices that this row's tokens lie within.
+  Span span() const {
+    Span found{job_.limit, 0};
+    for (int64_t token = start_; token < start_ + job_.tokens; ++token) {
+      const int64_t index = job_.indices[token];
+      if (is_live(job_, token)) found = {min(found.begin, index), max(found.end, index + 1)};
+    }
+    return found;
+  }
+
+  // The lowest index from `from` on that the mask shows to a query, or else the query's end.
+  int64_t next_seen(const Query& query, int64_t from) const {
+    const bool* shown = job_.mask + query.token * job_.tokens;
+    int64_t found = query.end;
+    for (int64_t i = 0; i < job_.tokens; ++i)
+      if (const int64_t index = job_.indices[start_ + i]; shown[i] && index >= from)
+        found = min(found, index);
+    return found;
+  }
 
   const float* projection(int64_t token, int64_t head) const {
     return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + head) * size_;
@@ -108,7 +136,7 @@ class Head {
   }
 
   void append(int64_t token) const {
-    const int64_t position = job_.positions[token] % job_.capacity;
+    const int64_t position = job_.indices[token] % job_.capacity;
     const float* value = projection(token, job_.heads + job_.kv_heads + head_);
     const float factor = job_.value_norm ? inverse_rms(value, size_, job_.epsilon) : 1;
     float key[kWidestHead];
@@ -125,15 +153,20 @@ class Head {
   }
 
   // Turns one query's scores, `stride` blocks apart, into weights and returns their sum.
-  float soften(Inputs<T>* scores, int64_t stride, int64_t begin, int64_t length, int64_t padded,
-               int64_t head) const {
+  // The first score is that of the index `origin`.
+  float soften(Inputs<T>* scores, int64_t stride, const Query& query, int64_t origin,
+               int64_t padded) const {
+    const int64_t length = query.end - origin, head = query.head;
     const auto at = [&](int64_t i) { return scores[i / kBlock * stride].values + i % kBlock; };
     // Since tanh(z) = 2 sigmoid(2 z) - 1. The scale is still to come.
     for (int64_t i = 0; job_.cap > 0 && i < length; i += kLanes) {
       const float cap = job_.cap / job_.scale;
       store(at(i), cap * (2.0f * sigmoid(load(at(i)) * (2 / cap)) - 1.0f));
     }
-    for (int64_t i = 0; i < begin; ++i) *at(i) = -__builtin_inff();
+    for (int64_t i = 0; i < query.begin - origin; ++i) *at(i) = -__builtin_inff();
+    for (int64_t i = query.masked; i < query.end; ++i)
+      for (const int64_t seen = next_seen(query, i); i < seen; ++i)
+        *at(i - origin) = -__builtin_inff();
     Floats peaks = splat(-__builtin_inff()), totals = {};
     for (int64_t i = 0; i < length; i += kLanes)
       peaks = max(peaks, first(length - i, load(at(i)), -__builtin_inff()));
@@ -177,8 +210,7 @@ class Head {
 
     float totals[kTileRows];
     for (int i = 0; i < count; ++i)
-      totals[i] = soften(scores + i, count, queries[i].begin - origin, queries[i].end - origin,
-                         longest, queries[i].head);
+      totals[i] = soften(scores + i, count, queries[i], origin, longest);
 
     const int64_t columns = round_up(size_, kWidth);
     alignas(64) float mixed[kTileRows * kWidestHead];
@@ -207,7 +239,8 @@ inline void attention(const Attention& job) {
   const int64_t parts = min(tiles, ceil_div(2 * thread_count(), max<int64_t>(heads, 1)));
   with_float_format(job.format, [&](auto t) {
     using One = Head<decltype(t)>;
-    if (parts > 1) parallel_for(heads, [&](int64_t i) { One(job, table, i).append_all(); });
+    // With no queries there are no parts, and the keys and values are only stored.
+    if (parts != 1) parallel_for(heads, [&](int64_t i) { One(job, table, i).append_all(); });
     parallel_for(heads * parts, [&](int64_t i) {
       const One head(job, table, i / parts);
       if (parts == 1) head.append_all();

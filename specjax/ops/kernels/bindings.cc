@@ -93,7 +93,7 @@ ffi::Error delta_rule(Floats inputs, Floats recent, Ints plan, Floats norm_scale
 
 // The cache's results alias its operands, so it is updated in place.
 ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm,
-                     ffi::AnyBuffer, ffi::AnyBuffer, Ints row, Floats sinks,
+                     ffi::AnyBuffer, ffi::AnyBuffer, Ints row, Floats sinks, Ints indices, ffi::Buffer<ffi::PRED> mask,
                      ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> keys,
                      ffi::Result<ffi::AnyBuffer> values, std::string_view isa, int32_t format,
                      float scale, float magnitude, float cap, float epsilon, int64_t window,
@@ -113,6 +113,8 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
                        limit,
                        qkv.typed_data(),
                        positions.typed_data(),
+                       indices.typed_data(),
+                       mask.element_count() ? mask.typed_data() : nullptr,
                        optional(frequencies),
                        int64_t(frequencies.element_count()),
                        optional(q_norm),
@@ -198,6 +200,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_delta_rule, delta_rule, ffi::Ffi::Bind()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Floats>()
+    .Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>()
     .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale")
     .Attr<float>("magnitude").Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window")

@@ -76,13 +76,15 @@ struct DeltaRule {
   float* out;     // [batch, tokens, value_heads, value_size]
 };
 
-// Rotates, appends to the cache and attends. A position from `limit` on is padding. The others
-// are stored at their remainders by the capacity.
+// Rotates, appends to the cache and attends. A token with an index from `limit` on is padding. The
+// others are stored at their indices' remainders by the capacity. See ops/block.py.
 struct Attention {
   Format format;
   int64_t batch, tokens, heads, kv_heads, head_size, capacity, limit;
   const float* qkv;          // [batch, tokens, heads + 2 * kv_heads, head_size]
   const int32_t* positions;  // [batch, tokens]
+  const int32_t* indices;    // [batch, tokens]
+  const bool* mask;          // [batch, tokens, tokens], or null for a chain
   const float* frequencies;  // [pairs], or null for no rotation
   int64_t pairs;
   const float *q_norm, *k_norm;  // The scales of an RMSNorm, or null
