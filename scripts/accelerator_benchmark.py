@@ -90,7 +90,8 @@ def _pairs(names, target, draft) -> list[tuple[str, str]]:
 
 def _measure(found, target, draft, batches, ks, peaks, deadline):
     """The most wanted first. A part starts only if it is likely to end in time."""
-    config = target.name if target.description.folders else shapes.fields(target.name)
+    is_random = not target.description.folders
+    config = shapes.fields(target.name) if is_random else target.name
     first, *others = (
         (f"batch {size}", report.decoding, decoding.measure, target, draft, size, ks, bandwidth)
         for bandwidth in [peaks["bytes_per_second"]]
@@ -100,6 +101,7 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
         first,
         ("trace", report.traced, tracing.measure, target, draft, batches[0], ks[len(ks) // 2]),
         ("training", report.training, training.measure, draft, target.mesh, peaks["flops"]),
+        *[("block drafter", report.block, _with_a_block, target, batches[0])] * is_random,
         *others,
         *[("real", report.real, _real, target, draft)] * bool(target.tokenizer),
         ("transformers", report.peer, lambda: peer.measure(config, deadline - perf_counter())),
@@ -128,6 +130,11 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
             print(show(result), flush=True)
         longest = max(longest, perf_counter() - start)
         yield
+
+
+def _with_a_block(target, batch: int) -> dict:
+    head = shapes.random_block(target.name, Storage.choose(target.dtype, target.quantize, "jax"))
+    return decoding.with_a_block(target, head, batch)
 
 
 def _real(target, draft) -> dict:

@@ -26,6 +26,7 @@ def main(
     timed: Annotated[int, typer.Option(min=1, help="Prompts of each task, for speed.")] = 2,
     max_new_tokens: int = 96,
     num_draft: Annotated[int, typer.Option(min=0, help="0 stands for auto.")] = 3,
+    counted: Annotated[int, typer.Option(min=1, help="Drafts for alpha, under auto.")] = 3,
     temperature: float = 1.0,
 ) -> None:
     """Drafts are loaded as int8."""
@@ -48,16 +49,19 @@ def main(
             runs[name].append(stats)
 
     plain = total(runs["plain"]).tokens_per_second
-    print("| Draft | alpha | Step, ms | Tokens/s | Over plain |\n|---|---|---|---|---|")
-    print(f"| none | | | {plain:.1f} | 1.00 |", flush=True)
+    print(
+        "| Draft | alpha | Tokens a round | Step, ms | Tokens/s | Over plain |\n" + "|---" * 6 + "|"
+    )
+    print(f"| none | | | | {plain:.1f} | 1.00 |", flush=True)
     # The drafts take turns, so that the machine's drift does not affect their ratio.
     turns = [[_step(variants[name]) for name in drafts] for _ in range(9)]
-    options["num_draft"] = num_draft or 3  # in a batch, "auto" may draft nothing to measure
+    options["num_draft"] = num_draft or counted  # in a batch, "auto" may draft nothing to measure
     for name, step in zip(drafts, 1e3 * np.median(turns, 0), strict=True):
         outs = specjax.generate_batch(model, chats(limit), draft=variants[name], seed=0, **options)
-        alpha, speed = total(out.stats for out in outs).alpha, total(runs[name]).tokens_per_second
+        stats, speed = total(out.stats for out in outs), total(runs[name]).tokens_per_second
+        kept = f"{stats.alpha:.3f} | {stats.tokens_per_round:.2f}"
         step = "" if np.isnan(step) else f"{step:.1f}"
-        print(f"| {name} | {alpha:.3f} | {step} | {speed:.1f} | {speed / plain:.2f} |", flush=True)
+        print(f"| {name} | {kept} | {step} | {speed:.1f} | {speed / plain:.2f} |", flush=True)
 
 
 def _step(draft):

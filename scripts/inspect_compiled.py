@@ -35,12 +35,15 @@ def main(
     dtype: str = "bfloat16",
     quantize: Annotated[str | None, Option(help="int8 or int4.")] = None,
     attention: Annotated[str | None, Option(help="xla. By default cudnn, where it suits.")] = None,
+    block: Annotated[bool, Option("--block", help="A DSpark in place of the draft.")] = False,
     json: Annotated[bool, Option("--json", help="Print one JSON object a program.")] = False,
 ) -> None:
     """Compiles each program at a pair's real shapes, and reports what does not depend on timing."""
     names = shapes.pair_named(pair)
     if unknown := set(program or ()) - set(PROGRAMS):
         raise specjax.OptionError(f"--program is one of {', '.join(PROGRAMS)}, not {min(unknown)}.")
+    if block and "train" in (program or PROGRAMS):
+        raise specjax.OptionError("--block has no train step here. Choose others with --program.")
     if attention not in (None, "xla", "cudnn"):
         raise specjax.OptionError(f"--attention on a GPU is xla or cudnn, not {attention}.")
     if jax.__version_info__ >= (0, 12) and attention != "xla":
@@ -52,7 +55,7 @@ def main(
     for count in devices:
 
         def build(layers=layers, count=count):
-            return programs.Pair(names, cards[:count], dtype, quantize, attention, layers)
+            return programs.Pair(names, cards[:count], dtype, quantize, attention, layers, block)
 
         measures = {
             "layer": lambda rows: _layer(build, rows, capacity, k + 1),

@@ -84,8 +84,8 @@ def test_collected_replies_are_not_asked_for_again(capsys):
 def test_a_calibration_is_read():
     (path,) = Path("cache/specjax/calibration").iterdir()
     costs = calibration._stored(path.stem, k=3)
-    for name, values in costs._asdict().items():
-        assert values.tolist() == json.loads(path.read_text())[name]
+    for name in "contexts", "draft", "verify":
+        assert getattr(costs, name).tolist() == json.loads(path.read_text())[name]
 
 
 def test_a_run_resumes_though_its_prompts_are_rendered_otherwise_now(capsys):

@@ -77,7 +77,7 @@ def test_compare_drafts(script, capsys, monkeypatch):
 def test_compare_drafts_times_a_trimmed_draft(script, capsys, folders):
     train_briefly(folders["llama"], folders["near"], "trimmed", vocab=32, steps=1)
     script("compare_drafts")(str(folders["llama"]), ["./trimmed"], task=["qa"], limit=1, timed=1)
-    assert re.search(r"\| ./trimmed \| 0.\d+ \| \d", capsys.readouterr().out)
+    assert re.search(r"\| ./trimmed \| 0.\d+ \| [\d.]+ \| \d", capsys.readouterr().out)
 
 
 @pytest.mark.real

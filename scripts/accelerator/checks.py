@@ -64,6 +64,35 @@ def greedy(dtype: str, num_draft: int | str) -> dict:
     }
 
 
+def block_drafter() -> dict:
+    """A random DSpark's drafts on this device's attention, against those in float32 on XLA's."""
+    storage, random = Storage.choose("bfloat16", None, "jax"), np.random.default_rng(0)
+    pair = [make("tiny target", storage) for make in (shapes.random_model, shapes.random_block)]
+    exact = jax.tree.map(lambda x: x.astype(jnp.float32) if x.ndim == 2 else x, pair)
+    exact = [replace(model, dtype="float32", attention=None) for model in exact]
+    tokens = random.integers(pair[0].vocab_size, size=(3, _LONGEST_PROMPT + _NEW), dtype=np.int32)
+    lengths = np.array([1, 7, _LONGEST_PROMPT + 20], np.int32)  # the last block crosses 512
+    found, expected = (
+        _block_logits(target, specjax.draft.drafter(head, target), tokens, lengths)
+        for target, head in (pair, exact)
+    )
+    error = float(np.abs(found - expected).max())
+    expect(error <= _NEAR_TIE["bfloat16"], f"A draft's logit is {error:.2g} from float32's.")
+    return {"attention": pair[1].attention or "xla", "largest_error": error}
+
+
+@jax.jit
+def _block_logits(target, drafter, tokens, lengths):
+    """Each slot's logits, with token 1 as every draft."""
+    options, k = specjax.Options(), drafter.head.config.drafts
+    state = specjax.init(
+        jax.random.key(0), target, drafter, tokens, lengths, options, capacity=1024
+    )
+    given = state.tokens, state.lengths, jnp.full_like(lengths, k), k, target.vocab_size
+    context = specjax.draft.Context(*given, lambda logits, *_: (jnp.ones_like(lengths), logits))
+    return drafter.propose(state.draft, context)[0].probs
+
+
 def _as_if_cheap(*models_and_batch) -> Costs:
     """The draft is as large as its target, so by its true costs auto would never run it."""
     costs = calibration(*models_and_batch)
@@ -142,6 +171,7 @@ CHECKS = {
     "greedy in bfloat16": partial(greedy, "bfloat16", 4),
     "greedy in float32": partial(greedy, "float32", 2),
     "greedy under auto": partial(greedy, "bfloat16", "auto"),
+    "block drafter": block_drafter,
     "attention": attention,
     "four bits": four_bits,
     "sampled law": law,

@@ -38,19 +38,10 @@ def measure(target, draft, batch: int, ks: list[int], bandwidth: float) -> dict:
     stages, compiling = time_stages(target, drafter, batch, ks)
     rounds = {row["k"]: row["draft"] + row["verify"] + row["sampling"] for row in stages}
     plain = complete(target, batch)
-    runs = [
-        complete(target, batch, draft=drafter, num_draft=k, verifier=Synthetic(r)) for r in RATES
-    ]
+    runs = _at_each_rate(target, drafter, batch, k)
     cost = max(0, rounds[k] / rounds[0] - 1) / k
     synthetic = [
-        {
-            "acceptance": rate,
-            "k": k,
-            "tokens_per_second": run.tokens_per_second,
-            "tokens_per_round": run.tokens_per_round,
-            "speedup": run.tokens_per_second / plain.tokens_per_second,
-            "predicted": specjax.theory.speedup(rate, k, cost),
-        }
+        _figures(rate, k, run, plain) | {"predicted": specjax.theory.speedup(rate, k, cost)}
         for rate, run in zip(RATES, runs, strict=True)
     ]
     return {
@@ -65,6 +56,27 @@ def measure(target, draft, batch: int, ks: list[int], bandwidth: float) -> dict:
             "speculative": runs[0].compile_seconds,
             "stages": compiling,
         },
+    }
+
+
+def with_a_block(target, head, batch: int) -> dict:
+    """The same synthetic runs with a block drafter, at all of its drafts."""
+    k, plain = head.config.drafts, complete(target, batch)
+    runs = zip(RATES, _at_each_rate(target, head, batch, k), strict=True)
+    return {"batch": batch, "synthetic": [_figures(rate, k, run, plain) for rate, run in runs]}
+
+
+def _at_each_rate(target, draft, batch: int, k: int) -> list[specjax.Stats]:
+    return [complete(target, batch, draft=draft, num_draft=k, verifier=Synthetic(r)) for r in RATES]
+
+
+def _figures(rate: float, k: int, run: specjax.Stats, plain: specjax.Stats) -> dict:
+    return {
+        "acceptance": rate,
+        "k": k,
+        "tokens_per_second": run.tokens_per_second,
+        "tokens_per_round": run.tokens_per_round,
+        "speedup": run.tokens_per_second / plain.tokens_per_second,
     }
 
 

@@ -32,9 +32,11 @@ class Lowered(NamedTuple):
 
 
 class Pair:
-    """A target on one device or split over several, with its draft whole on each."""
+    """A target on one device or split over several, with its draft, or a `block` drafter, on each."""
 
-    def __init__(self, names, devices, dtype, quantize, attention, layers=None) -> None:
+    def __init__(
+        self, names, devices, dtype, quantize, attention, layers=None, block=False
+    ) -> None:
         self.device = devices[0]
         self.mesh = Mesh(np.array([devices]), ("data", "model")) if len(devices) > 1 else None
         self.target, self.draft = (
@@ -46,11 +48,16 @@ class Pair:
             )
             for name, whole in zip(names, (False, True), strict=True)
         )
+        if block:
+            storage = Storage.choose(dtype, quantize, "jax", attention="xla")
+            head = jax.eval_shape(lambda: shapes.random_block(names[0], storage, layers))
+            held = {"placement": self.draft.placement, "attention": self.target.attention}
+            self.draft = replace(self._placed(head), **held)
         self.drafter = specjax.draft.drafter(self.draft, self.target)
 
     def round(self, batch: int, capacity: int, k: int | None) -> Lowered:
         """Rounds of k drafts, or with None of "auto". Greedy and sampled are one program."""
-        automatic, k = k is None, most_drafts(batch, "gpu") if k is None else k
+        automatic, k = k is None, most_drafts(batch, "gpu", self.drafter) if k is None else k
         costs = Costs(*(np.ones(s, np.float32) for s in (2, 2, (k + 1, 2)))) if automatic else None
         drafter = self.drafter if k else None
         return self._rounds(drafter, batch, capacity, k, costs and PerRoundPolicy.start(costs))

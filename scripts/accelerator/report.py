@@ -24,6 +24,12 @@ def decoding(run: dict) -> str:
     return "\n".join([*lines, f"  Compiling: {compiling}"])
 
 
+def block(run: dict) -> str:
+    rows = run["synthetic"]
+    speeds = ", ".join(f"{row['speedup']:.2f} at {row['acceptance']}" for row in rows)
+    return f"A DSpark of {rows[0]['k']} drafts, over plain, by synthetic acceptance: {speeds}."
+
+
 def training(run: dict) -> str:
     return (
         f"Training the draft: {run['tokens_per_second']:,.0f} tokens/s, at "

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjax import ops
 from specjax.errors import OptionError
 from specjax.mesh import shardings
-from specjax.models import Pretrained
-from specjax.models.families import FAMILIES, Fields
+from specjax.models import Head, Pretrained
+from specjax.models.families import FAMILIES, Fields, blocks
 from specjax.models.loading import Storage
 from specjax.models.model import Description
 
@@ -30,6 +31,8 @@ _SHAPES = {
     "tiny target": ("llama", 1024, 256, 768, 3, 8, 2, 32, False),
     "tiny draft": ("llama", 1024, 64, 192, 1, 4, 2, 16, True),
 }
+_DSPARK = {"architectures": ["Qwen3DSparkModel"], "model_type": "qwen3", "num_hidden_layers": 5}
+_DSPARK |= {"block_size": 7, "mask_token_id": 0, "markov_rank": 256}
 PAIRS = {
     "llama": ("Llama-3.1-8B", "Llama-3.2-1B"),
     "qwen": ("Qwen3-8B", "Qwen3-0.6B"),
@@ -71,6 +74,24 @@ def random_model(name: str, storage: Storage, layers: int | None = None) -> Pret
     model = Pretrained.build(description, weights, "jax", storage.dtype, storage.quantize)
     attention = storage.fused_attention(description, storage.dtype)
     return replace(model, placement=storage.placement, attention=attention)
+
+
+def random_block(target: str, storage: Storage, layers: int | None = None) -> Head:
+    """A DSpark for a target of this name, in the shape of those that DeepSpec publishes."""
+    values = fields(target)
+    depth = layers or values["num_hidden_layers"]
+    values |= _DSPARK | {"num_hidden_layers": min(depth, _DSPARK["num_hidden_layers"])}
+    values["target_layer_ids"] = np.linspace(-1, depth - 2, 5).astype(int).tolist()
+    config = blocks.DEEPSPEC.config(Fields(values, target))
+    description, weights = Description(f"a DSpark for {target}", config, None, (), ()), {}
+    for seed, name in enumerate(blocks.DEEPSPEC.sources(config)):
+        shape = config.weight_shape(name.split(".")[-2])
+        weights[name] = _random(seed, shape, storage.dtype, storage.format_of(name), None)
+    weights["confidence.weight"] /= config.width  # or it would be sure of all or of nothing
+    held = "jax", storage.dtype, storage.quantize
+    attention = storage.fused_attention(description, storage.dtype)
+    tokens = jnp.arange(config.vocab_size, dtype=jnp.int32)
+    return Head(weights, description, *held, attention=attention, tokens=tokens)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

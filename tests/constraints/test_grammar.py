@@ -140,7 +140,9 @@ class Model:
         return SCHEMA
 
 
-@pytest.mark.parametrize("draft", ["near", pytest.param("head", marks=pytest.mark.real)])
+@pytest.mark.parametrize(
+    "draft", ["near", *(pytest.param(n, marks=pytest.mark.real) for n in ("head", "dspark"))]
+)
 def test_rows_have_their_own_grammars_and_a_new_one_compiles_nothing(tiny, compilations, draft):
     def complete(regex, **options):
         grammars = {"json_schema": PerPrompt([Model, None, None, SCHEMA])}

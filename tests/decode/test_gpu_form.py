@@ -126,7 +126,9 @@ def test_a_model_keeps_its_contract(tiny, name, attention):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("name", "attention"), [("near", None), ("head", "cudnn")])
+@pytest.mark.parametrize(
+    ("name", "attention"), [("near", None), ("head", "cudnn"), ("dspark", None)]
+)
 def test_greedy_text_is_a_cpus_as_a_conversation_outgrows_its_cache(tiny, name, attention):
     target, cache = with_context(tiny("llama", "jax"), 1024), specjax.PromptCache()
     small = with_context(tiny(name, "jax"), 1024)

@@ -107,12 +107,13 @@ def test_fine_tuning_gives_a_head_to_another_target(folders, tiny, tmp_path):
 
 
 @pytest.mark.real
-def test_an_interrupted_run_resumes_to_the_same_weights(folders, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_an_interrupted_run_resumes_to_the_same_weights(folders, tmp_path, monkeypatch, kind):
     def save_and_stop(self, save=Loop.save):
         save(self)
         raise KeyboardInterrupt
 
-    sizes = NEW | {"temperature": 1.5, "steps": 18}
+    sizes = NEW | {"temperature": 1.5, "steps": 18, "head_type": kind}
     train(folders["llama"], None, tmp_path / "whole", **sizes)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Loop, "save", save_and_stop)

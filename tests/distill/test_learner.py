@@ -27,6 +27,7 @@ def leaves(learner):
     [
         ("far", {}),
         pytest.param("head", {}, marks=pytest.mark.real),
+        pytest.param("dspark", {}, marks=pytest.mark.real),
         pytest.param("far", {"mesh": "data=2,model=4"}, marks=pytest.mark.real),
     ],
 )

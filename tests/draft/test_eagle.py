@@ -51,7 +51,7 @@ def test_both_formats_give_one_head(tiny, tmp_path):
     ("flags", "named"),
     [
         ({"parallel_drafting": True}, "parallel_drafting"),
-        ({"speculators_model_type": "dflash"}, "dflash"),
+        ({"speculators_model_type": "peagle"}, "peagle"),
         ({"layer": {"num_hidden_layers": 2}}, "num_hidden_layers"),
         ({"layer": {"logit_scale": 2}}, "logit_scale"),
         ({"layer": {"model_type": "gemma"}}, "model_type"),

@@ -16,6 +16,7 @@ SLOW = [
     pytest.param(*case, marks=pytest.mark.real)
     for case in [
         ("llama", "head", {}),
+        ("llama", "dspark", {}),
         ("gemma", "near", {}),
         ("llama", "near", {"backend": "jax"}),
         ("llama", "head", {"backend": "jax"}),

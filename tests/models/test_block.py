@@ -20,6 +20,7 @@ PARENTS = [None, 0, 0, 1, 2, 2, 3, 6, 7, 8, 9, 10, 11]
 """Its longest path has 10 nodes, so Gemma's window of 8 also ends inside the block."""
 NODES = len(PARENTS)
 TEXT = np.random.default_rng(0).integers(256, size=40)
+GPU_KERNELS = {"gpu": None, "cudnn": "cudnn"}
 CONTEXTS = np.array([[12], [3]])
 
 
@@ -45,7 +46,14 @@ def as_a_chain(model, context, tokens):
 
 
 @pytest.mark.parametrize(
-    ("name", "where"), [("gemma", "cpu"), ("gemma", "gpu"), ("gpt2", "data=2,model=2")]
+    ("name", "where"),
+    [
+        ("gemma", "cpu"),
+        ("gemma", "kernels"),
+        ("gemma", "gpu"),
+        ("llama", "cudnn"),
+        ("gpt2", "data=2,model=2"),
+    ],
 )
 def test_a_tree_gives_the_logits_of_each_of_its_paths(tiny, name, where):
     """The nodes are stored in reverse with gaps, and the second row's last one is padding."""
@@ -54,9 +62,14 @@ def test_a_tree_gives_the_logits_of_each_of_its_paths(tiny, name, where):
     indices[1] -= 2
     positions[1, -1], indices[1, -1] = PAD, 0
     tree = ops.Block(tokens, positions, indices, np.stack([ANCESTORS] * 2))
-    model = tiny(name, mesh=where) if "=" in where else tiny(name, "jax")
-    with gpu() if where == "gpu" else contextlib.nullcontext():
-        found = np.asarray(after_a_context(on_a_gpu(model) if where == "gpu" else model, tree))
+    model = (
+        tiny(name, mesh=where)
+        if "=" in where
+        else tiny(name, None if where == "kernels" else "jax")
+    )
+    with gpu() if where in GPU_KERNELS else contextlib.nullcontext():
+        model = on_a_gpu(model, GPU_KERNELS[where]) if where in GPU_KERNELS else model
+        found = np.asarray(after_a_context(model, tree))
     assert np.isfinite(found).all()
     for row, node in np.argwhere(positions < PAD):
         expected = as_a_chain(tiny(name, "jax"), CONTEXTS[row, 0], tokens[row, path(node)])
@@ -80,20 +93,31 @@ ONE = np.zeros((1, 1), np.int32)
 OWN_BLOCKS = ops.Block(ONE, ONE, indices=ONE), ops.Block(ONE, ONE, mask=np.ones((1, 1, 1), bool))
 
 
-@pytest.mark.parametrize("block", OWN_BLOCKS)
-def test_the_cpu_kernels_refuse_one(tiny, isa, block):
-    model = tiny("llama", isa)
-    with pytest.raises(specjax.ModelError, match=r"CPU kernels.*backend='jax'.*indices or mask"):
-        jax.eval_shape(lambda: model.read_block(block, model.init_cache(1, 8)))
+@pytest.mark.parametrize("window", [None, 9])
+def test_each_instruction_set_takes_any_mask_across_its_blocks_of_keys(isa, window):
+    """The context was only stored, and the block's indices lie on both sides of 256."""
+    random, how = np.random.default_rng(0), Attention(0.3, np.float32([1, 0.1]), window)
+    context, qkv = random.normal(size=(2, 250, 32)), random.normal(size=(2, 7, 64))
+    positions = np.array([[250], [249]]) + np.arange(7)
+    indices = 250 + 2 * np.stack([random.permutation(7) for _ in range(2)])
+    block = ops.Block(positions, positions, indices, (random.random((2, 7, 7)) < 0.5))
+    at = np.tile(np.arange(250), (2, 1))
+
+    @jax.jit(static_argnums=0)
+    def attend(kernel):
+        cache = ops.empty_cache(CacheShape(2, 2, 300, 8, "float32"), kernel)
+        cache = cache.store(jax.numpy.asarray(context), ops.Block(at, at), how)
+        return cache.attend(jax.numpy.asarray(qkv), jax.tree.map(jax.numpy.asarray, block), how)[0]
+
+    np.testing.assert_allclose(attend(isa), attend("jax"), atol=1e-4)
 
 
-@pytest.mark.parametrize(("kernel", "name"), [("cudnn", "cuDNN"), ("pallas", "TPU")])
-def test_the_accelerators_kernels_refuse_one(kernel, name):
+def test_the_tpus_kernel_refuses_one():
     def attend():
-        cache = ops.empty_cache(CacheShape(1, 1, 8, 8, "bfloat16"), kernel, "gpu")
+        cache = ops.empty_cache(CacheShape(1, 1, 8, 8, "bfloat16"), "pallas")
         return cache.attend(np.zeros((1, 1, 24)), OWN_BLOCKS[0], Attention(1))
 
-    with pytest.raises(specjax.ModelError, match=f"{name}.*attention='xla'"):
+    with pytest.raises(specjax.ModelError, match="TPU.*attention='xla'"):
         jax.eval_shape(attend)
 
 

@@ -39,6 +39,7 @@ def test_it_passes_from_a_bare_checkout(tmp_path):
     (pair,) = json.loads((tmp_path / "accelerator/benchmark/results.json").read_text())["pairs"]
     assert pair["skipped"] == []
     assert pair["training"]["tokens_per_second"] > 0
+    assert [run["k"] for run in pair["block drafter"]["synthetic"]] == [7] * 3
     assert pair["trace"]["kernels"] > 100
     for run in pair["decoding"][0]["synthetic"]:
         expected = specjax.theory.expected_tokens(run["acceptance"], 4)

@@ -39,6 +39,7 @@ def test_a_layer_is_at_most_12_kernels():
     "flags",
     [
         "--program round --batch 8 --k 2",
+        "--program round --batch 8 --k 7 --block",
         "--program plain --batch 1 --quantize int8",
         "--program plain --batch 8 --dtype float32",
         "--program round --batch 1 --k 2 --pair experts",

@@ -18,14 +18,14 @@ from specjax.generation.timing import policy_class
 from specjax.mesh import make_mesh
 from specjax.models.loading import Storage
 from specjax.models.model import Shortlist
-from tests.distill import test_head
+from tests.distill import test_block, test_head
 from tests.distill.test_step import setup
 from tests.support.costs import costs
 from tests.support.rollout import repeated, with_context
 
 ROOT = Path(__file__).parents[2]
 VERIFIERS = "block", "rejection", "coupled", "top-k:3", "lenience:0.5", "gap:0.6", "typical:0.09"
-DRAFTERS = "none", "model", "lookup", "both", "trimmed", "head", "auto"
+DRAFTERS = "none", "model", "lookup", "both", "trimmed", "head", "dspark", "auto"
 platforms = pytest.mark.parametrize("platform", ["cuda", "tpu"])
 
 
@@ -84,7 +84,7 @@ def test_the_round_exports(tiny, platform, draft, verifier):
     target, small = tiny("gemma", "jax", dtype="bfloat16"), tiny("gpt2", "jax", quantize="int8")
     trimmed = replace(small, shortlist=Shortlist(np.arange(9), np.ones((9, 32), np.float32)))
     choices = {"none": None, "model": small, "lookup": "lookup", "trimmed": trimmed}
-    choices["head"] = tiny("head", "jax", dtype="bfloat16")
+    choices |= {name: tiny(name, "jax", dtype="bfloat16") for name in ("head", "dspark")}
     choice = choices.get(draft, [small, "lookup"])
     text = rounds(platform, with_context(target, 600), choice, verifier, auto=draft == "auto")
     assert re.search(r"dot_general.*xbf16>, tensor<[\dx]+xbf16>\) -> tensor<[\dx]+xf32>", text)
@@ -112,9 +112,10 @@ def test_the_train_step_exports(tiny, platform, mesh):
 
 @pytest.mark.real
 @platforms
-def test_a_heads_train_step_exports(tiny, platform):
+@pytest.mark.parametrize(("name", "tests"), [("head", test_head), ("dspark", test_block)])
+def test_a_heads_train_step_exports(tiny, platform, name, tests):
     how = {"dtype": "bfloat16", "remat": True, "mesh": make_mesh("data=2,model=4")}
-    objective, student, batch, _ = test_head.setup(tiny("llama"), tiny("head"), **how)
+    objective, student, batch, _ = tests.setup(tiny("llama", "jax"), tiny(name), **how)
     batches = step.put_batch(jax.tree.map(lambda x: x[None], batch), objective.placement)
     state = step.state_shapes(student, objective)
     assert "xbf16>" in exported(platform, step.train_step, objective, state, batches, 1e-3)

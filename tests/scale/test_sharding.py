@@ -48,11 +48,14 @@ def test_a_whole_draft_with_auto_a_stream_and_a_cache(tiny, held):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("held", [{}, {"mesh": MIXED}])
-def test_a_head_drafts_as_on_one_device(tiny, held):
+@pytest.mark.parametrize(
+    ("name", "held"),
+    [("head", {}), ("head", {"mesh": MIXED}), ("dspark", {}), ("dflash2", {"mesh": MIXED})],
+)
+def test_a_head_drafts_as_on_one_device(tiny, name, held):
     options = {"temperature": 2.0, "seed": 0, "num_draft": 3, "max_new_tokens": 20, "batch_size": 4}
-    expected = specjax.generate_batch(tiny("llama", "jax"), PROMPTS, draft=tiny("head"), **options)
-    target, head = tiny("llama", mesh=MIXED), tiny("head", **held)
+    expected = specjax.generate_batch(tiny("llama", "jax"), PROMPTS, draft=tiny(name), **options)
+    target, head = tiny("llama", mesh=MIXED), tiny(name, **held)
     found = specjax.generate_batch(target, PROMPTS, draft=head, **options)
     assert [out.tokens for out in found] == [out.tokens for out in expected]
     assert any(out.stats.accepted for out in found)
@@ -118,7 +121,10 @@ def moved(text):
 
 @pytest.mark.parametrize(
     ("name", "replicate"),
-    [("near", False), *(pytest.param(n, True, marks=pytest.mark.real) for n in ("near", "head"))],
+    [
+        ("near", False),
+        *(pytest.param(n, True, marks=pytest.mark.real) for n in ("near", "head", "dflash")),
+    ],
 )
 def test_the_compiled_round_moves_no_weight_and_no_cache(tiny, name, replicate):
     target = tiny("llama", mesh=MIXED)

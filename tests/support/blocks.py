@@ -46,8 +46,13 @@ def write_block(folder, method="dspark", package="speculators", trimmed=False, l
         shapes |= {"confidence_head.proj.weight": (1, 48 + RANK), "confidence_head.proj.bias": (1,)}
     if method == "dflash2":
         for name in (f"layers.{i}.{part}_conv" for i in range(2) for part in ("attention", "mlp")):
-            shapes |= {f"{name}.base_kernel": (2, 2, 48), f"{name}.kernel_projection.weight": (12, 48)}
-        shapes |= {f"candidate_selector.{x}cessor_codebook": (VOCAB, RANK) for x in ("prede", "suc")}
+            shapes |= {
+                f"{name}.base_kernel": (2, 2, 48),
+                f"{name}.kernel_projection.weight": (12, 48),
+            }
+        shapes |= {
+            f"candidate_selector.{x}cessor_codebook": (VOCAB, RANK) for x in ("prede", "suc")
+        }
         shapes |= {"candidate_selector.hidden_projection.weight": (RANK, 48)}
     shapes |= {"lm_head.weight": (drafted, 48)} if trimmed else {}
     random = np.random.default_rng(0)

@@ -60,7 +60,9 @@ def speculators(target, head, tokens, anchors):
             logits = logits + markov.block_bias(prev_token_ids=previous, hidden_states=hidden)
         if judge := getattr(model, "confidence_head", None):
             both = [hidden, markov.prev_embeddings(previous)] if markov else []
-            confidence = judge(torch.cat(both, -1) if config.confidence_head_with_markov else hidden)
+            confidence = judge(
+                torch.cat(both, -1) if config.confidence_head_with_markov else hidden
+            )
         if selector := getattr(model, "candidate_selector", None):
             candidates, scores = selector.select(logits, hidden, previous)
             logits = torch.full_like(logits, -torch.inf).scatter(-1, candidates, scores)
@@ -71,6 +73,8 @@ if __name__ == "__main__":
     for case in json.loads(sys.argv[1]):
         read = {"speculators": speculators, "z-lab": z_lab}[case["package"]]
         with torch.no_grad():
-            found = read(case["target"], case["head"], torch.tensor([case["tokens"]]), case["anchors"])
+            found = read(
+                case["target"], case["head"], torch.tensor([case["tokens"]]), case["anchors"]
+            )
             logits, confidence = map(torch.stack, zip(*found, strict=True))
         np.savez(case["head"] + ".npz", logprobs=logits.log_softmax(-1), confidence=confidence)
