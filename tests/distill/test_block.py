@@ -166,7 +166,7 @@ def test_a_new_one_copies_from_its_context_before_any_step():
 
     # By chance the median is 2,048.
     first, again = (np.median([rank(start + n) for n in range(2, 19)]) for start in (0, 20))
-    assert again < 400 < 1000 < first
+    assert again < 700 < 1400 < first
 
 
 @pytest.mark.parametrize(

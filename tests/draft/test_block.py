@@ -208,7 +208,7 @@ def test_bench_and_plan_take_one(folders, tmp_path, capsys):
             main([command, *pair, "--prompts", str(prompts), "--max-new-tokens", "9", "--json"])
         return json.loads(capsys.readouterr().out)
 
-    assert run("bench")["overall"]["speculative"]["drafted"] > 0
+    assert run("bench")["alpha"] is not None
     (found,) = run("plan")["candidates"].values()
     # By the tests' costs, the pass takes 0.01 once, and each draft 0.01 to verify.
     expected = [

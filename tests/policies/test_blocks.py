@@ -75,7 +75,7 @@ class Scheduler(PerDraftPolicy):
 
 @pytest.mark.usefixtures("optimized")
 def test_the_law_is_the_targets_and_would_not_be_under_a_search_over_all_slots(tiny, tmp_path):
-    """Three tokens are allowed. DSpark is sure after the first, and unsure after the others."""
+    """Three tokens are allowed. DSpark is sure after the first of them, and not after the others."""
     prompt, allowed, temperature = [5, 6], [10, 11, 12], 3.0
 
     def judge_by_the_token_before(tensors):
@@ -94,7 +94,7 @@ def test_the_law_is_the_targets_and_would_not_be_under_a_search_over_all_slots(t
     start = vars(PerDraftPolicy.start(flat(0.001, [0.45, 0.02, 0.02], k=3)))
 
     def fit(searches):
-        policy = replace(Scheduler(**start, searches=searches), seconds=np.float32(6))
+        policy = replace(Scheduler(**start, searches=searches), seconds=np.float32(9))
         state = rollout(
             jax.random.key(0), *parts, options, *repeated(prompt, 3000), 6, policy=policy
         )
