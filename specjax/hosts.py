@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
+from jax.experimental.multihost_utils import broadcast_one_to_all, process_allgather
 from jax.sharding import Mesh
 
 from specjax.errors import OptionError, SpecjaxError
@@ -57,6 +57,10 @@ class Hosts:
     def first(self, work: Callable[..., T], *arguments: object) -> T:
         """Only the first host does the work. The others wait, and get its result."""
         return cast(T, self.each(lambda: None if self.index else work(*arguments))[0])
+
+    def broadcast(self, arrays: T) -> T:
+        """The first host's values of arrays that all have. They travel one at a time."""
+        return jax.tree.map(broadcast_one_to_all, arrays) if self.several else arrays
 
     def own(self, work: Callable[..., T], *arguments: object) -> T:
         """Every host does the work and keeps its result to itself. Errors are still shared."""

@@ -32,7 +32,7 @@ class Lowered(NamedTuple):
 
 
 class Pair:
-    """A target on one device or split over several, with its draft, or a `block` drafter, on each."""
+    """A target on one device or split over several, with a draft or a `block` drafter on each."""
 
     def __init__(
         self, names, devices, dtype, quantize, attention, layers=None, block=False

@@ -141,12 +141,19 @@ class Loop:
         if not size:
             return step.initial_state(student.initial_parameters(None), self.objective), Progress()
 
+        texts: list[Sample] = []
+
         def scored(layers: tuple[int, ...]) -> Iterator[Sample]:
             for shard in map(corpus.shard, range(min(shards, _VOCAB_SHARDS))):
                 yield from responses.score(corpus.target, shard.samples, corpus.settings, layers)
 
-        shortlist = surgery.choose_tokens(scored(()), size, corpus.target.description)
-        parameters = student.fitted(student.initial_parameters(shortlist), scored(corpus.layers))
+        def noted(sample: Sample) -> Sample:
+            texts.append(Sample(sample.tokens, sample.start))
+            return sample
+
+        shortlist = surgery.choose_tokens(map(noted, scored(())), size, corpus.target.description)
+        parameters = student.initial_parameters(shortlist)
+        parameters = student.fitted(parameters, texts, scored(corpus.layers))
         return step.initial_state(parameters, self.objective), Progress()
 
     def _update(self, share: float) -> None:

@@ -61,7 +61,10 @@ class Models:
         if given:
             _check_given(given, head, settings)
         kind = student_type(given.config) if given else self._maker
-        self.settings = settings = Settings.of(options, kind.defaults(given))
+        defaults = kind.defaults(given) | ({} if given else {"head_type": HEAD_TYPES[0]})
+        if settings.anchors and "anchors" not in defaults:
+            raise OptionError("anchors is for a block drafter, so leave it out.")
+        self.settings = settings = Settings.of(options, defaults)
         self.draft = given or self._maker.design(self.target, settings)
         kind.check(self.draft, self.target, settings)
         context = min(self.target.context_length, self.draft.context_length)

@@ -41,7 +41,7 @@ class Objective(NamedTuple):
     @classmethod
     def of(cls, config: Config, placement: Placement, settings: Settings) -> "Objective":
         how = settings.loss, float(settings.temperature), settings.compute_dtype, settings.remat
-        what = settings.unroll, settings.part, settings.optimizer, settings.anchors
+        what = settings.unroll, settings.part, settings.optimizer, settings.anchors or 1
         return cls(config, placement, *how, *what)
 
 

@@ -106,7 +106,7 @@ class Settings:
     speculate: bool = False
     head_type: str | None = None
     head_layers: int | None = None
-    anchors: int = _by_device(112, 256)
+    anchors: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Settings":

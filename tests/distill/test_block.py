@@ -112,6 +112,25 @@ def test_a_markov_head_from_counts_knows_what_follows_what():
     assert (first @ second.T)[4].argmin() == 4
 
 
+@pytest.mark.parametrize("text", [[2, 6, 2, 6], [300, 301]])
+def test_it_is_repeatable_and_finite_when_there_is_next_to_nothing_to_count(text):
+    given = [Sample(np.array(text), 1)], np.arange(200), 128
+    first, again = markov_from_counts(*given), markov_from_counts(*given)
+    assert all(np.isfinite(factor).all() for factor in first)
+    jax.tree.map(np.testing.assert_array_equal, first, again)
+
+
+@pytest.mark.real
+def test_a_learner_trains_through_the_head_that_the_target_has_now(tiny):
+    prompts, texts, small = [[1, 2, 3]], [list(range(9, 30))], {"sequence_length": 64}
+    drifted = tiny("llama").with_weights(tiny("far").named_weights())
+    learners = (
+        specjax.distill.Learner(x, tiny("dflash"), **small) for x in (tiny("llama"), drifted)
+    )
+    old, new = (learner.update(drifted, prompts, texts) for learner in learners)
+    assert old == new
+
+
 @pytest.mark.parametrize(
     ("kind", "temperature"), [("dspark", 0.0), pytest.param("dflash", 1.5, marks=pytest.mark.real)]
 )
@@ -157,7 +176,9 @@ def test_a_new_one_copies_from_its_context_before_any_step():
     student = BlockStudent(BlockStudent.new(design, target, 0), target, settings)
     texts = [Sample(random.integers(300, 4096, 250), 1) for _ in range(16)]
     texts = responses.score(target, texts, settings, student.target_layers)
-    head = student.to_draft(student.fitted(student.initial_parameters(np.arange(4096)), texts))
+    head = student.to_draft(
+        student.fitted(student.initial_parameters(np.arange(4096)), texts, texts)
+    )
     phrase = random.integers(300, 4096, 20)
 
     def rank(length):
@@ -176,6 +197,7 @@ def test_a_new_one_copies_from_its_context_before_any_step():
         (None, {"head_type": "dspark", "anchors": 0}, "anchors must be"),
         (None, {"head_type": "dspark", "head_layers": 99}, "head_layers must be at most"),
         (None, {"head": True, "head_layers": 2}, "has one layer"),
+        (None, {"head": True, "anchors": 9}, "for a block drafter"),
         ("dspark", {"head_type": "dflash"}, "of the type dspark"),
         ("dspark", {"head_layers": 2}, "for a new block drafter"),
         ("dspark", {"unroll": 5}, "at most the 4 drafts"),

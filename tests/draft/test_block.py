@@ -71,10 +71,8 @@ def test_the_formats_differ_only_in_their_taps_and_their_layout(tiny, tmp_path):
 
 
 def test_deepspecs_dspark_is_that_of_speculators_and_uses_its_own_copies(tiny, tmp_path):
-    folder, theirs = (
-        write_block(tmp_path / "deep", package="deepspec"),
-        tiny("llama").named_weights(),
-    )
+    folder = write_block(tmp_path / "deep", package="deepspec", rope_is_neox_style=True)
+    theirs = tiny("llama").named_weights()
     expected = drafted(tiny, write_block(tmp_path / "plain"))
     np.testing.assert_array_equal(drafted(tiny, folder).probs, expected.probs)
     for name in "embed_tokens.weight", "lm_head.weight":

@@ -46,7 +46,7 @@ def made(their_python, tmp_path_factory):
     verifier = {"name_or_path": str(target), "architectures": ["LlamaForCausalLM"]}
     origin = {"algorithm": "dflash", "default_proposal_method": "greedy", "verifier": verifier}
     origin["proposal_methods"] = [{"proposal_type": "greedy", "speculative_tokens": 3}]
-    for name, (method, packages[name], flags) in THEIRS.items():  # noqa: B020
+    for name, (method, packages[name], flags) in THEIRS.items():
         is_flat = packages[name] == "z-lab"
         own = {"num_target_layers": 8} if is_flat else {"speculators_config": origin}
         blocks.write_block(root / name, method, packages[name], **flags | own)

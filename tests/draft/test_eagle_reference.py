@@ -1,17 +1,9 @@
 """Heads against the packages whose formats they are."""
 
-import json
-import os
-import site
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import specjax
-from tests.support import checkpoints
 from tests.support.heads import LAYER, drafted_logprobs
 from tests.support.packages import run_there, write_target
 from tests.support.training import train

@@ -117,7 +117,7 @@ def test_the_tpus_kernel_refuses_one():
         cache = ops.empty_cache(CacheShape(1, 1, 8, 8, "bfloat16"), "pallas")
         return cache.attend(np.zeros((1, 1, 24)), OWN_BLOCKS[0], Attention(1))
 
-    with pytest.raises(specjax.ModelError, match="TPU.*attention='xla'"):
+    with pytest.raises(specjax.ModelError, match=r"TPU.*attention='xla'"):
         jax.eval_shape(attend)
 
 

@@ -75,7 +75,7 @@ class Scheduler(PerDraftPolicy):
 
 @pytest.mark.usefixtures("optimized")
 def test_the_law_is_the_targets_and_would_not_be_under_a_search_over_all_slots(tiny, tmp_path):
-    """Three tokens are allowed. DSpark is sure after the first of them, and not after the others."""
+    """Three tokens are allowed. DSpark is sure after the first of them, and after no other."""
     prompt, allowed, temperature = [5, 6], [10, 11, 12], 3.0
 
     def judge_by_the_token_before(tensors):
@@ -87,7 +87,9 @@ def test_the_law_is_the_targets_and_would_not_be_under_a_search_over_all_slots(t
     target, law = tiny("llama"), {}
     for text in itertools.product(range(3), repeat=3):
         logits = logits_of(target, [*prompt, *np.take(allowed, text)])[1:-1, np.array(allowed)]
-        law[text] = float(np.prod(jax.nn.softmax(logits / temperature)[np.arange(3), np.array(text)]))
+        law[text] = float(
+            np.prod(jax.nn.softmax(logits / temperature)[np.arange(3), np.array(text)])
+        )
     bias = dict.fromkeys(allowed, 100.0)
     options = Options(temperature=temperature, max_new_tokens=4, num_draft=3, logit_bias=bias)
     parts = target, specjax.draft.drafter(specjax.load(tmp_path), target), verify.verifier("block")

@@ -95,6 +95,16 @@ def test_each_gets_its_own_prompts_and_any_ones_error(hosts, folders, tiny, tmp_
         assert all("host 1" in error for error in (empty, late))
 
 
+def test_they_train_a_new_block_drafter_for_a_split_target(hosts, folders, tmp_path):
+    """Only the first host exports, so it must not need the other's rows of the output head."""
+    (tmp_path / "asked.txt").write_text("\n".join(PROMPTS))
+    sizes = "--held-out 2 --shard-size 4 --max-new-tokens 8 --sequence-length 128 --epochs 99"
+    flags = "--target", folders["llama"], "--head-type", "dspark", "--vocab", 99, "--unroll", 2
+    flags += "--prompts", tmp_path / "asked.txt", *sizes.split(), "--mesh", "model=4"
+    finish(hosts(command("distill", *flags, "--steps", 2, "--out", tmp_path / "out")))
+    assert len(specjax.load(tmp_path / "out").tokens) == 99
+
+
 def test_they_train_and_resume_after_one_is_killed(hosts, folders, tmp_path):
     (tmp_path / "asked.txt").write_text("\n".join(PROMPTS))
     out, sizes = tmp_path / "out", "--held-out 4 --shard-size 8 --max-new-tokens 16 --epochs 99"

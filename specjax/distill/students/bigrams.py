@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import svds
 
 from specjax.distill.data.shard import Sample
 from specjax.distill.objective import columns_of
@@ -15,6 +14,8 @@ _PROMPT_WEIGHT = 0.3
 """Prompts are only somewhat like the responses that the drafter is for."""
 _SHARE = 0.6
 """The head starts with this share of the counts' log-odds, since the layers will give the rest."""
+_POWER_STEPS = 8
+"""Enough for the SVD's error to be far below the noise in the counts."""
 
 
 def markov_from_counts(
@@ -39,10 +40,19 @@ def markov_from_counts(
     rows, columns = seen**0.25, common**0.125
     odds = np.log1p(counts.data / (_PRIOR * common[counts.col]))
     counts.data = odds * rows[counts.row] * columns[counts.col]
-    left, values, right = svds(counts, rank - 1, v0=np.ones(size))
+    left, values, right = _largest_parts(counts.tocsr(), rank - 1)
     first, second = left * values[None] / rows[:, None], right.T / columns[:, None]
     balance = ((seen @ first**2 + 1e-6) / (common @ second**2))[None] ** 0.25
     unigram = np.log(common) - np.log(common).mean()
     factors = np.c_[first / balance, np.ones(size + 1)], np.c_[second * balance, unigram]
     predecessors, successors = (np.sqrt(_SHARE) * x for x in factors)
     return predecessors.astype(np.float32), successors.astype(np.float32)
+
+
+def _largest_parts(matrix: sparse.csr_array, rank: int) -> tuple[np.ndarray, ...]:
+    """A truncated SVD by subspace iteration. ARPACK's is not repeatable where the rank is lower."""
+    basis = np.random.default_rng(0).standard_normal((matrix.shape[1], rank))
+    for _ in range(_POWER_STEPS):
+        basis = np.linalg.qr(matrix.T @ (matrix @ basis))[0]
+    left, values, right = np.linalg.svd(matrix @ basis, full_matrices=False)
+    return left, values, right @ basis.T

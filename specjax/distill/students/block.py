@@ -1,5 +1,7 @@
 """DFlash or DSpark as the student. The embedding and the output head are not trained."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from jaxtyping import Array, PyTree
 from specjax import ops
 from specjax.distill.adapters import Frozen
 from specjax.distill.data.packing import Batch
+from specjax.distill.data.shard import Sample
 from specjax.distill.objective import Objective, Sums, columns_of
 from specjax.distill.settings import MOST_SLOTS, Settings
 from specjax.distill.students import block_start
@@ -32,6 +35,9 @@ from specjax.models.heads import Head
 from specjax.models.heads.dflash import DflashConfig
 from specjax.models.model import Description, Pretrained
 
+_CPU_SIZES, _ACCELERATOR_SIZES = (112, 5), (256, 7)
+"""The anchors in a row, about half or all of its response tokens; and a new drafter's drafts."""
+_BORROWED = "embedding.weight", "head.weight"
 _USUAL_WEIGHT = 0.03
 """The size of an exported context's weights. Usual rates would ruin smaller ones in fine-tuning."""
 _RATES = {"qkv.weight": 0.3, "confidence.weight": 0.3, "context.weight": 0.5}
@@ -47,16 +53,17 @@ class BlockStudent(HeadStudent):
     usage = "load it with `speculators` or vLLM. It is a block drafter."
 
     design = staticmethod(block_start.design)
+    _rows: np.ndarray | None = None
 
     @staticmethod
     def defaults(given: Description | None) -> dict[str, object]:
-        """Total variation has too faint a gradient for a new drafter, so that starts with KL."""
+        """Total variation's gradient is faint where acceptance is low, so a new one has KL."""
+        anchors, drafts = _CPU_SIZES if default_device().platform == "cpu" else _ACCELERATOR_SIZES
         if given is None:
-            drafts = 5 if default_device().platform == "cpu" else 7
-            return {"loss": "kl", "learning_rate": 1.2e-3, "unroll": drafts}
+            return {"loss": "kl", "learning_rate": 1.2e-3, "unroll": drafts, "anchors": anchors}
         config = _config(given.config)
         loss = "dspark" if config.method == "dspark" else "kl"
-        return {"loss": loss, "unroll": min(config.drafts, MOST_SLOTS)}
+        return {"loss": loss, "unroll": min(config.drafts, MOST_SLOTS), "anchors": anchors}
 
     @staticmethod
     def new(design: Description, target: Pretrained, seed: int) -> Head:
@@ -88,8 +95,8 @@ class BlockStudent(HeadStudent):
 
     def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
         """A new Markov head has a row for each token that it drafts, and one for all the others."""
-        config, borrowed = _config(self.draft.config), ("embedding.weight", "head.weight")
-        weights = {n: ops.unpack(w) for n, w in self.draft.weights.items() if n not in borrowed}
+        config = _config(self.draft.config)
+        weights = {n: ops.unpack(w) for n, w in self.draft.weights.items() if n not in _BORROWED}
         if shortlist is None:
             return Parameters(weights, jnp.array(self.draft.tokens))
         if self._trains_context:
@@ -97,22 +104,24 @@ class BlockStudent(HeadStudent):
         else:
             frozen = {"context.weight": weights.pop("context.weight")}
         if config.markov_rank:
-            weights["predecessors.weight"] = jnp.zeros((len(shortlist) + 1, config.markov_rank))
-            frozen[ROWS] = columns_of(shortlist, np.arange(config.vocab_size)) % (
-                len(shortlist) + 1
-            )
+            rows = len(shortlist) + 1
+            weights["predecessors.weight"] = jnp.zeros((rows, config.markov_rank))
+            frozen[ROWS] = columns_of(shortlist, np.arange(config.vocab_size)) % rows
         return Parameters(weights, jnp.array(shortlist), frozen)
 
-    def fitted(self, parameters: Parameters, samples: Samples) -> Parameters:
+    def fitted(
+        self, parameters: Parameters, texts: Sequence[Sample], scored: Samples
+    ) -> Parameters:
         config, kept = _config(self.draft.config), np.asarray(parameters.shortlist)
         weights = {name: np.array(weight) for name, weight in parameters.weights.items()}
-        whitening = block_start.fit(weights, config, self.target, kept, samples)
+        whitening = block_start.fit(weights, config, self.target, kept, texts, scored)
         if self._trains_context:
             frozen = {WHITENING: whitening}
         else:
             frozen = {"context.weight": _for_raw_states(weights.pop("context.weight"), whitening)}
         found = Parameters(weights, parameters.shortlist, (parameters.frozen or {}) | frozen)  # type: ignore[operator]
-        return jax.tree.map(jnp.asarray, found)
+        # Each host's axes may differ in their signs, so all take the first one's.
+        return jax.tree.map(jnp.asarray, self.target.placement.hosts.broadcast(found))
 
     @property
     def _trains_context(self) -> bool:
@@ -120,15 +129,23 @@ class BlockStudent(HeadStudent):
         return self.target.platform != "cpu"
 
     def fixed_weights(self, shortlist: np.ndarray | None) -> dict[str, PyTree]:
-        target, dtype = self.target, jnp.dtype(self.settings.compute_dtype)
-        embedding, head = self._embedding(), self._output_head(np.asarray(shortlist))
-        fixed = {
-            "embedding.weight": embedding.astype(jnp.dtype(self.draft.dtype)),
-            "head.weight": head.astype(dtype)
-            if target.backend == "jax"
-            else Frozen.of(head, target.backend),
+        """Every host calls this, so it also gathers a sharded target's rows for the export."""
+        target, own, kept = self.target, self._own_matrices(), np.asarray(shortlist)
+        if (head := own.get("head.weight")) is None:
+            head = self._rows = self._rows_of_target(kept)
+        if (embedding := own.get("embedding.weight")) is None:
+            embedding = target.unpacked("embedding.weight")
+        fixed: dict[str, PyTree] = {
+            "embedding.weight": embedding.astype(jnp.dtype(self.draft.dtype))
         }
+        if target.backend == "jax":
+            fixed["head.weight"] = head.astype(jnp.dtype(self.settings.compute_dtype))
+        else:
+            fixed["head.weight"] = Frozen.of(head, target.backend)
         return target.placement.put(fixed) if target.mesh else jax.device_put(fixed)
+
+    def fixed_for(self, target: Pretrained, fixed: dict[str, PyTree] | None) -> dict[str, PyTree]:
+        return replace(self, target=target).fixed_weights(np.asarray(self.draft.tokens))
 
     @staticmethod
     def row_sums(objective: Objective, parameters: Parameters, batch: Batch) -> Sums:
@@ -167,18 +184,19 @@ class BlockStudent(HeadStudent):
             )
         if ROWS in weights:
             weights["predecessors.weight"] = weights["predecessors.weight"][weights[ROWS]]
-        weights |= {"embedding.weight": self._embedding()} if config.own_embedding else {}
-        return weights | ({"head.weight": self._output_head(kept)} if config.own_head else {})
+        weights |= self._own_matrices()
+        if config.own_head and "head.weight" not in weights:
+            weights["head.weight"] = (
+                self._rows_of_target(kept) if self._rows is None else self._rows
+            )
+        return weights
 
-    def _embedding(self) -> np.ndarray:
-        own = self.draft.weights.get("embedding.weight")
-        return (
-            self.target.unpacked("embedding.weight") if own is None else np.array(ops.unpack(own))
-        )
+    def _own_matrices(self) -> Tensors:
+        """The embedding and the output head, where a given drafter brought copies of them."""
+        names = _BORROWED if self.draft.description.folders else ()
+        return {n: np.array(ops.unpack(w)) for n, w in self.draft.weights.items() if n in names}
 
-    def _output_head(self, kept: np.ndarray) -> np.ndarray:
-        if self.draft.description.folders and "head.weight" in self.draft.weights:
-            return np.array(ops.unpack(self.draft.weights["head.weight"]))
+    def _rows_of_target(self, kept: np.ndarray) -> np.ndarray:
         return self.target.unpacked(self.target.config.head_name).take(kept, 0, mode="clip")
 
 

@@ -8,9 +8,10 @@ that takes many steps to learn, and a short run has few. So the drafter starts w
 - Most heads read the context at a fixed distance back, by the rotary embedding alone.
 - The last layer's others copy a token, as induction heads do (Olsson et al., arXiv 2209.11895).
 
-The Markov head starts from the counts of pairs of tokens. docs/blocks.md says what each is worth.
+The Markov head starts from the counts of pairs of tokens.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ _WINDOW, _THETA = 2048, 1e6
 """A window makes a layer causal within the block, which lets training cut blocks short. With so
 slow a rotation, half of a head's features hardly turn within it."""
 _FITTED_TOKENS = 24_000
-"""The context is fitted to so many tokens' states. Each takes two bytes for each feature."""
+"""The context is fitted to so many tokens' states, or for a wide target to two for each feature."""
 _NEIGHBOURS = {-1: 1.0, -2: 1.0, -3: 1.0, 1: 0.5, 2: 1.5, 3: 1.5, 4: 1.5}
 """The tokens that the context should tell of, by their distance, with their weights. The one before
 comes first. The next one counts least, since the anchor gives it away."""
@@ -45,7 +46,7 @@ _LEAST_VARIANCE, _RIDGE = 0.05, 0.1
 _QUICKEST = 0.08
 """A head aims with the features that turn by at least so many radians a position."""
 _SHARPNESS, _AIM_NOISE = 1.5, 0.3
-"""With these norms and this noise, a head gives about half its weight to the place it aims at."""
+"""These norms and this noise leave some weight beside the aim, so that gradients can move it."""
 _COPY, _OUTPUT_NOISE, _DOWN_NOISE, _LOGITS, _CONTEXT = 0.6, 0.3, 0.6, 0.75, 0.8
 """First scales: of a copied token, of attention's and the MLP's outputs, of the logits against the
 target's, and of the context's two parts. They were tuned on short runs for SmolLM2-135M."""
@@ -124,13 +125,19 @@ class _Code(NamedTuple):
 
 
 def fit(
-    weights: Arrays, config: DflashConfig, target: Pretrained, kept: np.ndarray, samples: Samples
+    weights: Arrays,
+    config: DflashConfig,
+    target: Pretrained,
+    kept: np.ndarray,
+    texts: Sequence[Sample],
+    scored: Samples,
 ) -> np.ndarray:
     """Writes the circuits into `noise`, in place. Returns the whitening of each of the states.
 
     `kept` are the tokens that it drafts, and the context's matrix will take whitened states.
     """
-    texts, tokens, states = _gathered(samples)
+    features = weights["context.weight"].shape[1]
+    tokens, states = _gathered(scored, max(_FITTED_TOKENS, 2 * features))
     embeddings = _normed(target.unpacked("embedding.weight"))
     counts = np.bincount(tokens[:, 0], minlength=len(embeddings))[kept]
     shares = np.sqrt(counts + 1 / len(kept), dtype=np.float32)  # so that rare tokens count too
@@ -153,24 +160,22 @@ def fit(
     return whitening
 
 
-def _gathered(samples: Samples) -> tuple[list[Sample], np.ndarray, np.ndarray]:
-    """All the texts; and for some positions, their tokens with the neighbours, and their states.
+def _gathered(scored: Samples, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """For about so many positions: their tokens with the neighbours, and the target's states.
 
     A text's first position is left out, since its states are far larger than any other's. So is the
     opening that it shares with the text before, which would outweigh the rest.
     """
-    texts, tokens, states, count = list[Sample](), [], [], 0
-    for sample in samples:
-        if count < _FITTED_TOKENS and sample.features is not None:
-            shared = (
-                common_length(sample.prompt.tolist(), texts[-1].prompt.tolist()) if texts else 0
-            )
-            places = np.arange(min(max(1, shared), len(sample.features) - 1), len(sample.features))
-            tokens.append(sample.tokens.take(np.add.outer(places, [0, *_NEIGHBOURS]), mode="clip"))
-            states.append(sample.features[places])
-            count += len(places)
-        texts.append(sample._replace(scores=None, features=None))
-    return texts, np.concatenate(tokens), np.concatenate(states)
+    tokens, states, before = [], [], list[int]()
+    for text, start, _, features in scored:
+        assert features is not None
+        shared, before = common_length(text[:start].tolist(), before), text[:start].tolist()
+        places = np.arange(min(max(1, shared), len(features) - 1), len(features))
+        tokens.append(text.take(np.add.outer(places, [0, *_NEIGHBOURS]), mode="clip"))
+        states.append(features[places])
+        if (wanted := wanted - len(places)) <= 0:
+            break
+    return np.concatenate(tokens), np.concatenate(states)
 
 
 def _whitening(x: np.ndarray) -> np.ndarray:

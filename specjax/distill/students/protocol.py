@@ -1,7 +1,7 @@
 """What the trainer asks of the draft that it trains, whether that is a model or a head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Generic, NamedTuple, TypeVar
@@ -95,8 +95,13 @@ class Student(ABC, Generic[Draft]):
     def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
         """Where training starts. `shortlist` has the `shortlist_size` ids that were chosen."""
 
-    def fitted(self, parameters: Parameters, samples: Samples) -> Parameters:
-        """A new draft's first parameters, improved by what is quick to work out from its data."""
+    def fitted(
+        self, parameters: Parameters, texts: Sequence[Sample], scored: Samples
+    ) -> Parameters:
+        """A new draft's first parameters, improved by what is quick to work out from its data.
+
+        `scored` has the same texts with the target's states, which may be computed as it is read.
+        """
         return parameters
 
     @staticmethod
@@ -107,6 +112,12 @@ class Student(ABC, Generic[Draft]):
     def fixed_weights(self, shortlist: np.ndarray | None) -> dict[str, PyTree] | None:
         """Weights that a pass reads as `Parameters.frozen`, but that are not worth storing."""
         return None
+
+    def fixed_for(
+        self, target: Pretrained, fixed: dict[str, PyTree] | None
+    ) -> dict[str, PyTree] | None:
+        """Those weights once the target's have changed, since a head may borrow some."""
+        return fixed
 
     def as_decoded(self, draft: Draft) -> Draft:
         """A draft in the format that it is measured in."""

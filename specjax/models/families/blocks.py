@@ -28,9 +28,9 @@ _SPECULATORS = "aux_hidden_state_layer_ids sliding_window_non_causal"
 def recognise(fields: Fields) -> Family | None:
     if (kind := fields.get("speculators_model_type")) is not None:
         return SPECULATORS if kind in ("dflash", "dspark", "dflash2") else None
-    if fields.get("dflash_config") is not None or fields.get("architectures") in _Z_LAB:
-        return Z_LAB
-    return DEEPSPEC if "DSpark" in str(fields.get("architectures")) else None
+    if "DSpark" in str(listed := fields.get("architectures")):
+        return DEEPSPEC
+    return Z_LAB if listed in _Z_LAB or fields.get("dflash_config") is not None else None
 
 
 def _read_z_lab(fields: Fields) -> DflashConfig:
@@ -54,10 +54,14 @@ def _usual_taps(fields: Fields) -> list[int]:
 
 
 def _read_deepspec(fields: Fields) -> DflashConfig:
-    """Every row drafts, in its DFlash checkpoints too, which have a `markov_rank` of 0."""
+    """Every row drafts, in its DFlash checkpoints too, which have a `markov_rank` of 0.
+
+    Other exporters' names for DSpark are refused, since they do not say which layout they have.
+    """
     fields.choice("architectures", _DEEPSPEC)
+    fields = fields.updated(fields.section("dflash_config"))
     config = _read_flat(fields, from_anchor=True)
-    return _with_markov(config, fields.with_defaults({"markov_rank": None}))
+    return _with_markov(config, fields)
 
 
 def _read_flat(fields: Fields, from_anchor: bool) -> DflashConfig:
@@ -109,7 +113,6 @@ def _read_backbone(
     from_anchor: bool,
 ) -> DflashConfig:
     """`from_anchor` is the format's layout, which holds unless the config names another."""
-    layer.choice("rope_is_neox_style", True)
     from_anchor = fields.flag("sample_from_anchor", from_anchor)
     size = fields.count("block_size", least=2 - from_anchor, most=_LARGEST_BLOCK)
     if any(window and window < size for window in body.windows):

@@ -14,8 +14,14 @@ _FORWARD_PASS = re.compile(
     r"|experts?|moe|mtp|residual|window|qkv?|sinks?|lora_rank|activation|pruned|parallel_draft.*)($|_)"
 )
 _TRAINING = re.compile(r"^_|grad|loss|lr|dropout|init|train|checkpoint|optim|data|ddp|offload|fp16")
-_ALWAYS_ON = "use_input_layernorm_in_first_layer", "use_last_layernorm", "is_causal", "use_rope"
-"""Flags that some exporters spell out, for what every EAGLE-3 head does."""
+_ALWAYS_ON = (
+    "use_input_layernorm_in_first_layer",
+    "use_last_layernorm",
+    "is_causal",
+    "use_rope",
+    "rope_is_neox_style",
+)
+"""Flags that some exporters spell out, for what every head that specjax reads does."""
 _USUAL = "default", "silu", "swish", "swiglu", "rms", "rmsnorm", "rms_norm"
 """The names of the rotary embedding, the activation and the norm that every such head has."""
 
