@@ -136,7 +136,7 @@ def fit(
 
     `kept` are the tokens that it drafts, and the context's matrix will take whitened states.
     """
-    features = weights["context.weight"].shape[1]
+    _, features = config.weight_shape("context")
     tokens, states = _gathered(scored, max(_FITTED_TOKENS, 2 * features))
     embeddings = _normed(target.unpacked("embedding.weight"))
     counts = np.bincount(tokens[:, 0], minlength=len(embeddings))[kept]
