@@ -143,7 +143,7 @@ def test_a_new_one_learns_and_each_slot_is_as_in_decoding(folders, tmp_path, kin
     np.testing.assert_allclose(result.decoded_slots, result.held_out_slots, atol=0.05)
     assert specjax.load(tmp_path).config.method == kind
     with pytest.raises(specjax.OptionError, match="head_type was"):
-        train(folders["llama"], None, tmp_path, **sizes | {"head_type": "eagle3"})
+        train(folders["llama"], None, tmp_path, **sizes | {"head_type": "eagle3", "anchors": None})
 
 
 @pytest.mark.real

@@ -119,7 +119,7 @@ class BlockStudent(HeadStudent):
             frozen = {WHITENING: whitening}
         else:
             frozen = {"context.weight": _for_raw_states(weights.pop("context.weight"), whitening)}
-        found = Parameters(weights, parameters.shortlist, (parameters.frozen or {}) | frozen)  # type: ignore[operator]
+        found = Parameters(weights, parameters.shortlist, (parameters.frozen or {}) | frozen)  # type: ignore[arg-type]
         # Each host's axes may differ in their signs, so all take the first one's.
         return jax.tree.map(jnp.asarray, self.target.placement.hosts.broadcast(found))
 
