@@ -49,7 +49,7 @@ def most_drafts(batch: int, platform: str, drafter: Drafter | None = None) -> in
 
 def of_drafter(costs: Costs, drafter: Drafter) -> Costs:
     """Timings, with whether the drafter's cost grows with the number of its drafts."""
-    return costs._replace(later=np.float32(drafts_at_once(drafter) is None))
+    return costs._replace(later=np.float32(0)) if drafts_at_once(drafter) else costs
 
 
 def calibration(model: Model, drafter: Drafter, batch: int) -> Costs:

@@ -14,6 +14,7 @@ from specjax.distill.data.rendering import as_sample
 from specjax.distill.measuring import measure
 from specjax.distill.store import Store
 from specjax.distill.students import ModelStudent
+from specjax.generation.job import Job
 from specjax.generation.request import prepare
 from specjax.text.chat import ChatOptions, as_chat
 from tests.support import checkpoints
@@ -62,7 +63,7 @@ def test_acceptance_from_a_few_scores_is_that_of_the_whole_distributions(tiny, t
 
 def test_the_targets_work_is_done_once_for_all_seeds_and_losses(tiny, tmp_path, monkeypatch):
     first = corpus(tiny("llama"), tmp_path).shard(0)
-    monkeypatch.setattr(responses, "generate_batch", lambda *_, **__: pytest.fail("wrote again"))
+    monkeypatch.setattr(responses, "checked_job", lambda *_, **__: pytest.fail("wrote again"))
     assert corpus(tiny("llama"), tmp_path, seed=3, loss="tv").shard(0).seconds == first.seconds
     others = [{"temperature": 0.5}, {"given": PROMPTS[1:]}, {}]
     assert len({corpus(tiny("llama"), tmp_path, **other).folder for other in others}) == 3
@@ -197,14 +198,18 @@ def test_reasoning_that_raw_text_has_no_place_for_is_named(tiny):
 def test_a_templates_opening_is_read_once_for_each_row_and_changes_no_token(
     tiny, tmp_path, monkeypatch
 ):
-    outs, generate = [], responses.generate_batch
-    monkeypatch.setattr(
-        responses, "generate_batch", lambda *a, **k: outs.append(generate(*a, **k)) or outs[-1]
-    )
+    def run(job, run=Job.run):
+        outs.append({})
+        for index, piece in run(job):
+            outs[-1][index] = piece.completion
+            yield index, piece
+
+    outs = []
+    monkeypatch.setattr(Job, "run", run)
     made = corpus(tiny("llama"), tmp_path)
     made.shard(0)
     shard, prompts = made.shard(1), made.prompts(1)
-    assert min(out.stats.cached_tokens for out in outs[1]) >= len("user: What is ")
+    assert min(out.stats.cached_tokens for out in outs[1].values()) >= len("user: What is ")
     alone = responses.respond(tiny("llama"), prompts, made.settings, seed=4, top_logprobs=128)
     assert outs[2][0].stats.cached_tokens == 0
     np.testing.assert_equal(shard.samples, alone)

@@ -17,6 +17,7 @@ VALUES = {
     "tv": np.abs(P - Q).sum() / 2,
     "log-alpha": -np.log(ALPHA),
     "hybrid": SHARE * entropy(P, Q) + (1 - SHARE) * (1 - ALPHA),
+    "dspark": 0.1 * entropy(P, Q) + 0.9 * np.abs(P - Q).sum(),
 }
 each = pytest.mark.parametrize("name", losses.BY_NAME)
 

@@ -21,7 +21,7 @@ def test_measured_costs_are_positive_and_never_fall(tiny):
     target = tiny("llama")
     costs = timing.measure(target, drafter([tiny("near"), "lookup"], target), 2, 1)
     assert costs.verify.shape == (2, 2)
-    assert all((x > 0).all() and (np.diff(x) >= 0).all() for x in costs)
+    assert all((x > 0).all() and (np.diff(x) >= 0).all() for x in costs[:3])
     assert (costs.verify[1] >= costs.verify[0]).all()
 
 
