@@ -73,7 +73,7 @@ def test_a_heads_measurement_stops_at_its_deadline_and_still_estimates_alpha(run
     found, measure = [], measuring.measure
 
     def hurried(corpus, student, draft, deadline):
-        found.extend(measure(corpus, student, draft, end) for end in (0.0, deadline))
+        found.extend(measure(corpus, student, draft, end) for end in (deadline, float("inf")))
         raise KeyboardInterrupt
 
     monkeypatch.setattr("specjax.distill.trainer.measure", hurried)
