@@ -197,7 +197,8 @@ def test_it_holds_no_copy_of_the_targets_matrices(tiny):
 
 
 @pytest.mark.real
-def test_bench_and_plan_take_one(folders, tmp_path, capsys):
+def test_bench_and_plan_take_one(folders, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where plan writes its plot
     (prompts := tmp_path / "prompts.txt").write_text("Hello")
     pair = "--target", str(folders["llama"]), "--draft", str(folders["dspark"])
 
