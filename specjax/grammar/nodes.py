@@ -16,9 +16,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import referencing.jsonschema
-from referencing import Registry
-
 from specjax.errors import OptionError
 from specjax.grammar import keywords
 from specjax.grammar.formats import FORMATS
@@ -36,9 +33,7 @@ _UNSUPPORTED = "$dynamicRef", "$recursiveRef", *keywords.DRAFT_3_ONLY
 _VACUOUS = {"uniqueItems": False, "minProperties": 0, "patternProperties": {}}
 _MAX_SPELLINGS = 1000
 """How many distinct unknown keys are compared with the keywords, which is slow."""
-_SPECIFICATIONS = {
-    draft: referencing.jsonschema.specification_with(uri) for uri, draft in DRAFTS.items()
-}
+_URIS = {draft: uri for uri, draft in DRAFTS.items()}
 
 
 class Node:
@@ -76,6 +71,13 @@ def _nodes_in(value: Any) -> Iterator[Node]:
             yield from _nodes_in(part)
 
 
+def _specification(draft: int | None) -> Any:
+    """How `referencing` finds the identifiers and anchors in a schema of this draft."""
+    from referencing.jsonschema import specification_with
+
+    return specification_with(_URIS[draft or 2020])
+
+
 class Document:
     """One schema, whose `$ref`s are resolved within it. Nothing is ever fetched.
 
@@ -85,13 +87,15 @@ class Document:
     """
 
     def __init__(self, schema: Keywords) -> None:
+        from referencing import Registry, Specification  # decoding with no schema runs without it
+
         self.notes: dict[str, None] = {}
         self._nodes: dict[int, Node] = {}
         self._targets: set[Node] = set()
         self._unknown_keys: set[str] = set()
         draft = keywords.draft_of(schema, None)
         named = all(isinstance(schema.get(key, ""), str) for key in ("id", "$id"))
-        kind = _SPECIFICATIONS[draft or 2020] if named else referencing.Specification.OPAQUE
+        kind = _specification(draft) if named else Specification.OPAQUE
         self.root = self._node(
             schema, Registry().resolver_with_root(kind.create_resource(schema)), draft
         )
@@ -195,7 +199,7 @@ class Document:
 def _inside(schema: Keywords | bool, resolver: Any, draft: int | None) -> Any:
     """The resolver for a part, whose `$id` may give its `$ref`s another base."""
     try:
-        return resolver.in_subresource(_SPECIFICATIONS[draft or 2020].create_resource(schema))
+        return resolver.in_subresource(_specification(draft).create_resource(schema))
     except (AttributeError, TypeError, ValueError):  # The id is no URI, so it names no base.
         return resolver
 

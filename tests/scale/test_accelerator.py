@@ -24,11 +24,12 @@ def test_it_passes_from_a_bare_checkout(tmp_path):
     for name in "specjax", "scripts":
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(ROOT / "Makefile", tmp_path)
-    # The libraries without specjax's install, for an interpreter that has none of its own.
+    # The libraries without specjax's install, for an interpreter that has none of its own. Those
+    # for JSON Schema are left out too, as they are from many GPU images.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (libraries := tmp_path / "libraries").mkdir()
     for path in Path(jax.__file__).parents[1].iterdir():
-        if "specjax" not in path.name:
+        if not any(name in path.name for name in ("specjax", "jsonschema", "referencing")):
             (libraries / path.name).symlink_to(path)
     command = "make", "accelerator", "PYTHON=bare/bin/python", "FLAGS=--minutes 60"
     own = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(libraries)}}
