@@ -85,6 +85,8 @@ def _check(name: str, out: Path, deadline: float) -> dict:
     with path.open("w") as log:
         # Timings taken while the checks share the device must not become the user's calibration.
         env = os.environ | {"XDG_CACHE_HOME": str(out.resolve() / "cache")}
+        # A GPU would spend most of the checks' time on timing kernels for their tiny products.
+        env["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + env.get("XLA_FLAGS", "")
         result = _run([__file__, "--check", name], deadline, stdout=log, stderr=log, env=env)
     lines = path.read_text(errors="replace").strip().splitlines()
     if result["outcome"] == "passed":

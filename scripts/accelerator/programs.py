@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from specjax.generation.sizing import empty_batch
 from specjax.mesh import AXES, row_specs, state_specs
 from specjax.models import Pretrained
 from specjax.models.loading import Storage
-from specjax.ops import fused
+from specjax.ops import flash_segments, fused
 from specjax.policies.costs import Costs
 from specjax.policies.per_round import PerRoundPolicy
 
@@ -94,7 +95,9 @@ class Pair:
         state = self._placed(state, self.mesh and state_specs(self.mesh, state))
         rows = jax.tree.map(lambda _: PartitionSpec(None, AXES["rows"]), batch)
         arguments = self._placed(batch, rows), self._placed(np.float32(0))
-        return Lowered(step.train_step.lower(objective, state, *arguments), set(), set(), {})
+        passes = mock.patch.object(flash_segments, "_trial_failure", return_value=None)
+        with jax.default_device(self.device), passes:  # as if cuDNN had passed its trial there
+            return Lowered(step.train_step.lower(objective, state, *arguments), set(), set(), {})
 
     def _model(self, name, storage, attention, layers) -> Pretrained:
         """With the kernel that `load` would choose if its check passed."""

@@ -32,7 +32,11 @@ class _Kept(Matrix):
     matrix: Array | Matrix
 
     def multiply(self, x: Array) -> Array:
-        return checkpoint_name(multiply(x, self.matrix), _PRODUCT)
+        """A 16-bit matrix's products are rounded to its type, which halves what is stored."""
+        if isinstance(self.matrix, Matrix) or self.matrix.dtype != jnp.bfloat16:
+            return checkpoint_name(multiply(x, self.matrix), _PRODUCT)
+        product = jnp.einsum("...i,oi->...o", x.astype(self.matrix.dtype), self.matrix)
+        return checkpoint_name(product, _PRODUCT).astype(jnp.float32)
 
 
 def like_layers(config: Config, boundary: int = 0) -> list[range]:

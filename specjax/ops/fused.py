@@ -17,7 +17,7 @@ from specjax.ops.attention import empty_cache
 from specjax.ops.block import PADDING, Block
 from specjax.ops.caches import CacheShape, KeyValues, LayerCache
 from specjax.ops.definition import Attention
-from specjax.ops.trial import failure_of
+from specjax.ops.trial import failure_of, quick_jit
 
 DEFAULTS = {"gpu": "cudnn", "tpu": "pallas"}
 _KERNELS = {"cudnn": cudnn, "pallas": paged}
@@ -110,7 +110,6 @@ def _run(
 ) -> np.ndarray:
     """What the live tokens get from passes over one cache, each a pair of `qkv` and positions."""
 
-    @jax.jit
     def in_turn(inputs: PyTree) -> jax.Array:
         cache, results = empty(), []
         for qkv, at in inputs:
@@ -119,4 +118,4 @@ def _run(
         return jnp.concatenate(results, 1)
 
     live = np.concatenate([at < PADDING for _, at in inputs], 1)
-    return np.asarray(in_turn(jax.device_put(inputs, device)))[live]
+    return np.asarray(quick_jit(in_turn, device)(jax.device_put(inputs, device)))[live]

@@ -20,7 +20,7 @@ from specjax.ops import xla
 from specjax.ops.formats.int8 import Int8
 from specjax.ops.linear import multiply as multiply_rows
 from specjax.ops.nibbles import SHORTEST_SIDE
-from specjax.ops.trial import failure_of
+from specjax.ops.trial import failure_of, quick_jit
 from specjax.ops.weights import Compressed, Matrix
 
 Tiles = Float[Array, "tiles rows features"]
@@ -134,7 +134,8 @@ def largest_error(interpret: bool = False) -> float:
     random, size, experts = np.random.default_rng(0), 64, jnp.array([2, 0, 2, -1])
     x = jnp.asarray(random.integers(-8, 8, (len(experts), 5, 256)), jnp.float32)
     matrix = jnp.asarray(random.integers(-8, 8, (3 * size, 256)), jnp.int8)
-    expected, errors = _at_once(size, x, matrix.astype(jnp.float32), experts), []
+    definition = quick_jit(functools.partial(_at_once, size), default_device())
+    expected, errors = definition(x, matrix.astype(jnp.float32), experts), []
     for weight in matrix.astype(jnp.bfloat16), Int8(matrix, jnp.ones(len(matrix))):
         found = jax.jit(_by_kernel, static_argnums=(0, 4))(size, x, weight, experts, interpret)
         errors.append(jnp.abs(found - expected)[:-1].max())

@@ -35,10 +35,13 @@ def distribution(logits: Logits, options: Options) -> Float[Array, "batch slots 
     def greedy() -> Logits:
         return jax.nn.one_hot(_first_largest(logits), logits.shape[-1])
 
-    def mixed() -> Logits:
-        return jnp.where(sampled, _sampling_distribution(logits, options), greedy())
+    def mixed(cuts: bool) -> Logits:
+        return jnp.where(sampled, _sampling_distribution(logits, options, cuts), greedy())
 
-    return lax.cond(sampled.any(), mixed, greedy)
+    # One choice of three, since each conditional costs an H100 some 10 microseconds.
+    cut = (options.temperature > 0) & ((options.top_k > 0) | (options.top_p < 1))
+    branches = greedy, functools.partial(mixed, False), functools.partial(mixed, True)
+    return lax.switch(sampled.any().astype(jnp.int32) + cut.any(), branches)
 
 
 def permitted(logits: Logits, probs: Logits, options: Options) -> Logits:
@@ -71,11 +74,17 @@ def draw(key: Key[Array, ""], weights: Float[Array, " vocab"]) -> Int[Array, ""]
 
 def _invert(weights: Array, uniform: Array) -> Array:
     """The last index of positive weight whose interval starts at or below the noise."""
-    ends = jnp.cumsum(weights)
+    ends = lax.platform_dependent(weights, cpu=jnp.cumsum, default=_sums_at_once)
     starts = jnp.concatenate([jnp.zeros(1, ends.dtype), ends[:-1]])
     index = jnp.arange(len(weights), dtype=jnp.int32)
     first = jnp.argmax(weights > 0).astype(jnp.int32)
     return jnp.where((weights > 0) & (starts <= uniform * ends[-1]), index, first).max()
+
+
+def _sums_at_once(weights: Array) -> Array:
+    """`cumsum` as one parallel reduction. In XLA's own, each GPU thread adds its terms in turn."""
+    index = jnp.arange(len(weights))
+    return jnp.where(index[None] <= index[:, None], weights[None], 0).sum(-1)
 
 
 def _first_largest(logits: Logits) -> Int[Array, "batch slots"]:
@@ -84,13 +93,15 @@ def _first_largest(logits: Logits) -> Int[Array, "batch slots"]:
     return jnp.where(logits == logits.max(-1, keepdims=True), index, logits.shape[-1]).min(-1)
 
 
-def _sampling_distribution(logits: Logits, options: Options) -> Logits:
+def _sampling_distribution(logits: Logits, options: Options, cuts: bool = True) -> Logits:
+    """Without `cuts`, no row that is read may have a top-k or a top-p."""
     by_row = options.temperature, options.top_k, options.top_p, options.min_p
     temperature, top_k, top_p, min_p = (x[:, None, None] for x in by_row)
     gaps = logits - logits.max(-1, keepdims=True)
     weights = jnp.exp(gaps / jnp.where(temperature > 0, temperature, 1))
-    weights = _keep(logits, weights, top_k > 0, jnp.ones_like(weights), top_k)
-    weights = _keep(logits, weights, top_p < 1, weights, top_p * weights.sum(-1, keepdims=True))
+    if cuts:
+        weights = _keep(logits, weights, top_k > 0, jnp.ones_like(weights), top_k)
+        weights = _keep(logits, weights, top_p < 1, weights, top_p * weights.sum(-1, keepdims=True))
     weights = jnp.where(weights < min_p, 0, weights)  # the likeliest has weight 1
     return weights / weights.sum(-1, keepdims=True)
 

@@ -24,6 +24,8 @@ from specjax.models.decoder import Decoder
 from specjax.models.model import Description, Pretrained, Shortlist
 from specjax.models.naming import HEAD
 from specjax.models.saving import write_description
+from specjax.ops import fused
+from specjax.ops.flash_segments import fastest_segments
 from specjax.ops.pointwise import apply
 from specjax.placement import fetch
 
@@ -103,7 +105,9 @@ class ModelStudent(Student[Pretrained]):
             stacks.stacked(parameters.weights, runs) | (parameters.frozen or {})
         )
         ends = Decoder(config.with_layers([]), weights)
-        segments = ops.Segments(batch.segments, config.kv_heads, config.head_size, objective.dtype)
+        sizes = config.kv_heads, config.head_size, objective.dtype
+        heads = fused.Shape(config.heads, *sizes, config.attention_cap, sinks=config.sinks)
+        segments = fastest_segments(heads, objective.placement.device)(batch.segments, *sizes)
         x = ends.embed(block)
         x = stacks.through_layers(config, weights, runs, x, block, segments, objective.remat)
         head = weights[config.head_name if part.embeddings else "head.weight"]

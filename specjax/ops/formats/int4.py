@@ -21,7 +21,7 @@ from specjax.ops.formats import int8
 from specjax.ops.leaves import array_type, scales_fault
 from specjax.ops.packed import Arena, Packed
 from specjax.ops.pointwise import peak
-from specjax.ops.trial import failure_of
+from specjax.ops.trial import failure_of, quick_jit
 from specjax.ops.weights import Quantized
 from specjax.pytrees import pytree
 
@@ -172,6 +172,6 @@ def _largest_error(device: Device) -> float:
         # Whole numbers this small are exact in bfloat16, and their sums in float32.
         x = random.integers(-8, 8, size=(rows, 1024)).astype(np.float32)
         given = jax.device_put((x, pairs, factors), device)
-        found, expected = (np.asarray(jax.jit(way)(*given)) for way in ways)
+        found, expected = (np.asarray(quick_jit(way, device)(*given)) for way in ways)
         errors.append(np.abs(found - expected).max())
     return float(np.max(errors))
