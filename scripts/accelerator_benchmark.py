@@ -92,18 +92,21 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
     """The most wanted first. A part starts only if it is likely to end in time."""
     is_random = not target.description.folders
     config = shapes.fields(target.name) if is_random else target.name
+    bandwidth, k = peaks["bytes_per_second"], ks[len(ks) // 2]
     first, *others = (
         (f"batch {size}", report.decoding, decoding.measure, target, draft, size, ks, bandwidth)
-        for bandwidth in [peaks["bytes_per_second"]]
         for size in batches
     )
     parts = [
         first,
-        ("trace", report.traced, tracing.measure, target, draft, batches[0], ks[len(ks) // 2]),
+        ("trace", report.traced, tracing.measure, target, draft, batches[0], k),
+        ("long context", report.long, decoding.at_length, target, draft, batches[0], k, bandwidth),
+        ("stream", report.stream, decoding.streamed, target, draft, k),
         ("training", report.training, training.measure, draft, target.mesh, peaks["flops"]),
         *[("block drafter", report.block, _with_a_block, target, batches[0])] * is_random,
         *others,
         *[("real", report.real, _real, target, draft)] * bool(target.tokenizer),
+        *[("auto", report.auto, decoding.under_auto, target, draft, batches[0])] * is_random,
         ("transformers", report.peer, lambda: peer.measure(config, deadline - perf_counter())),
     ]
     longest = 0.0

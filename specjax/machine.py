@@ -26,6 +26,10 @@ _SCARCE_MAPPINGS = 2 / 3
 """The share of the limit at which mappings count as scarce. The rest holds any one new program."""
 
 
+CUBLAS_UNTUNED: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+"""XLA's options for leaving a GPU's products to cuBLAS, and timing no kernels as it compiles."""
+
+
 def default_device(mesh: Mesh | None = None) -> Device:
     """Where new arrays go: this host's first device of a mesh, or by `jax.default_device`."""
     if mesh is not None:

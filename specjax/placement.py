@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,11 +18,9 @@ from jaxtyping import ArrayLike, PyTree
 
 from specjax import mesh as axes
 from specjax.hosts import Hosts
-from specjax.machine import Device, default_device
+from specjax.machine import CUBLAS_UNTUNED, Device, default_device
 
 T = TypeVar("T")
-
-_TRITON_PRODUCTS = "xla_gpu_enable_triton_gemm"
 
 
 @dataclass(frozen=True)
@@ -116,18 +114,37 @@ class Placement:
         specs = jax.tree.map(lambda _: PartitionSpec(), tree) if specs is None else specs
         return jax.tree.map(place, tree, axes.shardings(self.mesh, specs))
 
-    def compiler_options(self, *models: PyTree) -> dict[str, str | bool]:
+    def compiler_options(self, *models: PyTree) -> dict[str, Any]:
         """What decoding's programs are compiled with. A choice in `XLA_FLAGS` is left to stand.
 
-        On a GPU, XLA's own products of a few rows are split along their sum, which takes another
-        kernel to add up. cuBLAS's take in the residual instead. But for cuBLAS, XLA would pad and
-        so copy any matrix with a side that is no multiple of 8, such as GPT-2's vocabulary.
+        On a GPU, cuBLAS's first choice of kernel is within 2% of the best that XLA finds by timing,
+        compiles sooner, and is the same in every process. But for cuBLAS, XLA would copy an int8
+        matrix to widen it, and pad one with a side that is no multiple of 8, as GPT-2's head has.
         """
-        matrices = (np.shape(x) for x in jax.tree.leaves(models) if np.ndim(x) == 2)
-        aligned = all(side % 8 == 0 for shape in matrices for side in shape)
-        chosen = _TRITON_PRODUCTS in os.environ.get("XLA_FLAGS", "")
-        cublas = self.platform == "gpu" and aligned and not chosen
-        return {_TRITON_PRODUCTS: False} if cublas else {}
+        matrices = [x for x in jax.tree.leaves(models) if np.ndim(x) == 2]
+        suits = all(x.dtype != np.int8 and not any(n % 8 for n in x.shape) for x in matrices)
+        flags = os.environ.get("XLA_FLAGS", "")
+        if self.platform != "gpu" or not suits or "xla_gpu_enable_triton_gemm" in flags:
+            return {}
+        return {name: value for name, value in CUBLAS_UNTUNED.items() if name not in flags}
+
+
+class Resident:
+    """Keeps the latest of some small arrays on the devices, since each transfer takes its time."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._contents: object = None
+        self._placed: PyTree = None
+
+    def of(self, tree: T) -> T:
+        """These arrays from the host, which are sent only if they differ from the last."""
+        leaves, structure = jax.tree.flatten(tree)
+        contents = structure, [(x.shape, x.dtype, x.tobytes()) for x in map(np.asarray, leaves)]
+        if contents != self._contents:
+            put = self._placement.put if self._placement.mesh else jax.device_put
+            self._contents, self._placed = contents, put(tree)
+        return self._placed
 
 
 def device_of(arrays: PyTree) -> Device | None:
@@ -146,4 +163,6 @@ def fetch(tree: T) -> T:
         local = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
         return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
 
+    if (device := device_of(tree)) and device.platform != "cpu":
+        jax.copy_to_host_async(tree)  # so that the transfers overlap
     return jax.tree.map(copy, tree)

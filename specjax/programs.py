@@ -23,7 +23,7 @@ from specjax.machine import mappings_are_scarce, return_freed_memory, whole_sett
 
 R = TypeVar("R")
 Key = tuple[object, ...]
-CompilerOptions = dict[str, str | bool]
+CompilerOptions = dict[str, Any]
 
 MOST_PROGRAMS = 64
 """A shape of call takes at most seven programs, so this is room for nine or more shapes in turn, in

@@ -22,7 +22,7 @@ from specjax.generation.calibration import calibration
 from specjax.machine import default_device
 from specjax.models.loading import Storage
 from specjax.ops import fused
-from specjax.ops.formats.int4 import Int4
+from specjax.ops.formats import FORMATS
 from specjax.policies.costs import Costs
 from specjax.sampling import distribution
 from specjax.testing.basics import expect
@@ -123,15 +123,16 @@ def attention() -> dict:
     return errors
 
 
-def four_bits() -> dict:
-    """int4's product against float32's with the same weights, for a round and for a prompt."""
-    Int4.check_device(default_device())
+def quantized(name: str) -> dict:
+    """A format's product against float32's with the same weights, for a round and for a prompt."""
+    kind = FORMATS[name]
+    kind.check_device(default_device())
     random = np.random.default_rng(0)
-    weight = ops.prepare(random.standard_normal((1024, 2048), np.float32), "jax", "int4")
+    weight = ops.prepare(random.standard_normal((1024, 2048), np.float32), "jax", name)
     matrix, errors = np.asarray(ops.unpack(weight)), {}
     for rows in 5, 512:
         x = random.standard_normal((rows, 2048), np.float32)
-        found, expected = np.asarray(jax.jit(Int4.multiply)(weight, x)), x @ matrix.T
+        found, expected = np.asarray(jax.jit(kind.multiply)(weight, x)), x @ matrix.T
         errors[f"{rows} rows"] = float(np.abs(found - expected).max() / expected.std())
     expect(max(errors.values()) < _NEAR_TIE["bfloat16"], f"The largest errors are {errors}.")
     return errors
@@ -173,7 +174,8 @@ CHECKS = {
     "greedy under auto": partial(greedy, "bfloat16", "auto"),
     "block drafter": block_drafter,
     "attention": attention,
-    "four bits": four_bits,
+    "eight bits": partial(quantized, "int8"),
+    "four bits": partial(quantized, "int4"),
     "sampled law": law,
     "train step": train_step,
 }

@@ -1,5 +1,6 @@
 """Whole completions, plain and at set rates of acceptance, against what the hardware allows."""
 
+from time import perf_counter
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,11 @@ RATES = 0.5, 0.7, 0.9
 
 _BLOCK = specjax.verify.verifier("block")
 _NEW = CAPACITY - CONTEXT
+_LONG_CONTEXT, _ON_A_CPU = 7680, 768
+"""With its new tokens, the first fits the capacity that a GPU gives a row unasked."""
+_RATE = 0.7
+_WARM = 8
+"""Enough tokens that `auto` measures its costs and compiles the rounds that draft."""
 
 
 class Synthetic(NamedTuple):
@@ -66,6 +72,42 @@ def with_a_block(target, head, batch: int) -> dict:
     return {"batch": batch, "synthetic": [_figures(rate, k, run, plain) for rate, run in runs]}
 
 
+def at_length(target, draft, batch: int, k: int, bandwidth: float) -> dict:
+    """Plain decoding and one synthetic run, after a long prompt."""
+    context = _ON_A_CPU if target.platform == "cpu" else _LONG_CONTEXT
+    context = min(context, target.context_length - _NEW, draft.context_length - _NEW)
+    plain = complete(target, batch, context)
+    run = complete(target, batch, context, draft=draft, num_draft=k, verifier=Synthetic(_RATE))
+    return {
+        "batch": batch,
+        "context": context,
+        "plain_tokens_per_second": plain.tokens_per_second,
+        "share_of_roofline": plain.tokens_per_second * _traffic(target, batch, context) / bandwidth,
+        "synthetic": [_figures(_RATE, k, run, plain)],
+    }
+
+
+def streamed(target, draft, k: int) -> dict:
+    """Tokens a second as the reader of a stream gets them, which is a round at a time."""
+
+    def speed(**options) -> float:
+        options |= {"temperature": 1.0, "seed": 0, "stop_tokens": [], "max_new_tokens": _NEW}
+        pieces = specjax.stream(target, list(range(CONTEXT)), **options)
+        times, counts = zip(*((perf_counter(), len(piece.tokens)) for piece in pieces), strict=True)
+        return sum(counts[2:]) / (times[-1] - times[1])  # the first rounds build the CUDA graphs
+
+    drafting = {"draft": draft, "num_draft": k, "verifier": Synthetic(_RATE)}
+    return {"plain": speed(), "speculative": speed(**drafting), "acceptance": _RATE, "k": k}
+
+
+def under_auto(target, draft, batch: int) -> dict:
+    """Greedy, so that a random draft is never right and `auto` can only lose."""
+    plain = complete(target, batch, temperature=0.0)
+    run = complete(target, batch, temperature=0.0, draft=draft)
+    speedup = run.tokens_per_second / plain.tokens_per_second
+    return {"batch": batch, "speedup": speedup, "compile_seconds": run.compile_seconds}
+
+
 def _at_each_rate(target, draft, batch: int, k: int) -> list[specjax.Stats]:
     return [complete(target, batch, draft=draft, num_draft=k, verifier=Synthetic(r)) for r in RATES]
 
@@ -80,21 +122,21 @@ def _figures(rate: float, k: int, run: specjax.Stats, plain: specjax.Stats) -> d
     }
 
 
-def complete(target, batch: int, **options) -> specjax.Stats:
+def complete(target, batch: int, context: int = CONTEXT, **options) -> specjax.Stats:
     """Several completions for each slot when there are few, since each has its own luck."""
     count = max(batch, 6) if "draft" in options else batch
-    prompts = np.random.default_rng(0).integers(target.vocab_size, size=(count, CONTEXT))
-    options |= {"temperature": 1.0, "seed": 0, "stop_tokens": [], "batch_size": batch}
-    warm = specjax.generate_batch(target, prompts[:batch], max_new_tokens=2, **options)
+    prompts = np.random.default_rng(0).integers(target.vocab_size, size=(count, context))
+    options = {"temperature": 1.0, "seed": 0, "stop_tokens": [], "batch_size": batch} | options
+    warm = specjax.generate_batch(target, prompts[:batch], max_new_tokens=_WARM, **options)
     outs = specjax.generate_batch(target, prompts, max_new_tokens=_NEW, **options)
     stats = vars(total(out.stats for out in outs[: count - count % batch]))
     return specjax.Stats(**stats | {"compile_seconds": warm[0].stats.compile_seconds})
 
 
-def _traffic(target, batch: int) -> float:
+def _traffic(target, batch: int, context: int = CONTEXT) -> float:
     """The bytes that a device must read for one token: its weights, and the live cache."""
     looked_up = {"positions.weight", "embedding.weight"} - {target.config.head_name}
     read = [weight for name, weight in target.tensors().items() if name not in looked_up]
     weights = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(read))
-    cache = jax.eval_shape(lambda: target.init_cache(batch, CONTEXT + _NEW // 2))
+    cache = jax.eval_shape(lambda: target.init_cache(batch, context + _NEW // 2))
     return weights + target.placement.bytes_per_device(cache)

@@ -30,6 +30,29 @@ def block(run: dict) -> str:
     return f"A DSpark of {rows[0]['k']} drafts, over plain, by synthetic acceptance: {speeds}."
 
 
+def long(run: dict) -> str:
+    (row,) = run["synthetic"]
+    return (
+        f"After {run['context']:,} tokens: {run['plain_tokens_per_second']:.1f} tokens/s, "
+        f"{run['share_of_roofline']:.0%} of the roofline; {row['speedup']:.2f} times that at "
+        f"synthetic acceptance {row['acceptance']}."
+    )
+
+
+def stream(run: dict) -> str:
+    return (
+        f"A stream: {run['plain']:.1f} tokens/s, and {run['speculative']:.1f} at synthetic "
+        f"acceptance {run['acceptance']}."
+    )
+
+
+def auto(run: dict) -> str:
+    return (
+        f"auto, greedy: {run['speedup']:.2f} times plain, after {run['compile_seconds']:.0f} s of "
+        "measuring and compiling."
+    )
+
+
 def training(run: dict) -> str:
     return (
         f"Training the draft: {run['tokens_per_second']:,.0f} tokens/s, at "

@@ -23,7 +23,7 @@ from specjax.generation.policies import JobPolicy
 from specjax.generation.request import Request
 from specjax.generation.sizing import Sizes
 from specjax.models import Pretrained, Target
-from specjax.placement import fetch
+from specjax.placement import Resident, fetch
 from specjax.policies.learning import LearningPolicy
 from specjax.programs import Executable, Program
 from specjax.sampling import Options
@@ -70,7 +70,7 @@ class DeviceBatch:
         """
         start, placement = time.perf_counter(), target.placement
         drafter, self._verifier = placement.put((drafter, verifier))
-        self._target, self._drafter = target, drafter
+        self._target, self._drafter, self._resident = target, drafter, Resident(placement)
         self._options, self._how = options, placement.compiler_options(target, drafter)
         rows, top = len(options.temperature), options.top_logprobs
         sizes = Sizes(target, drafter, rows, capacity, top, largest, shares)
@@ -150,7 +150,9 @@ class DeviceBatch:
             self._opening = None
         else:
             assert self._advance, "get_ready comes first"
-            self.state = self._advance(*self._arguments(options, self.state, rounds))
+            options, count = self._resident.of((self._as_compiled(options), np.int32(rounds)))
+            models = self._target, self._drafter, self._verifier
+            self.state = self._advance(*models, options, self.state, count)
         left: dict[str, PyTree] = dict.fromkeys(_LEFT_ON_THE_DEVICE)
         return fetch(self.state._replace(**left))  # a view would keep it from being donated
 
@@ -189,12 +191,15 @@ class DeviceBatch:
         self._sizes.require_room_beside(size)
         return compiled
 
+    def _as_compiled(self, options: Options, num_draft: int | None = None) -> Options:
+        num_draft = self._num_draft if num_draft is None else num_draft
+        return replace(options, num_draft=num_draft, top_logprobs=self._sizes.top_width)
+
     def _arguments(
         self, options: Options, state: State, rounds: int, num_draft: int | None = None
     ) -> tuple[PyTree, ...]:
-        num_draft = self._num_draft if num_draft is None else num_draft
-        options = replace(options, num_draft=num_draft, top_logprobs=self._sizes.top_width)
-        options, count = self._target.placement.put((options, np.int32(rounds)))
+        given = self._as_compiled(options, num_draft), np.int32(rounds)
+        options, count = self._target.placement.put(given)
         return self._target, self._drafter, self._verifier, options, state, count
 
     def _opening_arguments(self, options: Options, state: State) -> tuple[PyTree, ...]:

@@ -26,7 +26,7 @@ from specjax.policies.costs import Costs
 from specjax.waiting import waiting_for
 
 FORMAT_VERSION = 1
-_REVISION = 2
+_REVISION = 3
 """Raised when the kernels' speeds change, so that costs from before are measured anew."""
 
 _unsaved: dict[str, Costs] = {}

@@ -141,8 +141,14 @@ class Layer(nnx.Module):
     def attend(
         self, qkv: Array, block: Block, cache: LayerCache, lent: Lent
     ) -> tuple[Array, LayerCache]:
-        """A layer that borrows stores its lender's keys and values again, which changes nothing."""
-        return cache.attend(qkv, block, self.attention(lent))
+        """A layer that borrows stores its lender's keys and values again, which changes nothing.
+
+        Spare rows of `qkv` after the block's are left out, so that a lone token needs no mask.
+        """
+        tokens = block.tokens.shape[1]
+        attended, cache = cache.attend(qkv[:, :tokens], block, self.attention(lent))
+        spare = qkv.shape[1] - tokens
+        return jnp.pad(attended, ((0, 0), (0, spare), (0, 0))) if spare else attended, cache
 
     def attention(self, lent: Lent) -> Attention:
         config, rotary, scale = self.config, self.kind.rotary, lent.k_norm
@@ -191,16 +197,21 @@ class Decoder(nnx.Module):
         x = self.embedding.take(block.tokens) * self.config.embedding_scale
         return x if self.positions is None else x + self.positions.take(block.positions)
 
-    def __call__(self, block: Block, cache: Cache) -> tuple[list[States], Cache]:
-        """The residual stream as it enters each layer and as it leaves the last."""
-        live, stream = block.positions < ops.PADDING, [self.embed(block)]
+    def __call__(self, block: Block, cache: Cache, spare: int = 0) -> tuple[list[States], Cache]:
+        """The residual stream as it enters each layer and as it leaves the last.
+
+        It has some `spare` tokens of padding after the block's, for the sake of the products.
+        """
+        wide = block.padded(spare) if spare else block
+        live, stream = wide.positions < ops.PADDING, [self.embed(wide)]
         embeddings: tuple[Array | None, ...] = (None,) * len(cache)
         if self.config.layer_embedding:
-            embeddings = self.layer_inputs(block.tokens, stream[0], live)
+            embeddings = self.layer_inputs(wide.tokens, stream[0], live)
         caches, lent = list(cache), dict[int, Lent | None]()
         for index, (layer, embedding) in enumerate(zip(self.layers, embeddings, strict=True)):
             owner = index if layer.config.lender is None else layer.config.lender
-            given = stream[-1], block, live, caches[owner], lent.get(owner), embedding
+            read = wide if layer.kind.recurrent else block
+            given = stream[-1], read, live, caches[owner], lent.get(owner), embedding
             x, caches[owner], lent[index] = _run_layer(layer, *given)
             stream.append(x)
         return stream, tuple(caches)

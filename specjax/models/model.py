@@ -358,7 +358,7 @@ def _forward(model: Pretrained, head: PyTree, block: Block, cache: Cache) -> Out
     """One pass, with all the hidden states."""
     decoder, (batch, width) = model.module(), block.tokens.shape
     spare = -width % (_GPU_ROWS // math.gcd(batch, _GPU_ROWS)) if batch < _GPU_ROWS else 0
-    stream, cache = decoder(block.padded(spare) if model.platform == "gpu" else block, cache)
+    stream, cache = decoder(block, cache, spare if model.platform == "gpu" else 0)
     hidden = tuple(x[:, :width] for x in stream)
     return Output(decoder.logits(hidden[-1], block.positions < ops.PADDING, head), hidden, cache)
 

@@ -14,6 +14,8 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from specjax.ops import flash_decoding
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def flash_attention(
@@ -29,7 +31,9 @@ def flash_attention(
     if queries.dtype == jnp.float32:  # a model that was cast after it was loaded
         return _attention("xla", scale, *arrays)
     # Traced here and not when it is lowered, since JAX must see that it needs to know its devices.
-    fused = jax.make_jaxpr(functools.partial(_attention, "cudnn", scale))(*arrays)
+    is_round = mask is not None and queries.shape[1] <= flash_decoding.MOST_QUERIES
+    attend = flash_decoding.attend if is_round else functools.partial(_attention, "cudnn")
+    fused = jax.make_jaxpr(functools.partial(attend, scale))(*arrays)
     return _FLASH.bind(*arrays, scale=scale, fused=fused)
 
 

@@ -75,7 +75,8 @@ def why_unsuited(kernel: str, shape: Shape, device: Device) -> str | None:
 
 @functools.cache
 def _trial_failure(kernel: str, shape: Shape, device: Device) -> str | None:
-    return failure_of(lambda: largest_error(kernel, shape, device), TOLERANCE)
+    tiles = 4 if kernel == "cudnn" else 1  # so that the block crosses into a second split
+    return failure_of(lambda: largest_error(kernel, shape, device, tiles), TOLERANCE)
 
 
 def largest_error(

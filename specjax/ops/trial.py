@@ -6,16 +6,14 @@ from typing import TypeVar
 
 import jax
 
-from specjax.machine import Device
+from specjax.machine import CUBLAS_UNTUNED, Device
 
 R = TypeVar("R")
-
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def quick_jit(function: Callable[..., R], device: Device) -> Callable[..., R]:
     """For a program that runs once. A GPU would compile and time many kernels for a product."""
-    return jax.jit(function, compiler_options=_UNTUNED if device.platform == "gpu" else None)
+    return jax.jit(function, compiler_options=CUBLAS_UNTUNED if device.platform == "gpu" else None)
 
 
 def failure_of(largest_error: Callable[[], float], tolerance: float) -> str | None:

@@ -58,14 +58,14 @@ def test_the_largest_sums_of_bytes_do_not_overflow(isa, quantize):
     np.testing.assert_allclose(found, extreme @ extreme.T, rtol=0.01)
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 32), (5, 96, 1536), (130, 64, 96)])
+@pytest.mark.parametrize("shape", [(1, 16, 32), (5, 96, 1536), (40, 64, 96)])
 def test_the_gpus_kernel_gives_the_definitions_product_in_the_interpreter(shape):
     rows, outputs, inputs = shape
     weight, x = (
         ops.prepare(heavy_tailed(outputs, inputs), "jax", "int4"),
         heavy_tailed(rows, inputs),
     )
-    assert nibbles.suits(weight.pairs, weight.factors)
+    assert nibbles.suits(rows, weight.pairs, weight.factors)
     kernel = jax.jit(functools.partial(nibbles.multiply, interpret=True))
     found = np.asarray(kernel(x, weight.pairs, weight.factors)) * np.asarray(weight.scales)
     np.testing.assert_allclose(found, linear(x, weight), rtol=0.01, atol=0.03 * inputs**0.5)

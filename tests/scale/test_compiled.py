@@ -40,7 +40,6 @@ def test_a_layer_is_at_most_12_kernels():
     [
         "--program round --batch 8 --k 2",
         "--program round --batch 8 --k 7 --block",
-        "--program plain --batch 1 --quantize int8",
         "--program plain --batch 8 --dtype float32",
         "--program round --batch 1 --k 2 --pair experts",
         "--program plain --batch 8 --pair experts --quantize int8",
@@ -53,13 +52,18 @@ def test_a_round_is_one_graph_and_copies_nothing(flags):
     assert (found["graphs"], found["outside_graphs"]) == (1, {})
 
 
-@pytest.mark.parametrize("program", ["plain", "prefill"])
-def test_four_bit_weights_are_never_widened_in_memory(program):
-    flags = f"--devices 1 --batch 1 --program {program} --quantize int4 --prefill-capacity 512"
-    (found,) = inspect(flags)
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_round_widens_no_weights_in_memory(quantize):
+    (found,) = inspect(f"--devices 1 --batch 1 --program round --k 3 --quantize {quantize}")
     assert_lean(found)
-    widened = 2 * 28672 * 4096 if program == "prefill" else 2 * 4096 * 4096  # largest, smallest
-    assert found["temporary_bytes"] < widened / 2
+    assert (found["graphs"], found["outside_graphs"]) == (1, {})
+    assert found["temporary_bytes"] < 2 * 4096 * 4096 / 2  # half of the target's smallest matrix
+
+
+def test_a_prompt_widens_four_bit_weights_a_matrix_at_a_time():
+    flags = "--devices 1 --batch 1 --program prefill --quantize int4 --prefill-capacity 4096"
+    (found,) = inspect(flags)
+    assert found["temporary_bytes"] < 1.5 * 2 * 28672 * 4096  # the largest
 
 
 def test_auto_waits_at_most_twice():

@@ -43,17 +43,34 @@ def gpu():
     with (
         mock.patch("specjax.placement.device_of", lambda arrays: None),
         mock.patch("jax.nn.dot_product_attention", attention),
+        mock.patch("specjax.ops.flash_decoding.kernel", with_log_sums),
     ):
         yield
 
 
-def like_cudnn(queries, keys, values, mask, scale, query_seq_lengths, key_value_seq_lengths):
+def like_cudnn(queries, keys, values, mask, scale, key_value_seq_lengths=None, **options):
+    lengths = key_value_seq_lengths
+    lengths = jnp.full(len(keys), keys.shape[1]) if lengths is None else lengths
+    mask = jnp.tril(mask) if options.get("is_causal") else mask
+    return _harshly(scale, queries, keys, values, lengths, mask)[0]
+
+
+def with_log_sums(scale, queries, keys, values, lengths, mask):
+    """A query that sees nothing gets NaN."""
+    attended, log_sums = _harshly(scale, queries, keys, values, lengths, mask)
+    blind = log_sums < -(2.0**40)
+    attended = jnp.where(blind.swapaxes(1, 2)[..., None], jnp.nan, attended)
+    return attended, jnp.where(blind, jnp.nan, log_sums)
+
+
+def _harshly(scale, queries, keys, values, lengths, mask):
     """As harsh as the kernel may be: it adds its mask, and reads past a row's length too."""
     keys, values = (x.repeat(queries.shape[2] // x.shape[2], 2) for x in (keys, values))
     scores = scale * jnp.einsum("btnh,bsnh->bnts", queries, keys, preferred_element_type="float32")
-    seen = (jnp.arange(keys.shape[1]) < key_value_seq_lengths[:, None])[:, None, None]
+    seen = (jnp.arange(keys.shape[1]) < lengths[:, None])[:, None, None]
     scores += jnp.where(seen if mask is None else seen & mask, 0, -(2.0**41))
-    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), values).astype(queries.dtype)
+    attended = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), values)
+    return attended.astype(queries.dtype), jax.nn.logsumexp(scores, -1)
 
 
 @contextlib.contextmanager

@@ -97,13 +97,13 @@ class Int4(Quantized):
         return scales_fault(self.scales, outputs)
 
     def multiply(self, x: Array) -> Array:
-        """A GPU's kernel widens the weights in registers. Elsewhere that is left to XLA."""
+        """For a round, a GPU's kernel widens the weights in registers. Otherwise XLA does it."""
         rows = jnp.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, self.padding)))
         narrow = functools.partial(_by_definition, jnp.bfloat16)
         y = lax.platform_dependent(
             *(rows, self.pairs, self.factors),
             cpu=functools.partial(_by_definition, jnp.float32),
-            cuda=_by_kernel if nibbles.suits(self.pairs, self.factors) else narrow,
+            cuda=_by_kernel if nibbles.suits(len(rows), self.pairs, self.factors) else narrow,
             default=narrow,
         )
         return (y * self.scales[None]).reshape(*x.shape[:-1], -1)
@@ -163,12 +163,12 @@ def _trial_failure(device: Device) -> str | None:
 
 
 def _largest_error(device: Device) -> float:
-    """How far the kernel is from the definition on a device, with few rows or with many."""
+    """How far the kernel is from the definition on a device, with each of its tiles of rows."""
     random, errors = np.random.default_rng(0), []
     pairs = random.integers(256, size=(256, 512), dtype=np.uint8)
     factors = random.integers(-32, 32, size=(256, 64), dtype=np.int8)
     ways = nibbles.multiply, functools.partial(_by_definition, jnp.float32)
-    for rows in 5, 200:
+    for rows in 5, 40:
         # Whole numbers this small are exact in bfloat16, and their sums in float32.
         x = random.integers(-8, 8, size=(rows, 1024)).astype(np.float32)
         given = jax.device_put((x, pairs, factors), device)

@@ -48,6 +48,18 @@ class Int8(Quantized):
         return scales_fault(self.scales, self.shape[0])
 
     def multiply(self, x: Array) -> Array:
+        return lax.platform_dependent(x, cuda=self._in_bfloat16, default=self._in_integers)
+
+    def _in_bfloat16(self, x: Array) -> Array:
+        """A GPU's compiler fuses the widening into the product.
+
+        That is quicker there than integers are, and JAX 0.11.2 gets their product wrong on an H100
+        whenever autotuning is off.
+        """
+        y = xla.multiply(x, self.values.astype(jnp.bfloat16))
+        return y * jnp.broadcast_to(self.scales, y.shape)
+
+    def _in_integers(self, x: Array) -> Array:
         """Multiplies int8 by int8, so that no compiler widens the matrix.
 
         Each row of x becomes two, a coarse one and its remainder. Together they hold it to 15 bits,
