@@ -106,8 +106,8 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
         *[("block drafter", report.block, _with_a_block, target, batches[0])] * is_random,
         *others,
         *[("real", report.real, _real, target, draft)] * bool(target.tokenizer),
-        *[("auto", report.auto, decoding.under_auto, target, draft, batches[0])] * is_random,
         ("transformers", report.peer, lambda: peer.measure(config, deadline - perf_counter())),
+        *[("auto", report.auto, decoding.under_auto, target, draft, batches[0])] * is_random,
     ]
     longest = 0.0
     for name, show, measure, *arguments in parts:

@@ -163,6 +163,4 @@ def fetch(tree: T) -> T:
         local = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
         return np.array(x if local else multihost_utils.process_allgather(x, tiled=True))
 
-    if (device := device_of(tree)) and device.platform != "cpu":
-        jax.copy_to_host_async(tree)  # so that the transfers overlap
     return jax.tree.map(copy, tree)

@@ -37,12 +37,13 @@ _HEADS = {
 }
 _NEAR_TIE = {"float32": 1e-4, "bfloat16": 0.03}
 """How far below the best logit a greedy token may be, by rounding. The logits' deviation is 0.3."""
-_LONGEST_PROMPT, _NEW = 490, 48  # which crosses 512, where plain attention reads more of its cache
+_LONGEST_PROMPT, _NEW = 1002, 48
+"""It crosses 1,024, where plain attention reads more of its cache, and wraps a window's ring."""
 
 
-def greedy(dtype: str, num_draft: int | str) -> dict:
+def greedy(dtype: str, num_draft: int | str, name: str = "tiny target") -> dict:
     """Speculative against plain text. They may part only at a near-tie, as float32 judges it."""
-    target = shapes.random_model("tiny target", Storage.choose(dtype, None, "jax"))
+    target = shapes.random_model(name, Storage.choose(dtype, None, "jax"))
     exact = jax.tree.map(lambda x: x.astype(jnp.float32), target)
     exact = replace(exact, dtype="float32", attention=None)
     noise = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def block_drafter() -> dict:
     exact = jax.tree.map(lambda x: x.astype(jnp.float32) if x.ndim == 2 else x, pair)
     exact = [replace(model, dtype="float32", attention=None) for model in exact]
     tokens = random.integers(pair[0].vocab_size, size=(3, _LONGEST_PROMPT + _NEW), dtype=np.int32)
-    lengths = np.array([1, 7, _LONGEST_PROMPT + 20], np.int32)  # the last block crosses 512
+    lengths = np.array([1, 7, _LONGEST_PROMPT + 20], np.int32)  # the last block crosses 1,024
     found, expected = (
         _block_logits(target, specjax.draft.drafter(head, target), tokens, lengths)
         for target, head in (pair, exact)
@@ -86,7 +87,7 @@ def _block_logits(target, drafter, tokens, lengths):
     """Each slot's logits, with token 1 as every draft."""
     options, k = specjax.Options(), drafter.head.config.drafts
     state = specjax.init(
-        jax.random.key(0), target, drafter, tokens, lengths, options, capacity=1024
+        jax.random.key(0), target, drafter, tokens, lengths, options, capacity=2048
     )
     given = state.tokens, state.lengths, jnp.full_like(lengths, k), k, target.vocab_size
     context = specjax.draft.Context(*given, lambda logits, *_: (jnp.ones_like(lengths), logits))
@@ -160,7 +161,9 @@ def train_step() -> dict:
     exact = step.evaluate(objective._replace(dtype="float32"), student, first)
     state, losses = step.initial_state(student, objective), []
     for _ in range(8):
-        state, sums, _ = step.train_step(objective, state, batch, np.float32(1e-3))
+        state, sums, _ = step.train_step_on(objective.placement)(
+            objective, state, batch, np.float32(1e-3)
+        )
         losses.append(float(sums.loss / sums.tokens))
     expected = float(exact.loss / exact.tokens)
     expect(abs(losses[0] - expected) < 0.01 * expected, f"The loss is {losses[0]}, not {expected}.")
@@ -172,6 +175,9 @@ CHECKS = {
     "greedy in bfloat16": partial(greedy, "bfloat16", 4),
     "greedy in float32": partial(greedy, "float32", 2),
     "greedy under auto": partial(greedy, "bfloat16", "auto"),
+    "greedy with a window": partial(greedy, "bfloat16", 2, "tiny window"),
+    "greedy with experts": partial(greedy, "bfloat16", 2, "tiny experts"),
+    "greedy with recurrent layers": partial(greedy, "bfloat16", 2, "tiny hybrid"),
     "block drafter": block_drafter,
     "attention": attention,
     "eight bits": partial(quantized, "int8"),

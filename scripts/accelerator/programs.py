@@ -97,7 +97,8 @@ class Pair:
         arguments = self._placed(batch, rows), self._placed(np.float32(0))
         passes = mock.patch.object(flash_segments, "_trial_failure", return_value=None)
         with jax.default_device(self.device), passes:  # as if cuDNN had passed its trial there
-            return Lowered(step.train_step.lower(objective, state, *arguments), set(), set(), {})
+            program = step.train_step.lower(objective, state, *arguments)
+        return Lowered(program, set(), set(), objective.placement.compiler_options())
 
     def _model(self, name, storage, attention, layers) -> Pretrained:
         """With the kernel that `load` would choose if its check passed."""

@@ -30,6 +30,20 @@ _SHAPES = {
     "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, True),
     "tiny target": ("llama", 1024, 256, 768, 3, 8, 2, 32, False),
     "tiny draft": ("llama", 1024, 64, 192, 1, 4, 2, 16, True),
+    "tiny window": ("mistral", 1024, 256, 768, 2, 8, 2, 32, False),
+    "tiny experts": ("qwen3_moe", 1024, 256, 768, 2, 8, 2, 32, False),
+    "tiny hybrid": ("qwen3_5_text", 1024, 256, 768, 2, 8, 2, 32, False),
+}
+_OTHER_FIELDS = {
+    "tiny window": {"sliding_window": 200},
+    "tiny experts": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "tiny hybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
 }
 _DSPARK = {"architectures": ["Qwen3DSparkModel"], "model_type": "qwen3", "num_hidden_layers": 5}
 _DSPARK |= {"block_size": 7, "mask_token_id": 0, "markov_rank": 256}
@@ -51,7 +65,8 @@ def pair_named(name: str) -> tuple[str, str]:
 
 def fields(name: str) -> dict:
     """As config.json has them."""
-    return dict(zip(_KEYS, _SHAPES[name], strict=True)) | {"max_position_embeddings": 32768}
+    sizes = dict(zip(_KEYS, _SHAPES[name], strict=True)) | {"max_position_embeddings": 32768}
+    return sizes | _OTHER_FIELDS.get(name, {})
 
 
 def random_model(name: str, storage: Storage, layers: int | None = None) -> Pretrained:

@@ -36,7 +36,9 @@ def measure(draft, mesh, flops: float) -> dict:
 
     def update():
         nonlocal state
-        state, sums, _ = step.train_step(objective, state, batch, np.float32(1e-5))
+        state, sums, _ = step.train_step_on(objective.placement)(
+            objective, state, batch, np.float32(1e-5)
+        )
         return state, sums
 
     start = perf_counter()

@@ -9,7 +9,7 @@ from specjax.cli.output import counted, note
 from specjax.cli.pair import Pair
 from specjax.errors import OptionError
 from specjax.generation import PerPrompt
-from specjax.generation.job import ROUNDS, Failures, Job
+from specjax.generation.job import Failures, Job
 from specjax.generation.records import (
     FORMAT_VERSION,
     SPEED_ONLY,
@@ -55,7 +55,7 @@ def complete_file(
         if len(done) < len(prompts):
             model, draft = pair.load()
             job = Job(model, pair.requests, size, options | {"draft": draft})
-            ended = ((i, p.completion) for i, p in job.run(ROUNDS, done, failures) if p.completion)
+            ended = ((i, p.completion) for i, p in job.run(None, done, failures) if p.completion)
             for index, completion in counted(ended, len(done), len(prompts), "prompts"):
                 hosts.first(Records.append, records, index, as_record(completion) | dated)
                 tokens += len(completion.tokens)

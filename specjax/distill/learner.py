@@ -146,7 +146,8 @@ class Learner:
             for batch in self._batches(target, self._samples(target, prompts, completions)):
                 rate = learning_rate(self.settings.learning_rate, self.steps + len(totals), 0)
                 given = state, step.put_batch(batch, placement), np.float32(rate), fixed
-                state, *figures = step.train_step(self._objective, *given)
+                train_step = step.train_step_on(self._objective.placement)
+                state, *figures = train_step(self._objective, *given)
                 totals.append(figures)
             sums, norm = jax.tree.map(lambda *x: np.sum(x, 0), *fetch(totals))
         if not np.isfinite(sums.loss + norm):

@@ -164,7 +164,7 @@ class Loop:
             batch = self.feed.next(self._current_draft)
         with self._reserving("training"):
             given = self.state, step.put_batch(batch, self.placement), np.float32(rate), self.fixed
-            self.state, sums, norm = step.train_step(self.objective, *given)
+            self.state, sums, norm = step.train_step_on(self.placement)(self.objective, *given)
             self._report()
         progress.step += 1
         progress.tokens += int(batch.response.sum())

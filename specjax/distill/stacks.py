@@ -6,6 +6,7 @@ A stack's weights are named "stacks.N.part", where N is its first layer, and lea
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +31,15 @@ class _Kept(Matrix):
     """A matrix whose products are marked as worth keeping for the backward pass."""
 
     matrix: Array | Matrix
+    remat: bool = field(metadata={"static": True})
 
     def multiply(self, x: Array) -> Array:
         """A 16-bit matrix's products are rounded to its type, which halves what is stored."""
         if isinstance(self.matrix, Matrix) or self.matrix.dtype != jnp.bfloat16:
             return checkpoint_name(multiply(x, self.matrix), _PRODUCT)
         product = jnp.einsum("...i,oi->...o", x.astype(self.matrix.dtype), self.matrix)
+        # Without a barrier, XLA on a GPU multiplies once to use the product and once to keep it.
+        product = product if self.remat else jax.lax.optimization_barrier(product)
         return checkpoint_name(product, _PRODUCT).astype(jnp.float32)
 
 
@@ -84,7 +88,8 @@ def through_layers(
 
     def layer(index: int, x: States, own: Mapping[str, PyTree]) -> tuple[States, None]:
         own = {
-            part: _Kept(w) if isinstance(w, Matrix) or w.ndim > 1 else w for part, w in own.items()
+            part: _Kept(w, remat) if isinstance(w, Matrix) or w.ndim > 1 else w
+            for part, w in own.items()
         }
         module = Layer(config, {f"layers.{index}.{part}": w for part, w in own.items()}, index)
         return module(x, block, block.positions < ops.PADDING, segments)[0], None

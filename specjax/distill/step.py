@@ -5,7 +5,8 @@ gathers the weights, and takes rows of its own.
 """
 
 import functools
-from typing import NamedTuple
+import inspect
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -96,6 +97,18 @@ def train_step(
     updates = {name: relative(name, update) * update for name, update in updates.items()}
     updated = state.student._replace(weights=optax.tree.add_scale(weights, -learning_rate, updates))
     return shard(TrainState(updated, moments)), sums, optax.tree.norm(gradient)
+
+
+def train_step_on(placement: Placement) -> jax.stages.Wrapped:
+    """`train_step` with a platform's compiler options, which only an outermost call may have."""
+    options = placement.compiler_options()
+    return _with_options(tuple(options.items())) if options else train_step
+
+
+@functools.cache
+def _with_options(options: tuple[tuple[str, Any], ...]) -> jax.stages.Wrapped:
+    how: dict[str, Any] = {"static_argnames": "objective", "donate_argnames": "state"}
+    return jax.jit(inspect.unwrap(train_step), compiler_options=dict(options), **how)
 
 
 @jax.jit(static_argnames="objective")

@@ -1,5 +1,6 @@
 """A batch on the device, and the compiled programs that move it."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from specjax.decode import State
 from specjax.decode.loop import advance, refill, share_prefix
 from specjax.draft import Drafter
 from specjax.draft.lookup import with_memory
+from specjax.generation.bundles import bundle, unbundle
 from specjax.generation.policies import JobPolicy
 from specjax.generation.request import Request
 from specjax.generation.sizing import Sizes
@@ -34,8 +36,20 @@ _LEFT_ON_THE_DEVICE = "keys", "top_tokens", "top_logprobs", "cache", "draft", "p
 _READ = "tokens", "lengths", "cache", "draft"
 """The fields of a state that hold what the models have read."""
 
+
+def _for_the_host(state: State) -> State:
+    left: dict[str, PyTree] = dict.fromkeys(_LEFT_ON_THE_DEVICE)
+    return state._replace(**left)
+
+
+@functools.wraps(advance)
+def _advance_and_bundle(*arguments: PyTree) -> tuple[State, jax.Array]:
+    state = advance(*arguments)
+    return state, bundle(_for_the_host(state))
+
+
 jitted_refill = Program(refill, donate=["state"])
-jitted_advance = Program(advance, donate=["state"])
+jitted_advance = Program(_advance_and_bundle, donate=["state"])
 _share_prefix = Program(share_prefix, donate=["state"])
 _row_of = Program(lambda arrays, row: [array[row] for array in arrays])
 
@@ -146,15 +160,14 @@ class DeviceBatch:
     def advance(self, options: Options, rounds: int) -> State:
         """Decodes until a row ends or the rounds are up. Returns the small arrays, on the host."""
         if self._opening:
-            self.state = self._opening(*self._opening_arguments(options, self.state))
+            self.state, words = self._opening(*self._opening_arguments(options, self.state))
             self._opening = None
         else:
             assert self._advance, "get_ready comes first"
             options, count = self._resident.of((self._as_compiled(options), np.int32(rounds)))
             models = self._target, self._drafter, self._verifier
-            self.state = self._advance(*models, options, self.state, count)
-        left: dict[str, PyTree] = dict.fromkeys(_LEFT_ON_THE_DEVICE)
-        return fetch(self.state._replace(**left))  # a view would keep it from being donated
+            self.state, words = self._advance(*models, options, self.state, count)
+        return unbundle(fetch(words), _for_the_host(self.state))
 
     def top_logprobs(self, row: int) -> list[np.ndarray]:
         """A row's likeliest tokens and their logprobs, which are too many to fetch each time."""

@@ -20,6 +20,8 @@ Failures = dict[int, SpecjaxError]
 
 ROUNDS = 16
 """Rounds between returns to Python, which is when Ctrl-C is heard: a few seconds on a CPU."""
+_GPU_ROUNDS = 64
+"""Under a second for an 8B pair on an H100, where each return costs half of a plain round."""
 
 
 class Job:
@@ -49,7 +51,7 @@ class Job:
         return self._scheduler.state if self._scheduler else None
 
     def run(
-        self, rounds: int = ROUNDS, skip: Container[int] = (), failures: Failures | None = None
+        self, rounds: int | None = None, skip: Container[int] = (), failures: Failures | None = None
     ) -> Generator[tuple[int, Piece]]:
         """Yields each prompt's index and its new piece, at least every `rounds` rounds.
 
@@ -59,6 +61,7 @@ class Job:
         if not waiting:
             return
         decoding, size = self._decoding, self._size
+        rounds = rounds or (_GPU_ROUNDS if decoding.target.placement.platform == "gpu" else ROUNDS)
         loan = cache.Loan(self._cache or cache.PromptCache(), (decoding.target, decoding.drafter))
         self._scheduler = scheduler = Scheduler(
             decoding,

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -19,6 +20,7 @@ from specjax.generation.prefixes import LEAST_GAIN, Prefixes, Start, shared_leng
 from specjax.generation.request import Request
 from specjax.generation.transcript import Transcript
 from specjax.machine import allocating
+from specjax.sampling import Options
 
 REMEDY = "Lower max_new_tokens, top_logprobs or batch_size."
 
@@ -78,6 +80,7 @@ class Scheduler:
         self.waiting: dict[int, Request] = {}
         """By index, in the order of arrival. Add to it to ask for a completion."""
         self._rows: dict[int, _Row] = {}
+        self._table: tuple[list[Options | None], Options] | None = None
 
     @property
     def running(self) -> list[int]:
@@ -195,18 +198,26 @@ class Scheduler:
         if not writing:
             return []
         batch, events = self._batch, Events()
-        assert batch is not None and self.shapes is not None
+        assert batch is not None
         if self.answers.size:
             requests = {own.transcript.index: own.request for own in writing.values()}
             batch.recall(self.answers.memory(requests))
-        options = [writing[r].request.options if r in writing else None for r in range(self._size)]
-        table, start = self.shapes.table(options), perf_counter()
+        table, start = self._options_of(writing), perf_counter()
         state = batch.advance(table, rounds)
         end = perf_counter()
         for row, own in writing.items():
             own.transcript.add_time(start, end, self._compile_seconds - own.compiled_earlier)
             events.append((own.transcript.index, self._outcome(row, own, state, batch)))
         return events
+
+    def _options_of(self, writing: dict[int, _Row]) -> Options:
+        """The batch's options. Stacking them takes a tenth of a GPU's round, so they are kept."""
+        assert self.shapes is not None
+        rows = [writing[r].request.options if r in writing else None for r in range(self._size)]
+        sources = [self.shapes.options, *rows]
+        if self._table is None or any(map(operator.is_not, sources, self._table[0])):
+            self._table = sources, self.shapes.table(rows)
+        return self._table[1]
 
     def _outcome(
         self, row: int, own: _Row, state: State, batch: DeviceBatch

@@ -70,10 +70,9 @@ def _in_splits(
     mask &= jnp.arange(keys.shape[1])[None, None, None] < lengths[:, None, None, None]
     mask = mask.reshape(batch, count, splits, span).swapaxes(1, 2)
     filled = (lengths[:, None] - span * jnp.arange(splits, dtype=jnp.int32)[None]).clip(1, span)
-    cut = (x.reshape(-1, span, heads, size) for x in (keys, values))
-    parts, log_sums = kernel(
-        scale, queries.repeat(splits, 0), *cut, filled.ravel(), mask.reshape(-1, 1, count, span)
-    )
+    keys, values = (x.reshape(-1, span, heads, size) for x in (keys, values))
+    queries, masks = queries.repeat(splits, 0), mask.reshape(-1, 1, count, span)
+    parts, log_sums = kernel(scale, queries, keys, values, filled.ravel(), masks)
     # A query's results in a split that shows it nothing may be anything, NaN included.
     seen = mask.any(-1)[..., None, None]
     parts = parts.reshape(batch, splits, count, heads, size).astype(jnp.float32)

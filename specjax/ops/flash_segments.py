@@ -33,8 +33,11 @@ class FlashSegments(Segments):
     ) -> tuple[Attended, "FlashSegments"]:
         if mask.shape[1] % _TILE:
             return super()._attend(new, mask, how)
+        queries, keys, values = (x.swapaxes(1, 2).astype(self.dtype) for x in new)
         attended = jax.nn.dot_product_attention(
-            *(x.swapaxes(1, 2).astype(self.dtype) for x in new),
+            queries,
+            keys,
+            values,
             mask=mask[:, None],
             scale=how.scale,
             is_causal=True,  # as the mask is too, but this lets the kernel skip whole tiles
@@ -65,12 +68,13 @@ def largest_error(shape: fused.Shape, device: Device) -> float:
     """How far the result or its gradient is from float32's, on rows that are packed differently."""
     random, at = np.random.default_rng(0), np.arange(2 * _TILE, dtype=np.int32)[None]
     lengths = np.array([[50], [2 * _TILE]], np.int32)
-    ids, block = at // lengths, Block(at % lengths, at % lengths)
+    ids, positions = divmod(at, lengths)
     heads = shape.heads + 2 * shape.kv_heads, shape.heads
     given = [random.standard_normal((*ids.shape, n * shape.size), np.float32) for n in heads]
 
     def both_passes(kind: type[Segments], dtype: str, qkv: Array, cotangent: Array) -> list[Array]:
         cache = kind(jnp.asarray(ids), shape.kv_heads, shape.size, dtype)
+        block = Block(jnp.zeros_like(positions), jnp.asarray(positions))
         out, back = jax.vjp(lambda x: cache.attend(x, block, Attention(shape.size**-0.5))[0], qkv)
         return [out, *back(cotangent)]
 

@@ -137,7 +137,8 @@ def _best_factors(groups: Float[Array, "outputs groups size"]) -> Float[Array, "
 
 def _widen(pairs: Array, factors: Array) -> Float[Array, "*outputs inputs"]:
     """The weights before their outputs' scales."""
-    levels = jnp.stack([pairs & 15, pairs >> 4], -1).astype(jnp.float32) + _LOWEST
+    shifts = jnp.broadcast_to(jnp.array([0, 4], jnp.uint8), (*pairs.shape, 2))
+    levels = (pairs[..., None] >> shifts & 15).astype(jnp.float32) + _LOWEST
     groups = levels.reshape(*factors.shape, -1) * factors[..., None].astype(jnp.float32)
     return groups.reshape(*pairs.shape[:-1], -1)
 
