@@ -98,8 +98,9 @@ def allocating(what: str, remedy: str) -> Iterator[None]:
     """Turns running out of memory, which `require_memory` cannot always foresee, into an error."""
     try:
         yield
-    except (MemoryError, OSError, ValueError, jax.errors.JaxRuntimeError) as error:
-        if not is_out_of_memory(error):
+    except Exception as error:  # an unfinished stream is closed at exit, when `jax` may be gone
+        kinds = MemoryError, OSError, ValueError, jax.errors.JaxRuntimeError
+        if not (isinstance(error, kinds) and is_out_of_memory(error)):
             raise
         reason = str(error).strip().partition("\n")[0][:200] or "an allocation failed"
         raise ModelError(f"Not enough memory for {what} ({reason}). {remedy}") from error

@@ -79,6 +79,18 @@ def test_another_failure_is_not_blamed_on_memory():
         raise ValueError("its own")
 
 
+def test_a_stream_that_is_left_open_at_exit_closes_quietly(monkeypatch):
+    def pieces():
+        with machine.allocating("decoding", ""):
+            yield
+
+    next(stream := pieces())
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "jax", None)  # as Python leaves a module's names when it exits
+        stream.close()
+    assert list(stream) == []
+
+
 def test_absurd_sizes_are_refused_before_anything_is_allocated(monkeypatch):
     model, options = toy_model(0, context_length=2**30), specjax.Options(max_new_tokens=2**29)
     monkeypatch.setattr(machine, "free_memory", lambda device: 100 * MB)

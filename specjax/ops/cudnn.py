@@ -35,7 +35,8 @@ def why_unsuited(device: Device, size: int, dtype: str, cap: float | None) -> st
         return "it needs an NVIDIA GPU from Ampere on"
     if jnp.dtype(dtype) == jnp.float32:
         return "it needs bfloat16 or float16"
-    if size % 8 or size > (widest := 128 if int(generation) == _AMPERE else 256):
+    widest = 128 if int(generation) == _AMPERE else 256
+    if size % 8 or size > widest:
         return f"on this GPU it takes heads of 8n features up to {widest}, not {size}"
     return "it has no soft cap" if cap else None
 

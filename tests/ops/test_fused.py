@@ -123,6 +123,7 @@ def test_one_that_does_not_is_named_and_left(device, monkeypatch, kernel, cause)
     ("changes", "where", "cause"),
     [
         ({"size": 256}, card(compute_capability="8.0"), "up to 128, not 256"),
+        ({"size": 12}, card(), "8n features up to 256, not 12"),
         ({}, card(compute_capability="7.5"), "Ampere"),
         ({}, card(compute_capability="gfx942"), "NVIDIA"),
         ({"dtype": "float32"}, card(), "bfloat16"),
