@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from specjax.machine import Device
 from specjax.mesh import Axes
-from specjax.ops.block import PADDING, Block, held, in_ring, visible
+from specjax.ops.block import PADDING, Block, Positions, held, in_ring, visible
 from specjax.ops.caches import CacheShape, LayerCache, OneRow, write_rows
 from specjax.ops.definition import Attended, Attention, split
 from specjax.ops.flash import flash_attention
@@ -85,10 +85,17 @@ class CudnnCache(LayerCache):
             positions = jnp.where(jnp.arange(batch)[:, None] == row, positions, PADDING)
             new = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), new)
         new, first_bad = guard(new, positions, self.first_bad, self.keys.dtype)
-        keys = write_rows(self.keys, new.keys, in_ring(positions, how.ring))
-        values = write_rows(self.values, new.values, in_ring(positions, how.ring))
+        keys = _write(self.keys, new.keys, in_ring(positions, how.ring))
+        values = _write(self.values, new.values, in_ring(positions, how.ring))
         last = jnp.where(positions < limit, positions, 0).max(-1).astype(jnp.int32)
         lengths = jnp.minimum(last + 1, capacity)
         out = flash_attention(how.scale, new.queries, keys, values, lengths, mask)
         out = (out if row is None else out[row]).reshape(len(qkv), tokens, -1)
         return out.astype(jnp.float32), replace(self, keys=keys, values=values, first_bad=first_bad)
+
+
+def _write(buffer: Array, new: Array, at: Positions) -> Array:
+    """A lone entry gets a second that is dropped, or XLA would take two kernels to write it."""
+    if at.size == 1:
+        new, at = new.repeat(2, 1), jnp.pad(at, ((0, 0), (0, 1)), constant_values=PADDING)
+    return write_rows(buffer, new, at)

@@ -13,15 +13,9 @@ from specjax.ops import cudnn, definition, fused, paged
 from specjax.ops.caches import CacheShape
 from specjax.ops.definition import Attention, Projections
 from specjax.ops.fused import Shape
-from tests.support.accelerators import card, gpu, like_cudnn, tpu_interpreter
+from tests.support.accelerators import Gpu, card, gpu, like_cudnn, tpu_interpreter
 
 SMALL = Shape(4, 2, 16, "bfloat16", windows=(None, 1024))
-
-
-class Gpu:
-    """A CPU that passes for a GPU, in all but `jax.device_put`."""
-
-    platform, compute_capability, device_kind = "gpu", "9.0", "card"
 
 
 @pytest.fixture

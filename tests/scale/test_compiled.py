@@ -29,10 +29,10 @@ def assert_lean(found):
     assert {name: found[name] for name in faults if found[name]} == {}
 
 
-def test_a_layer_is_at_most_12_kernels():
+def test_a_layer_is_at_most_12_kernels_and_4_more_to_split_a_blocks_attention():
     for found in inspect("--devices 1 --program layer"):
         assert 4 < found["kernels_for_a_token"] <= 12
-        assert 4 < found["kernels_for_a_block"] <= 12
+        assert 4 < found["kernels_for_a_block"] <= 16
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_round_widens_no_weights_in_memory(quantize):
 def test_a_prompt_widens_four_bit_weights_a_matrix_at_a_time():
     flags = "--devices 1 --batch 1 --program prefill --quantize int4 --prefill-capacity 4096"
     (found,) = inspect(flags)
-    assert found["temporary_bytes"] < 1.5 * 2 * 28672 * 4096  # the largest
+    assert found["temporary_bytes"] < 2 * 2 * 28672 * 4096  # the largest, and all activations
 
 
 def test_auto_waits_at_most_twice():
