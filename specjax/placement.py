@@ -115,7 +115,7 @@ class Placement:
         return jax.tree.map(place, tree, axes.shardings(self.mesh, specs))
 
     def compiler_options(self, *models: PyTree) -> dict[str, Any]:
-        """What decoding's programs are compiled with. A choice in `XLA_FLAGS` is left to stand.
+        """What to compile a program of these models with. A choice in `XLA_FLAGS` is left to stand.
 
         On a GPU, cuBLAS's first choice of kernel is within 2% of the best that XLA finds by timing,
         compiles sooner, and is the same in every process. But for cuBLAS, XLA would copy an int8

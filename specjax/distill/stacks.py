@@ -34,7 +34,7 @@ class _Kept(Matrix):
     remat: bool = field(metadata={"static": True})
 
     def multiply(self, x: Array) -> Array:
-        """A 16-bit matrix's products are rounded to its type, which halves what is stored."""
+        """A bfloat16 matrix's products are rounded to its type, which halves what is stored."""
         if isinstance(self.matrix, Matrix) or self.matrix.dtype != jnp.bfloat16:
             return checkpoint_name(multiply(x, self.matrix), _PRODUCT)
         product = jnp.einsum("...i,oi->...o", x.astype(self.matrix.dtype), self.matrix)

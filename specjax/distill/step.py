@@ -100,7 +100,10 @@ def train_step(
 
 
 def train_step_on(placement: Placement) -> jax.stages.Wrapped:
-    """`train_step` with a platform's compiler options, which only an outermost call may have."""
+    """`train_step` with a platform's compiler options, which only an outermost call may have.
+
+    They are the same for all weights, since a copy of a matrix costs little beside a whole batch.
+    """
     options = placement.compiler_options()
     return _with_options(tuple(options.items())) if options else train_step
 

@@ -18,7 +18,7 @@ from specjax.ops.trial import failure_of, quick_jit
 from specjax.pytrees import register_distinct
 
 _TILE = 64
-"""The kernel's tile of queries. Rows of any other multiple take plain attention."""
+"""The kernel's tile of queries. Rows whose length is no multiple of it take plain attention."""
 _TOLERANCE = 0.02
 """Of the error's norm over the result's. bfloat16 gives about 0.005, and a wrong mask over 0.3."""
 

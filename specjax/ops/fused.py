@@ -75,7 +75,7 @@ def why_unsuited(kernel: str, shape: Shape, device: Device) -> str | None:
 
 @functools.cache
 def _trial_failure(kernel: str, shape: Shape, device: Device) -> str | None:
-    tiles = 4 if kernel == "cudnn" else 1  # so that the block crosses into a second split
+    tiles = 4 if kernel == "cudnn" else 1  # so that the cache is read in several splits
     return failure_of(lambda: largest_error(kernel, shape, device, tiles), TOLERANCE)
 
 

@@ -48,6 +48,7 @@ class Int8(Quantized):
         return scales_fault(self.scales, self.shape[0])
 
     def multiply(self, x: Array) -> Array:
+        x = x.astype(jnp.float32)
         return lax.platform_dependent(x, cuda=self._in_bfloat16, default=self._in_integers)
 
     def _in_bfloat16(self, x: Array) -> Array:
