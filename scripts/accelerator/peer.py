@@ -42,7 +42,8 @@ def _main(source: str | dict) -> None:
         model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).tolist()
         return perf_counter() - start
 
-    _, short, long = map(timed, (8, 1, 1 + _NEW))
+    # The warm-up meets every length, since a GPU's attention may prepare a kernel for each.
+    _, short, long = map(timed, (1 + _NEW, 1, 1 + _NEW))
     print(json.dumps({"device": device, "tokens_per_second": _NEW / (long - short)}))
 
 

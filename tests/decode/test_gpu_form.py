@@ -178,6 +178,9 @@ def test_it_can_be_mapped_and_exported(tiny, monkeypatch):
         return right if implementation == "xla" else right * np.nan
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", only_xla)
+    monkeypatch.setattr(
+        "specjax.ops.flash_decoding.attend", lambda _, queries, *rest: queries * np.nan
+    )
     jax.clear_caches()
     mapped = jax.vmap(lambda text: logits_of(model, text))(texts)
     np.testing.assert_allclose(mapped, expected, atol=0.2)
