@@ -143,10 +143,10 @@ class Learner:
         with allocating("training", "Lower the Learner's batch_size or sequence_length."):
             state = jax.tree.map(lambda x: x.copy(), self._state)  # a step uses its state up
             fixed = self._student.fixed_for(target, self._fixed)
+            train_step = step.train_step_on(self._objective.placement)
             for batch in self._batches(target, self._samples(target, prompts, completions)):
                 rate = learning_rate(self.settings.learning_rate, self.steps + len(totals), 0)
                 given = state, step.put_batch(batch, placement), np.float32(rate), fixed
-                train_step = step.train_step_on(self._objective.placement)
                 state, *figures = train_step(self._objective, *given)
                 totals.append(figures)
             sums, norm = jax.tree.map(lambda *x: np.sum(x, 0), *fetch(totals))

@@ -71,6 +71,7 @@ def _nodes_in(value: Any) -> Iterator[Node]:
             yield from _nodes_in(part)
 
 
+@functools.cache
 def _specification(draft: int | None) -> Any:
     """How `referencing` finds the identifiers and anchors in a schema of this draft."""
     from referencing.jsonschema import specification_with

@@ -14,11 +14,10 @@ from specjax.ops.block import PADDING, Block, Positions, held, in_ring, visible
 from specjax.ops.caches import CacheShape, LayerCache, OneRow, write_rows
 from specjax.ops.definition import Attended, Attention, split
 from specjax.ops.flash import flash_attention
+from specjax.ops.flash_decoding import TILE
 from specjax.ops.nan_guard import FirstBad, empty_record, guard
 from specjax.pytrees import pytree
 
-_TILE = 128
-"""A capacity is a multiple of the kernel's tile of keys, which also aligns the mask's rows."""
 _AMPERE = 8
 """The major compute capability of the oldest GPUs that the kernel runs on."""
 _LONG = 1024
@@ -54,7 +53,7 @@ class CudnnCache(LayerCache):
 
     @classmethod
     def empty(cls, shape: CacheShape) -> Self:
-        sizes = shape.batch, math.ceil(shape.capacity / _TILE) * _TILE, shape.heads, shape.head_size
+        sizes = shape.batch, math.ceil(shape.capacity / TILE) * TILE, shape.heads, shape.head_size
         keys, values = jnp.zeros(sizes, shape.dtype), jnp.zeros(sizes, shape.dtype)
         return cls(keys, values, empty_record(shape), shape.axes(2))
 

@@ -16,8 +16,10 @@ from jaxtyping import Array, Bool, Float, Int
 MOST_QUERIES = 32
 """More tokens than this are a prompt's, and keep the GPU busy as they are."""
 
-_TILE, _SPLIT = 128, 512
-"""The kernel's tile of keys, and the best size for a split. On an H100, 256 was slower."""
+TILE = 128
+"""The kernel's tile of keys. A capacity is a multiple of it, which also aligns the mask's rows."""
+_SPLIT = 512
+"""The best size for a split. On an H100, 256 was slower."""
 _MOST_SPLITS, _MOST_PROGRAMS = 32, 512
 """For a row, and for all rows and heads. An empty split takes time too, so there are only enough
 to fill an H100's 132 multiprocessors a few times."""
@@ -50,7 +52,7 @@ def attend(
 
 def count_splits(capacity: int, programs: int) -> int:
     """The number nearest to the best that cuts a capacity into whole tiles."""
-    best, tiles = min(capacity / _SPLIT, _MOST_SPLITS, _MOST_PROGRAMS / programs), capacity // _TILE
+    best, tiles = min(capacity / _SPLIT, _MOST_SPLITS, _MOST_PROGRAMS / programs), capacity // TILE
     divisors = (count for count in range(1, 2 * _MOST_SPLITS) if tiles % count == 0)
     return min(divisors, key=lambda count: abs(math.log(count / best)))
 

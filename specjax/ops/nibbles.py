@@ -41,6 +41,12 @@ under the byte 0x43 are the bfloat16 for 128 plus their value, and 136 less is t
 own conversions take one weight at a time, and make the product half again as slow."""
 
 
+def halves(pairs: UInt8[Array, "*bytes"]) -> UInt8[Array, "*bytes 2"]:
+    """Each byte's low and high four bits. A GPU is slow to stack two arrays, so both are shifts."""
+    shifts = jnp.broadcast_to(jnp.array([0, 4], jnp.uint8), (*pairs.shape, 2))
+    return pairs[..., None] >> shifts & 15
+
+
 def suits(rows: int, pairs: Array, factors: Array) -> bool:
     """Whether the rows are few, and whole tiles cover the matrix, as they do any real model's."""
     whole = all(side % SHORTEST_SIDE == 0 for side in pairs.shape)

@@ -63,6 +63,7 @@ def test_a_round_widens_no_weights_in_memory(quantize):
 def test_a_prompt_widens_four_bit_weights_a_matrix_at_a_time():
     flags = "--devices 1 --batch 1 --program prefill --quantize int4 --prefill-capacity 4096"
     (found,) = inspect(flags)
+    assert_lean(found)
     assert found["temporary_bytes"] < 2 * 2 * 28672 * 4096  # the largest, and all activations
 
 

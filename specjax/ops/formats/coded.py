@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree, UInt8
 
-from specjax.ops import native, xla
+from specjax.ops import native, nibbles, xla
 from specjax.ops.leaves import array_type, holds_floats
 from specjax.ops.packed import Arena, Packed
 from specjax.ops.weights import Compressed
@@ -80,7 +80,7 @@ class Coded(Compressed):
 
     def _widened(self) -> Float[Array, "outputs inputs"]:
         codes = jnp.asarray(self.codes)
-        codes = jnp.stack([codes & 15, codes >> 4], -1) if BITS[self.code] == 4 else codes
+        codes = nibbles.halves(codes) if BITS[self.code] == 4 else codes
         numbers = _numbers(codes, self.code).reshape(*self.scales.shape, -1)
         if self.zeros is not None:
             numbers -= self.zeros[..., None].astype(jnp.float32)

@@ -137,8 +137,7 @@ def _best_factors(groups: Float[Array, "outputs groups size"]) -> Float[Array, "
 
 def _widen(pairs: Array, factors: Array) -> Float[Array, "*outputs inputs"]:
     """The weights before their outputs' scales."""
-    shifts = jnp.broadcast_to(jnp.array([0, 4], jnp.uint8), (*pairs.shape, 2))
-    levels = (pairs[..., None] >> shifts & 15).astype(jnp.float32) + _LOWEST
+    levels = nibbles.halves(pairs).astype(jnp.float32) + _LOWEST
     groups = levels.reshape(*factors.shape, -1) * factors[..., None].astype(jnp.float32)
     return groups.reshape(*pairs.shape[:-1], -1)
 

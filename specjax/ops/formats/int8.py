@@ -54,8 +54,8 @@ class Int8(Quantized):
     def _in_bfloat16(self, x: Array) -> Array:
         """A GPU's compiler fuses the widening into the product.
 
-        That is quicker there than integers are, and JAX 0.11.2 gets their product wrong on an H100
-        whenever autotuning is off.
+        For a round's few rows that is quicker than integers are. For a prompt it is slower, but on
+        an H100 the Triton kernel that JAX 0.11.2 makes for integers is wrong unless autotuned.
         """
         y = xla.multiply(x, self.values.astype(jnp.bfloat16))
         return y * jnp.broadcast_to(self.scales, y.shape)
