@@ -44,7 +44,7 @@ def main(
     k: Annotated[list[int], Option(help="Repeatable.")] = [2, 4, 8],  # noqa: B006
     mesh: Annotated[str | None, Option(help="Such as data=2,model=4.")] = None,
     quantize: Annotated[str | None, Option(help="int8 or int4.")] = None,
-    attention: Annotated[str | None, Option(help="xla, pallas or cudnn.")] = None,
+    attention: Annotated[str | None, Option(help="xla, pallas, cudnn or hopper.")] = None,
     minutes: Annotated[float, Option(min=0, help="What would not end by then is skipped.")] = 8.0,
     trace: Annotated[bool, Option(help="Also write a profiler trace of decoding.")] = False,
 ) -> None:

@@ -17,6 +17,7 @@ from typer import Option
 import specjax
 from specjax.cli import run
 from specjax.files import to_json
+from specjax.ops import fused
 
 PROGRAMS = "layer", "plain", "round", "auto", "prefill", "start", "train"
 
@@ -34,7 +35,7 @@ def main(
     prefill_capacity: Annotated[int, Option(min=128, max=32768)] = 32768,
     dtype: str = "bfloat16",
     quantize: Annotated[str | None, Option(help="int8 or int4.")] = None,
-    attention: Annotated[str | None, Option(help="xla. By default cudnn, where it suits.")] = None,
+    attention: Annotated[str | None, Option(help="xla, cudnn or hopper.")] = None,
     block: Annotated[bool, Option("--block", help="A DSpark in place of the draft.")] = False,
     json: Annotated[bool, Option("--json", help="Print one JSON object a program.")] = False,
 ) -> None:
@@ -44,8 +45,8 @@ def main(
         raise specjax.OptionError(f"--program is one of {', '.join(PROGRAMS)}, not {min(unknown)}.")
     if block and "train" in (program or PROGRAMS):
         raise specjax.OptionError("--block has no train step here. Choose others with --program.")
-    if attention not in (None, "xla", "cudnn"):
-        raise specjax.OptionError(f"--attention on a GPU is xla or cudnn, not {attention}.")
+    if attention not in (None, "xla", *fused.DEFAULTS["gpu"]):
+        raise specjax.OptionError(f"--attention on a GPU is xla, cudnn or hopper, not {attention}.")
     if jax.__version_info__ >= (0, 12) and attention != "xla":
         raise specjax.OptionError(
             "From JAX 0.12, compiling cuDNN's attention needs a GPU. Use JAX 0.10 or 0.11, or give "

@@ -104,10 +104,12 @@ class Pair:
         """With the kernel that `load` would choose if its check passed."""
         model = jax.eval_shape(lambda: shapes.random_model(name, storage, layers))
         heads = storage.attention_shape(model.config, storage.dtype)
-        suits = attention != "xla" and not fused.why_unsuited("cudnn", heads, self.device)
+        kernels = fused.DEFAULTS["gpu"] if attention is None else {attention} - {"xla"}
+        where = heads, self.device, self.mesh is not None
+        kernel = next((one for one in kernels if not fused.why_unsuited(one, *where)), None)
         specs = storage.layout and storage.layout.all_specs(model.weights)
         weights = self._placed(model.weights, specs)
-        return replace(model, weights=weights, attention="cudnn" if suits else None)
+        return replace(model, weights=weights, attention=kernel)
 
     def _state(self, drafter, batch, capacity, policy):
         row = _new_row(capacity)._replace(policy=policy)

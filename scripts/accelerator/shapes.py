@@ -28,11 +28,11 @@ _SHAPES = {
     "Qwen3-30B-A3B": ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False),
     "Qwen3.5-9B": ("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256, False),
     "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, True),
-    "tiny target": ("llama", 1024, 256, 768, 3, 8, 2, 32, False),
+    "tiny target": ("llama", 1024, 256, 768, 3, 4, 2, 64, False),
     "tiny draft": ("llama", 1024, 64, 192, 1, 4, 2, 16, True),
-    "tiny window": ("mistral", 1024, 256, 768, 2, 8, 2, 32, False),
-    "tiny experts": ("qwen3_moe", 1024, 256, 768, 2, 8, 2, 32, False),
-    "tiny hybrid": ("qwen3_5_text", 1024, 256, 768, 2, 8, 2, 32, False),
+    "tiny window": ("mistral", 1024, 256, 768, 2, 4, 2, 64, False),
+    "tiny experts": ("qwen3_moe", 1024, 256, 768, 2, 4, 2, 64, False),
+    "tiny hybrid": ("qwen3_5_text", 1024, 256, 768, 2, 4, 2, 64, False),
 }
 _OTHER_FIELDS = {
     "tiny window": {"sliding_window": 200},

@@ -72,7 +72,7 @@ class Models:
         str, _model(f"{_FORMATS}, none, or auto: int8 with the CPU kernels. Decoding stays exact.")
     ] = "auto"
     backend: Annotated[str | None, _model("auto, jax, native, or an instruction set.")] = None
-    attention: Annotated[str | None, _model("xla, pallas (TPU) or cudnn (GPU).")] = None
+    attention: Annotated[str | None, _model("xla, pallas (TPU), cudnn or hopper (GPU).")] = None
     mesh: Mesh = None
     shard_draft: Annotated[
         bool, _model("Split the draft too, in place of copying it.", name="--shard-draft")

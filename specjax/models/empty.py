@@ -33,7 +33,7 @@ def _states(
 
     def empty(layer: int) -> LayerState | None:
         if recurrent := config.kind(layer).recurrent:
-            backend = "jax" if kernel in fused.DEFAULTS.values() else kernel
+            backend = "jax" if kernel in fused.KERNELS else kernel
             return MIXERS[type(recurrent)].empty(config, shape.batch, backend)
         if (sizes := config.of_layer(layer)).projections == "q":
             return None

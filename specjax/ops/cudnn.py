@@ -6,7 +6,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from specjax.machine import Device
 from specjax.mesh import Axes
@@ -88,9 +88,13 @@ class CudnnCache(LayerCache):
         values = _write(self.values, new.values, in_ring(positions, how.ring))
         last = jnp.where(positions < limit, positions, 0).max(-1).astype(jnp.int32)
         lengths = jnp.minimum(last + 1, capacity)
-        out = flash_attention(how.scale, new.queries, keys, values, lengths, mask)
+        out = self.kernel(how.scale, new.queries, keys, values, lengths, mask)
         out = (out if row is None else out[row]).reshape(len(qkv), tokens, -1)
         return out.astype(jnp.float32), replace(self, keys=keys, values=values, first_bad=first_bad)
+
+    def kernel(self, scale: float, queries: Array, *others: PyTree) -> Array:
+        """As `flash_attention`, though the heads may come side by side."""
+        return flash_attention(scale, queries, *others)
 
 
 def _write(buffer: Array, new: Array, at: Positions) -> Array:

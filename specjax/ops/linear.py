@@ -59,7 +59,11 @@ def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused:
         return linear(x, weight.matrix, live, fused)
     if isinstance(weight, Packed):
         return weight.linear(x, live, fused)
-    y = multiply(apply(fused.before, x), weight)
+    return finish(multiply(apply(fused.before, x), weight), fused)
+
+
+def finish(y: Array, fused: Fused) -> Array:
+    """The steps of `fused` that follow the product."""
     if fused.bias is not None:
         y += jnp.broadcast_to(fused.bias.astype(y.dtype), y.shape)
     y = apply(fused.after, y if fused.gain in (None, 1) else fused.gain * y)

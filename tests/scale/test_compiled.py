@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
+
+from specjax.ops.hopper.cache import OLDEST_JAX
 
 pytestmark = pytest.mark.compiler
 
@@ -30,9 +33,16 @@ def assert_lean(found):
 
 
 def test_a_layer_is_at_most_12_kernels_and_4_more_to_split_a_blocks_attention():
-    for found in inspect("--devices 1 --program layer"):
+    for found in inspect("--devices 1 --program layer --attention cudnn"):
         assert 4 < found["kernels_for_a_token"] <= 12
         assert 4 < found["kernels_for_a_block"] <= 16
+
+
+@pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="It cannot compile those kernels.")
+@pytest.mark.parametrize("flags", ["--batch 1", "--batch 8", "--batch 1 --quantize int8"])
+def test_with_the_hopper_kernels_a_block_takes_no_more_than_a_token(flags):
+    (found,) = inspect(f"--devices 1 --program layer --attention hopper {flags}")
+    assert 10 <= found["kernels_for_a_block"] <= found["kernels_for_a_token"] <= 14
 
 
 @pytest.mark.parametrize(
@@ -98,7 +108,7 @@ def test_the_report_shows_each_fault_where_there_is_one():
     faults = """
 import jax, sys
 from specjax.ops import caches, xla
-sys.modules["specjax.ops.attention"].Pieces = caches.KeyValues
+sys.modules["specjax.ops.attention"]._ON_A_GPU["jax"] = caches.KeyValues.empty
 sys.modules["specjax.sampling.keys"].short_scan = jax.lax.scan
 sys.modules["specjax.sampling.distribution"]._top = lambda x, *_: x >= x.sort()[..., -9:-8]
 xla.product = lambda contract, a, b: contract(a, b)
