@@ -5,6 +5,6 @@ memory stands idle between one kernel and the next, and a layer has a dozen. The
 programmatic dependent launch: each starts while those before it still run, and a product fetches
 its first weights into the L2 cache as it waits for its input.
 
-`linear` and `cache` decide what the kernels can take. Pallas is slow to import, so only the other
-modules import it, and they are imported when they are first needed.
+`linear` and `cache` decide what the kernels can take. Pallas is slow to import, so they import the
+modules that use it only when a kernel is first traced.
 """

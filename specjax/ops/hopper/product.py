@@ -21,11 +21,16 @@ from specjax.ops.hopper.launch import ALIGNMENT, PROGRAMS, ROWS, Ref, along_rows
 from specjax.ops.hopper.operands import Operand
 
 _WIDEST = 64
-_SHARED_BYTES = 110 * 2**10
-_RESIDENT = 2 * PROGRAMS
+"""The most outputs of a program. A larger matrix gets more programs, which even out its end."""
+_SHARED_BYTES, _RESIDENT = 110 * 2**10, 2 * PROGRAMS
+"""Under half of a multiprocessor's shared memory, so that the next kernel fits beside this one."""
 _LENGTHS, _FEWEST_STAGES = (512, 256, 128), 4
+"""The bytes of each row in a step. It takes the longest that leaves room for so many stages."""
 _FETCHED_BYTES = 16 * 2**20
+"""What is fetched ahead: a third of the L2 cache, or 5 microseconds of an H100's reading."""
 _LEAD_BYTES = 6 * 2**20
+"""The next kernels start when this much is left to read, which is about as long as a launch takes.
+If they started sooner, this matrix would push what they fetch out of the cache."""
 _PROGRAMS = PROGRAMS
 
 
