@@ -17,6 +17,7 @@ from typer import Option
 import specjax
 from specjax.cli import run
 from specjax.files import to_json
+from specjax.ops import fused
 
 PROGRAMS = "layer", "plain", "round", "auto", "prefill", "start", "train"
 
@@ -44,7 +45,7 @@ def main(
         raise specjax.OptionError(f"--program is one of {', '.join(PROGRAMS)}, not {min(unknown)}.")
     if block and "train" in (program or PROGRAMS):
         raise specjax.OptionError("--block has no train step here. Choose others with --program.")
-    if attention not in (None, "xla", "cudnn", "hopper"):
+    if attention not in (None, "xla", *fused.DEFAULTS["gpu"]):
         raise specjax.OptionError(f"--attention on a GPU is xla, cudnn or hopper, not {attention}.")
     if jax.__version_info__ >= (0, 12) and attention != "xla":
         raise specjax.OptionError(

@@ -71,10 +71,10 @@ def load(
             "model", and a batch over "data".
         replicate: Put the whole model on each device of the mesh, as suits a small draft.
             A head always is.
-        attention: "xla", or a fused kernel: "cudnn" on a GPU or "pallas" on a TPU. By default the
-            kernel, if it suits the model and passes a check on the device. "pallas" cannot be
-            differentiated. On one H100 or H200, "hopper" runs a round's attention and also its
-            products in specjax's own kernels, which have not yet run on a GPU.
+        attention: "xla", or a fused kernel: "cudnn" on a GPU or "pallas" on a TPU. On one H100 or
+            H200, "hopper" runs a round's attention and also its products in specjax's own kernels.
+            By default the fastest that suits the model and passes a check on the device. "pallas"
+            cannot be differentiated.
 
     Returns:
         A `Pretrained`, which can be a target or a draft. A head's checkpoint gives a `Head`, which
@@ -127,8 +127,6 @@ class Storage:
         if attention not in (None, "xla", *fused.KERNELS):
             raise OptionError(f"attention must be xla, pallas, cudnn or hopper, not {attention!r}.")
         placement = Placement.on(mesh, replicate)
-        if placement.mesh and attention == "hopper":
-            raise OptionError("The hopper kernels run on one device, and not on a mesh. Use cudnn.")
         if placement.mesh or attention:
             if backend not in (None, "auto", "jax"):
                 raise OptionError(f"A mesh or a choice of attention needs jax, not {backend!r}.")
@@ -176,7 +174,8 @@ class Storage:
     def fused_attention(self, model: Description, dtype: str) -> str | None:
         """The kernel that was asked for, or the platform's own if it suits the model and works."""
         shape, hosts = self.attention_shape(model.config, dtype), self.placement.hosts
-        found = hosts.each(fused.choose, self.attention, shape, self.placement.device, model.name)
+        where = self.placement.device, model.name, self.placement.mesh is not None
+        found = hosts.each(fused.choose, self.attention, shape, *where)
         return found[0] if all(found) else None
 
     def size(self, checkpoint: Checkpoint, tokens: int) -> int:

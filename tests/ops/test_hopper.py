@@ -181,20 +181,20 @@ def h100(monkeypatch):
     return device
 
 
-def test_they_are_used_when_asked_for_and_not_on_a_mesh(h100, folders):
-    assert fused.choose(None, HEADS, h100, "m") == "cudnn"
-    assert fused.choose("hopper", HEADS, h100, "m") == "hopper"
+def test_they_are_the_default_on_one_h100(h100):
+    assert fused.choose(None, HEADS, h100, "m") == "hopper"
+    assert fused.choose(None, HEADS, h100, "m", on_a_mesh=True) == "cudnn"
     with pytest.raises(specjax.OptionError, match="not on a mesh"):
-        specjax.load(folders["llama"], attention="hopper", mesh=f"data={jax.device_count()}")
+        fused.choose("hopper", HEADS, h100, "m", on_a_mesh=True)
 
 
-def test_a_wrong_product_is_refused(h100, monkeypatch):
+def test_a_wrong_product_is_named_and_cudnn_takes_over(h100, monkeypatch):
     def without_its_residual(x, weight, live, how):
         return ops.linear(x, weight, live, how._replace(residual=None))
 
     monkeypatch.setattr(checking, "linear", without_its_residual)
-    with pytest.raises(specjax.OptionError, match=r"cannot use hopper.*off by"):
-        fused.choose("hopper", HEADS, h100, "m")
+    with pytest.warns(UserWarning, match="hopper does not work.*off by.*attention='cudnn'"):
+        assert fused.choose(None, HEADS, h100, "m") == "cudnn"
 
 
 def test_another_gpu_or_an_older_jax_is_refused_by_name(monkeypatch):
