@@ -39,9 +39,6 @@ _NEAR_TIE = {"float32": 1e-4, "bfloat16": 0.03}
 """How far below the best logit a greedy token may be, by rounding. The logits' deviation is 0.3."""
 _LONGEST_PROMPT, _NEW = 1002, 48
 """It crosses 1,024, where plain attention reads more of its cache, and wraps a window's ring."""
-_DEEP_ROUNDING = 0.1
-"""The most that bfloat16 moves any of some million logits, in their deviations. A fault gives 1."""
-_REPEATS = 500
 
 
 def greedy(dtype: str, num_draft: int | str, name: str = "tiny target") -> dict:
@@ -142,34 +139,6 @@ def quantized(name: str) -> dict:
     return errors
 
 
-def hopper_kernels(name: str, quantize: str | None) -> dict:
-    """A round's pass through two layers of a real model's shape, against XLA's.
-
-    The kernels overlap, so the pass is repeated: a race would change some bit.
-    """
-    if reason := fused.why_unsuited("hopper", _HEADS[name], default_device()):
-        return {"not_run": reason}
-    storage = Storage.choose("bfloat16", quantize, "jax", attention="hopper")
-    model = shapes.random_model(name, storage, layers=2)
-    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(6, 700), dtype=np.int32)
-    at = np.array([[1], [7], [60], [64], [300], [690]], np.int32) + np.arange(5, dtype=np.int32)
-    call, fill = jax.jit(type(model).__call__), jax.jit(partial(_filled, tokens))
-    block, plain = np.take_along_axis(tokens, at, 1), replace(model, attention=None)
-    expected, cache = call(plain, block, at, fill(plain))[0], fill(model)
-    found = call(model, block, at, cache)[0]
-    error = float(jnp.abs(found - expected).max() / expected.std())
-    expect(error < _DEEP_ROUNDING, f"A logit is {error:.2g} deviations from XLA's.")
-    repeats = (call(model, block, at, cache)[0] for _ in range(_REPEATS))
-    expect(all(jnp.array_equal(again, found) for again in repeats), "A pass does not repeat.")
-    alone = call(model, block[:, :1], at[:, :1], cache)[0]
-    return {"largest_error": error, "alone_as_in_a_block": bool((alone == found[:, :1]).all())}
-
-
-def _filled(tokens: np.ndarray, model):
-    positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
-    return model(tokens, positions, model.init_cache(len(tokens), 1024))[1]
-
-
 def law() -> dict:
     """Sampled texts against exact enumeration, and the filters against a sort of 262,144 logits."""
     specjax.testing.check_verifier("block")
@@ -211,8 +180,6 @@ CHECKS = {
     "greedy with recurrent layers": partial(greedy, "bfloat16", 2, "tiny hybrid"),
     "block drafter": block_drafter,
     "attention": attention,
-    "hopper kernels": partial(hopper_kernels, "Llama-3.1-8B", None),
-    "hopper kernels in int8": partial(hopper_kernels, "Llama-3.2-1B", "int8"),
     "eight bits": partial(quantized, "int8"),
     "four bits": partial(quantized, "int4"),
     "sampled law": law,

@@ -124,18 +124,18 @@ class BlockDrafter:
 
 
 def _read(head: Head, caches: Caches, span: Span) -> Caches:
-    return head.network().read(span.hidden, span.positions, caches)
+    return head.config.network(head.weights).read(span.hidden, span.positions, caches)
 
 
 def _draft(head: Head, embedded: States, positions: Array, caches: Caches) -> tuple[States, Caches]:
-    return head.network()(embedded, positions, caches)
+    return head.config.network(head.weights)(embedded, positions, caches)
 
 
 def _after(
     head: Head, previous: Array, slot: Slots, live: Array
 ) -> tuple[Logits, Float[Array, " batch"] | None]:
     """One slot's logits, and its confidence if the drafter has a head for that."""
-    network = head.network()
+    network = head.config.network(head.weights)
     logits = network.after(previous, *slot, live)[:, 0]
     if not network.config.confidence:
         return logits, None

@@ -73,18 +73,18 @@ class EagleDrafter:
 
 
 def _read(head: Head, state: EagleState, span: Span, embedded: Array) -> EagleState:
-    network, live = head.network(), span.positions < PADDING
+    network, live = head.config.network(head.weights), span.positions < PADDING
     mixed = write_rows(state.mixed, network.mix(span.hidden, live), span.positions)
     at = jnp.where(live & (span.positions > 0), span.positions - 1, PADDING)
     return EagleState(network(embedded, _states_at(mixed, at), at, state.cache)[1], mixed)
 
 
 def _step(head: Head, embedded: Array, at: Array, before: Array, cache: PyTree) -> PyTree:
-    return head.network()(embedded, before, at, cache)
+    return head.config.network(head.weights)(embedded, before, at, cache)
 
 
 def _own_logits(head: Head, states: Array, live: Array) -> Array:
-    return head.network().logits(states, live)
+    return head.config.network(head.weights).logits(states, live)
 
 
 def _states_at(mixed: Array, positions: Array) -> Array:

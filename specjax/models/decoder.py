@@ -221,6 +221,7 @@ class Decoder(nnx.Module):
 
         `head` is some of its rows, to use in its place.
         """
-        output = self.embedding if self.head is None else self.head
+        if head is None:
+            head = (self.embedding if self.head is None else self.head).value
         around = Fused(self.norm.operation(self.config), gain=self.config.logit_scale)
-        return ops.soft_cap(output(x, live, around, head), self.config.logit_cap)
+        return ops.soft_cap(ops.linear(x, head, live, around), self.config.logit_cap)

@@ -71,10 +71,9 @@ def load(
             "model", and a batch over "data".
         replicate: Put the whole model on each device of the mesh, as suits a small draft.
             A head always is.
-        attention: "xla", or a fused kernel: "cudnn" on a GPU or "pallas" on a TPU. On one H100 or
-            H200, "hopper" runs a round's attention and also its products in specjax's own kernels.
-            By default the fastest that suits the model and passes a check on the device. "pallas"
-            cannot be differentiated.
+        attention: "xla", or a fused kernel: "hopper" on one H100 or H200, "cudnn" on any recent
+            NVIDIA GPU, or "pallas" on a TPU. By default the first that suits the model and passes a
+            check on the device. "pallas" cannot be differentiated.
 
     Returns:
         A `Pretrained`, which can be a target or a draft. A head's checkpoint gives a `Head`, which

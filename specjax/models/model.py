@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from specjax.models.checking import check_weights
 from specjax.models.config import Config, HeadConfig
 from specjax.models.decoder import Cache, Decoder
 from specjax.models.empty import empty_cache
-from specjax.models.modules import Linear, States, Weights
+from specjax.models.modules import States, Weights
 from specjax.models.naming import Naming
 from specjax.models.sharding import Layout
 from specjax.ops.block import Block, Positions, Tokens
@@ -32,7 +32,6 @@ _GPU_ROWS = 8
 """On a GPU, XLA pads the rows of each product to a multiple of this, which takes five more kernels
 a layer. So a small batch's block is padded once, before the first layer."""
 
-M = TypeVar("M", bound=nnx.Module)
 Logits = Float[Array, "batch tokens vocab"]
 
 
@@ -132,19 +131,8 @@ class Loaded:
 
     def _empty_cache(self, batch: int, capacity: int, rings: bool) -> Cache:
         kernel, config = self.attention or self.backend, self.description.config
-        kernel = "cudnn" if kernel == "hopper" and not self.on_hopper else kernel
+        kernel = "cudnn" if kernel == "hopper" and self.mesh else kernel  # a draft copied to a mesh
         return empty_cache(config, batch, capacity, self.dtype, rings, kernel, self.placement)
-
-    @property
-    def on_hopper(self) -> bool:
-        """A model that has been moved off its GPU, or copied to a mesh, leaves those kernels."""
-        return self.attention == "hopper" and self.platform == "gpu" and self.mesh is None
-
-    def with_kernels(self, module: M) -> M:
-        """Tells the linear layers of a module over these weights how to multiply."""
-        if self.on_hopper:
-            module.set_attributes(Linear, on_hopper=True)
-        return module
 
 
 class Shortlist(NamedTuple):
@@ -169,7 +157,7 @@ class Pretrained(Loaded):
         dtype: The precision of the cache, and of the matrices unless they are quantised.
         quantize: The format that the matrices were rounded to, if any.
         placement: The platform and the mesh that it runs on.
-        attention: "hopper", "cudnn" or "pallas" for an accelerator's kernels, and otherwise None.
+        attention: "hopper", "cudnn" or "pallas" for a fused kernel, and otherwise None.
         graph: The structure of the Flax module.
         shortlist: The only tokens that it proposes as a draft, if its vocabulary was trimmed.
 
@@ -304,7 +292,7 @@ class Pretrained(Loaded):
 
     def module(self) -> Decoder:
         """The Flax module, over these weights."""
-        return self.with_kernels(nnx.merge(self.graph, self.weights))
+        return nnx.merge(self.graph, self.weights)
 
     def __call__(self, tokens: Tokens, positions: Positions, cache: Cache) -> tuple[Logits, Cache]:
         """Reads tokens, each of which sees the cache up to its own position.
@@ -371,8 +359,7 @@ def _forward(model: Pretrained, head: PyTree, block: Block, cache: Cache) -> Out
     """One pass, with all the hidden states."""
     decoder, (batch, width) = model.module(), block.tokens.shape
     spare = -width % (_GPU_ROWS // math.gcd(batch, _GPU_ROWS)) if batch < _GPU_ROWS else 0
-    by_cublas = model.platform == "gpu" and not model.on_hopper
-    stream, cache = decoder(block, cache, spare if by_cublas else 0)
+    stream, cache = decoder(block, cache, spare if model.platform == "gpu" else 0)
     hidden = tuple(x[:, :width] for x in stream)
     return Output(decoder.logits(hidden[-1], block.positions < ops.PADDING, head), hidden, cache)
 

@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, PyTree
 from specjax import ops
 from specjax.models.config import Config
 from specjax.ops.block import Tokens
-from specjax.ops.hopper import linear as hopper
 from specjax.ops.pointwise import Fused
 
 Weights = Mapping[str, ops.Weight]
@@ -50,14 +49,8 @@ class Norm(Affine):
 class Linear(Affine):
     """A linear layer, or by `take` an embedding."""
 
-    on_hopper = False
-    """Whether a round's products are by the Hopper kernels. `Loaded.with_kernels` sets it."""
-
-    def __call__(self, x: Array, live: Live, fused: Fused, weight: PyTree = None) -> Array:
-        """`weight` is a matrix to use in place of its own."""
-        linear = hopper.linear if self.on_hopper else ops.linear
-        weight = self.value if weight is None else weight
-        return linear(x, weight, live, fused._replace(bias=self.offset))
+    def __call__(self, x: Array, live: Live, fused: Fused) -> Array:
+        return ops.linear(x, self.value, live, fused._replace(bias=self.offset))
 
     def take(self, ids: Tokens) -> States:
         return ops.take_rows(self.value, ids)

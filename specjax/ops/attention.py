@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from specjax.ops.caches import CacheShape, KeyValues, LayerCache, Pieces
 from specjax.ops.cudnn import CudnnCache
-from specjax.ops.hopper.cache import HopperCache
+from specjax.ops.hopper import HopperCache
 from specjax.ops.paged import Pages
 from specjax.ops.panels import Panels
 from specjax.ops.ring import Ring, ring_size

@@ -92,9 +92,9 @@ class CudnnCache(LayerCache):
         out = (out if row is None else out[row]).reshape(len(qkv), tokens, -1)
         return out.astype(jnp.float32), replace(self, keys=keys, values=values, first_bad=first_bad)
 
-    def kernel(self, scale: float, queries: Array, *others: PyTree) -> Array:
-        """As `flash_attention`, though the heads may come side by side."""
-        return flash_attention(scale, queries, *others)
+    def kernel(self, scale: float, queries: Array, keys: Array, *others: PyTree) -> Array:
+        """As `flash_attention`."""
+        return flash_attention(scale, queries, keys, *others)
 
 
 def _write(buffer: Array, new: Array, at: Positions) -> Array:

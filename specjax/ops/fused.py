@@ -12,13 +12,11 @@ from jaxtyping import PyTree
 
 from specjax.errors import OptionError
 from specjax.machine import Device
-from specjax.ops import cudnn, paged
+from specjax.ops import cudnn, hopper, paged
 from specjax.ops.attention import empty_cache
 from specjax.ops.block import PADDING, Block
 from specjax.ops.caches import CacheShape, KeyValues, LayerCache
 from specjax.ops.definition import Attention
-from specjax.ops.hopper import cache as hopper
-from specjax.ops.hopper import checking
 from specjax.ops.trial import failure_of, quick_jit
 
 DEFAULTS = {"gpu": ("hopper", "cudnn"), "tpu": ("pallas",)}
@@ -84,10 +82,7 @@ def why_unsuited(kernel: str, shape: Shape, device: Device, on_a_mesh: bool = Fa
 @functools.cache
 def _trial_failure(kernel: str, shape: Shape, device: Device) -> str | None:
     tiles = 1 if kernel == "pallas" else 4  # so that a GPU reads the cache in several splits
-    trials = [functools.partial(largest_error, kernel, shape, device, tiles)]
-    if kernel == "hopper":
-        trials.append(functools.partial(checking.largest_error, shape.dtype, device))
-    return failure_of(lambda: max(trial() for trial in trials), TOLERANCE)
+    return failure_of(lambda: largest_error(kernel, shape, device, tiles), TOLERANCE)
 
 
 def largest_error(

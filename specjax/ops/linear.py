@@ -59,11 +59,7 @@ def linear(x: Array, weight: Weight | Matrix, live: Bool[Array, "*rows"], fused:
         return linear(x, weight.matrix, live, fused)
     if isinstance(weight, Packed):
         return weight.linear(x, live, fused)
-    return finish(multiply(apply(fused.before, x), weight), fused)
-
-
-def finish(y: Array, fused: Fused) -> Array:
-    """The steps of `fused` that follow the product."""
+    y = multiply(apply(fused.before, x), weight)
     if fused.bias is not None:
         y += jnp.broadcast_to(fused.bias.astype(y.dtype), y.shape)
     y = apply(fused.after, y if fused.gain in (None, 1) else fused.gain * y)

@@ -47,11 +47,7 @@ def apply(operation: Norm | Activation | None, x: Array) -> Array:
     if operation == "clamped":
         gates, values = jnp.minimum(x[..., ::2], CLAMP), x[..., 1::2].clip(-CLAMP, CLAMP)
         return gates * jax.nn.sigmoid(STEEPNESS * gates) * (values + 1)
-    return gate(operation, *jnp.split(x, 2, axis=-1))
-
-
-def gate(operation: Activation, gates: Array, values: Array) -> Array:
-    """SwiGLU or GeGLU."""
+    gates, values = jnp.split(x, 2, axis=-1)
     return (jax.nn.silu(gates) if operation == "swiglu" else apply("gelu", gates)) * values
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from specjax.ops.hopper.cache import OLDEST_JAX
+from specjax.ops.hopper import OLDEST_JAX
 
 pytestmark = pytest.mark.compiler
 
@@ -38,11 +38,11 @@ def test_a_layer_is_at_most_12_kernels_and_4_more_to_split_a_blocks_attention():
         assert 4 < found["kernels_for_a_block"] <= 16
 
 
-@pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="It cannot compile those kernels.")
-@pytest.mark.parametrize("flags", ["--batch 1", "--batch 8", "--batch 1 --quantize int8"])
-def test_with_the_hopper_kernels_a_block_takes_no_more_than_a_token(flags):
+@pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="It cannot compile that kernel.")
+@pytest.mark.parametrize("flags", ["--batch 1", "--batch 8"])
+def test_with_the_hopper_kernel_a_block_takes_no_more_than_a_token(flags):
     (found,) = inspect(f"--devices 1 --program layer --attention hopper {flags}")
-    assert 10 <= found["kernels_for_a_block"] <= found["kernels_for_a_token"] <= 14
+    assert 4 < found["kernels_for_a_block"] <= found["kernels_for_a_token"] <= 12
 
 
 @pytest.mark.parametrize(

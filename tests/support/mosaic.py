@@ -1,6 +1,6 @@
-"""Runs the Hopper kernels' own code on a CPU, over JAX's mutable arrays.
+"""Runs the Hopper kernel's own code on a CPU, over JAX's mutable arrays.
 
-Pallas's interpreter lacks operations that they use. Here programs run in turn and copies end at
+Pallas's interpreter lacks operations that it uses. Here programs run in turn and copies end at
 once, so this checks indices and arithmetic, and not barriers. Unwritten memory holds NaN.
 """
 
@@ -16,12 +16,11 @@ from jax.experimental.pallas import mosaic_gpu
 
 from tests.support.accelerators import gpu
 
-_WITHOUT_EFFECT = """async_prefetch barrier_wait commit_smem griddepcontrol_launch_dependents
-griddepcontrol_wait wait_smem_to_gmem wgmma_wait""".split()  # noqa: SIM905
+_WITHOUT_EFFECT = "barrier_wait", "commit_smem", "wait_smem_to_gmem"
 
 
 @contextlib.contextmanager
-def hopper():
+def mosaic():
     """As `gpu`, with a stand-in for Mosaic GPU too."""
     indices = {}
 
@@ -33,7 +32,7 @@ def hopper():
             def _(program):
                 indices.update(zip(grid_names, jnp.unravel_index(program, grid), strict=True))
                 scratch = jax.tree.map(_unwritten, scratch_types)
-                body(*given, *(out if isinstance(out, tuple | list) else [out]), *scratch)
+                body(*given, *out, *scratch)
 
             return jax.tree.map(lambda ref: ref[...], out)
 
@@ -47,14 +46,12 @@ def hopper():
         "copy_gmem_to_smem": _copy,
         "copy_smem_to_gmem": _copy,
         "wgmma": _multiply,
-        "load": lambda ref, **_: ref[...],
         "layout_cast": lambda x, _: x,
     }
-    scopes = {"run_scoped": lambda body, sums: body(sums), "multiple_of": lambda x, _: x}
     with (
         gpu(),
         mock.patch.multiple(mosaic_gpu, **operations),
-        mock.patch.multiple(pallas, **scopes),
+        mock.patch.object(pallas, "run_scoped", lambda body, sums: body(sums)),
         mock.patch("jax.lax.axis_index", indices.get),
         mock.patch.object(
             TransformedRef, "transpose", lambda ref, order: ref[...].transpose(order)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import jax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int
 
 from specjax.models.config import HeadConfig
 from specjax.models.model import Loaded
@@ -21,10 +21,6 @@ class Head(Loaded):
     def config(self) -> HeadConfig:
         assert isinstance(self.description.config, HeadConfig)
         return self.description.config
-
-    def network(self) -> PyTree:
-        """The Flax module, over these weights."""
-        return self.with_kernels(self.config.network(self.weights))
 
     def __repr__(self) -> str:
         storage = f"{self.quantize or self.dtype} on {self.backend}"

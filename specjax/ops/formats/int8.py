@@ -14,9 +14,9 @@ from specjax.ops.pointwise import peak
 from specjax.ops.weights import Quantized
 from specjax.pytrees import pytree
 
-LARGEST = 127
+_LARGEST = 127
 """The level of a row's largest magnitude. -128 is left unused, so that both signs round alike."""
-FINE_LEVELS = 2 * LARGEST
+_FINE_LEVELS = 2 * _LARGEST
 """The levels within one level. What rounding leaves is at most a half, so this fills an int8."""
 
 
@@ -68,10 +68,10 @@ class Int8(Quantized):
         """
         levels, scales = _in_levels(x.reshape(-1, x.shape[-1]))
         coarse = jnp.round(levels)
-        both = jnp.concatenate([coarse, jnp.round((levels - coarse) * FINE_LEVELS)])
+        both = jnp.concatenate([coarse, jnp.round((levels - coarse) * _FINE_LEVELS)])
         sums = lax.dot_general(both.astype(jnp.int8), self.values, xla.INPUTS, None, jnp.int32)
         high, low = jnp.split(sums.astype(jnp.float32), 2)
-        y = (high + low / FINE_LEVELS) * scales * self.scales[None]
+        y = (high + low / _FINE_LEVELS) * scales * self.scales[None]
         return y.reshape(*x.shape[:-1], -1)
 
     def take_rows(self, ids: Array) -> Array:
@@ -80,5 +80,5 @@ class Int8(Quantized):
 
 def _in_levels(rows: Array) -> tuple[Array, Array]:
     """The rows scaled to lie within ±127, and their scales. A NaN gives an infinite scale."""
-    scales = peak(jnp.abs(rows))[..., None] / LARGEST
+    scales = peak(jnp.abs(rows))[..., None] / _LARGEST
     return rows / jnp.where(scales > 0, scales, 1), scales
