@@ -17,7 +17,7 @@ from typer import Option
 import specjax
 from specjax.cli import run
 from specjax.files import to_json
-from specjax.ops import fused
+from specjax.ops.hopper import OLDEST_JAX
 
 PROGRAMS = "layer", "plain", "round", "auto", "prefill", "start", "train"
 
@@ -45,8 +45,10 @@ def main(
         raise specjax.OptionError(f"--program is one of {', '.join(PROGRAMS)}, not {min(unknown)}.")
     if block and "train" in (program or PROGRAMS):
         raise specjax.OptionError("--block has no train step here. Choose others with --program.")
-    if attention not in (None, "xla", *fused.DEFAULTS["gpu"]):
+    if attention not in (None, "xla", "cudnn", "hopper"):
         raise specjax.OptionError(f"--attention on a GPU is xla, cudnn or hopper, not {attention}.")
+    if attention == "hopper" and (jax.__version_info__ < OLDEST_JAX or max(devices) > 1):
+        raise specjax.OptionError("--attention hopper needs JAX 0.11.2 or later, and --devices 1.")
     if jax.__version_info__ >= (0, 12) and attention != "xla":
         raise specjax.OptionError(
             "From JAX 0.12, compiling cuDNN's attention needs a GPU. Use JAX 0.10 or 0.11, or give "

@@ -117,8 +117,8 @@ def attention() -> dict:
     platform = "gpu" if device.platform == "cpu" else device.platform
     for name, shape in _HEADS.items():
         errors[f"xla, {name}"] = fused.largest_error("jax", shape, device, 4, platform)
-        for kernel in fused.DEFAULTS.get(device.platform, ()):
-            if not fused.why_unsuited(kernel, shape, device):
+        for kernel in fused.DEFAULTS.get(device.platform), "hopper":
+            if kernel and not fused.why_unsuited(kernel, shape, device):
                 errors[f"{kernel}, {name}"] = fused.largest_error(kernel, shape, device, tiles=4)
     expect(max(errors.values()) <= fused.TOLERANCE, f"The largest errors are {errors}.")
     return errors

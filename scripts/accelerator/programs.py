@@ -104,12 +104,11 @@ class Pair:
         """With the kernel that `load` would choose if its check passed."""
         model = jax.eval_shape(lambda: shapes.random_model(name, storage, layers))
         heads = storage.attention_shape(model.config, storage.dtype)
-        kernels = fused.DEFAULTS["gpu"] if attention is None else {attention} - {"xla"}
-        where = heads, self.device, self.mesh is not None
-        kernel = next((one for one in kernels if not fused.why_unsuited(one, *where)), None)
+        kernel = attention or fused.DEFAULTS["gpu"]
+        suits = kernel != "xla" and not fused.why_unsuited(kernel, heads, self.device)
         specs = storage.layout and storage.layout.all_specs(model.weights)
         weights = self._placed(model.weights, specs)
-        return replace(model, weights=weights, attention=kernel)
+        return replace(model, weights=weights, attention=kernel if suits else None)
 
     def _state(self, drafter, batch, capacity, policy):
         row = _new_row(capacity)._replace(policy=policy)

@@ -71,9 +71,9 @@ def load(
             "model", and a batch over "data".
         replicate: Put the whole model on each device of the mesh, as suits a small draft.
             A head always is.
-        attention: "xla", or a fused kernel: "hopper" on one H100 or H200, "cudnn" on any recent
-            NVIDIA GPU, or "pallas" on a TPU. By default the first that suits the model and passes a
-            check on the device. "pallas" cannot be differentiated.
+        attention: "xla", or a fused kernel: "cudnn" on a GPU or "pallas" on a TPU. By default the
+            kernel, if it suits the model and passes a check on the device. "pallas" cannot be
+            differentiated. "hopper" is specjax's own kernel for a round on one H100 or H200.
 
     Returns:
         A `Pretrained`, which can be a target or a draft. A head's checkpoint gives a `Head`, which
@@ -126,6 +126,8 @@ class Storage:
         if attention not in (None, "xla", *fused.KERNELS):
             raise OptionError(f"attention must be xla, pallas, cudnn or hopper, not {attention!r}.")
         placement = Placement.on(mesh, replicate)
+        if placement.mesh and attention == "hopper":
+            raise OptionError("hopper attention runs on one device, and not on a mesh. Use cudnn.")
         if placement.mesh or attention:
             if backend not in (None, "auto", "jax"):
                 raise OptionError(f"A mesh or a choice of attention needs jax, not {backend!r}.")
@@ -173,8 +175,7 @@ class Storage:
     def fused_attention(self, model: Description, dtype: str) -> str | None:
         """The kernel that was asked for, or the platform's own if it suits the model and works."""
         shape, hosts = self.attention_shape(model.config, dtype), self.placement.hosts
-        where = self.placement.device, model.name, self.placement.mesh is not None
-        found = hosts.each(fused.choose, self.attention, shape, *where)
+        found = hosts.each(fused.choose, self.attention, shape, self.placement.device, model.name)
         return found[0] if all(found) else None
 
     def size(self, checkpoint: Checkpoint, tokens: int) -> int:

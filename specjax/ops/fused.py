@@ -19,8 +19,7 @@ from specjax.ops.caches import CacheShape, KeyValues, LayerCache
 from specjax.ops.definition import Attention
 from specjax.ops.trial import failure_of, quick_jit
 
-DEFAULTS = {"gpu": ("hopper", "cudnn"), "tpu": ("pallas",)}
-"""Each platform's kernels, the fastest first."""
+DEFAULTS = {"gpu": "cudnn", "tpu": "pallas"}
 KERNELS = {"pallas": paged, "cudnn": cudnn, "hopper": hopper}
 
 TOLERANCE = 0.05
@@ -43,39 +42,34 @@ class Shape(NamedTuple):
     sinks: bool = False
 
 
-def choose(
-    asked: str | None, shape: Shape, device: Device, name: str, on_a_mesh: bool = False
-) -> str | None:
+def choose(asked: str | None, shape: Shape, device: Device, name: str) -> str | None:
     """The kernel for a model, or None for plain attention.
 
     A default that fails its check gives a warning, and one that was asked for gives an error.
     """
-    own = DEFAULTS.get(device.platform, ())
-    for kernel in own if asked is None else {asked} - {"xla"}:
-        unsuited = why_unsuited(kernel, shape, device, on_a_mesh)
-        fault = _trial_failure(kernel, shape, device) if kernel in own and not unsuited else None
-        if not (unsuited or fault):
-            return kernel
-        if asked:
-            raise OptionError(
-                f"{name} cannot use {kernel} attention here: {unsuited or fault}. Use xla."
-            )
-        if fault:
-            instead = (*own, "xla")[own.index(kernel) + 1]
-            warnings.warn(
-                f"{name} will be slower, since {kernel} does not work on this "
-                f"{device.device_kind}: {fault}. Give attention={instead!r} to skip this check.",
-                stacklevel=2,
-            )
-    return None
+    kernel = asked or DEFAULTS.get(device.platform)
+    if kernel is None or kernel == "xla":
+        return None
+    unsuited = why_unsuited(kernel, shape, device)
+    runs_here = not unsuited and (kernel != "pallas" or device.platform == "tpu")
+    fault = _trial_failure(kernel, shape, device) if runs_here else None
+    if asked and (unsuited or fault):
+        raise OptionError(
+            f"{name} cannot use {kernel} attention here: {unsuited or fault}. Use xla."
+        )
+    if fault:
+        warnings.warn(
+            f"{name} is using plain attention, which is slower, since {kernel} does not work on "
+            f"this {device.device_kind}: {fault}. Give attention='xla' to skip this check.",
+            stacklevel=2,
+        )
+    return None if unsuited or fault else kernel
 
 
-def why_unsuited(kernel: str, shape: Shape, device: Device, on_a_mesh: bool = False) -> str | None:
+def why_unsuited(kernel: str, shape: Shape, device: Device) -> str | None:
     """Why a kernel is known not to suit, without running it."""
     if shape.sinks:
         return "it has no attention sinks"
-    if on_a_mesh and kernel == "hopper":
-        return "it runs on one device, and not on a mesh"
     return KERNELS[kernel].why_unsuited(device, shape.size, shape.dtype, shape.cap)
 
 

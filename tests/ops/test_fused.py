@@ -107,7 +107,7 @@ def test_one_that_does_not_is_named_and_left(device, monkeypatch, kernel, cause)
     shape = SMALL._replace(windows=(None,))
     with monkeypatch.context() as patch:
         patch.setattr(jax.nn, "dot_product_attention", kernel)
-        with pytest.warns(UserWarning, match=f"m will be slower.*cudnn.*{cause}.*xla"):
+        with pytest.warns(UserWarning, match=f"m is using plain attention.*cudnn.*{cause}"):
             assert fused.choose(None, shape, device, "m") is None
         with pytest.raises(specjax.OptionError, match=f"cannot use cudnn.*{cause}"):
             fused.choose("cudnn", shape, device, "m")

@@ -106,21 +106,21 @@ def h100(monkeypatch):
     return device
 
 
-def test_it_is_the_default_on_one_h100(h100, monkeypatch):
+def test_it_is_used_when_asked_for_and_not_on_a_mesh(h100, monkeypatch, folders):
     monkeypatch.setattr(fused, "largest_error", lambda *_: 0.0)  # which is tested above
-    assert fused.choose(None, HEADS, h100, "m") == "hopper"
-    assert fused.choose(None, HEADS, h100, "m", on_a_mesh=True) == "cudnn"
+    assert fused.choose(None, HEADS, h100, "m") == "cudnn"
+    assert fused.choose("hopper", HEADS, h100, "m") == "hopper"
     with pytest.raises(specjax.OptionError, match="not on a mesh"):
-        fused.choose("hopper", HEADS, h100, "m", on_a_mesh=True)
+        specjax.load(folders["llama"], attention="hopper", mesh=f"data={jax.device_count()}")
 
 
-def test_a_wrong_kernel_is_named_and_cudnn_takes_over(h100, monkeypatch):
+def test_a_wrong_kernel_is_refused(h100, monkeypatch):
     def by_another_scale(scale, *arrays):
         return flash.by_jax("xla", 2 * scale, *arrays)
 
     monkeypatch.setattr(hopper, "_attend", by_another_scale)
-    with pytest.warns(UserWarning, match="hopper does not work.*off by.*attention='cudnn'"):
-        assert fused.choose(None, HEADS, h100, "m") == "cudnn"
+    with pytest.raises(specjax.OptionError, match=r"cannot use hopper.*off by"):
+        fused.choose("hopper", HEADS, h100, "m")
 
 
 @pytest.mark.parametrize(
