@@ -14,7 +14,7 @@ from specjax.ops import native
 from specjax.policies.per_draft import PerDraftPolicy
 from tests.support import checkpoints
 from tests.support.blocks import write_block
-from tests.support.costs import costs
+from tests.support.costs import costs, tree_costs
 from tests.support.gate import gate  # noqa: F401
 from tests.support.heads import write_head
 from tests.support.hub import UNAVAILABLE, pretending
@@ -148,6 +148,7 @@ def given_costs():
     """So "auto" drafts as it would with a cheap draft, and no test depends on the clock."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calibration, "measure", lambda *parts: costs(0.01, 0.01, k=parts[-1]))
+        patch.setattr(calibration, "measure_trees", lambda *parts: tree_costs(1.1, parts[-1]))
         yield
 
 

@@ -31,6 +31,7 @@ def flag(panel: str, text: str, default: object = None, name: str = "", **more: 
 _model, _decoding = functools.partial(flag, "Models"), functools.partial(flag, "Decoding")
 _chats = functools.partial(flag, "Chats")
 _NUM_DRAFT_HELP = f"Tokens drafted in each round, or a policy to choose: {', '.join(POLICIES)}."
+_TREE_HELP = "Check a tree of N drafts, no deeper than K. Under auto, only where it pays."
 _FORMATS = ", ".join(FORMATS)
 _VERIFIER_HELP = "Exact: block, rejection, coupled. Lossy: top-k:K, lenience:L, gap:D, typical:E."
 
@@ -51,6 +52,7 @@ AllowSpecial = Annotated[
     bool, _chats("Let any message spell control tokens.", name="--allow-special")
 ]
 NumDraft = Annotated[str | None, _decoding(_NUM_DRAFT_HELP, "auto, or 4 if lossy", metavar="K")]
+Tree = Annotated[int | None, _decoding(_TREE_HELP, metavar="N")]
 VerifierName = Annotated[str, _decoding(_VERIFIER_HELP)]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
@@ -127,6 +129,7 @@ class Decoding:
         ),
     ] = False
     allow_special: AllowSpecial = False
+    tree: Tree = None
 
     def options(self) -> dict[str, Any]:
         """The flags' values as keyword arguments of `specjax.generate`."""

@@ -66,6 +66,11 @@ def plan(
 
 def _print_candidate(name: str, part: measure.Candidate) -> None:
     print(f"\n{name}: alpha {format_ratio(part.alpha)}, cost {part.cost:.3f} of a plain step")
+    if part.shared_vocabulary is not None:
+        print(
+            f"Its tokenizer differs. It can draft {part.shared_vocabulary:.0%} of the target's "
+            f"vocabulary, and {part.shared_text:.0%} of the tokens that the target wrote here."
+        )
     ks = sorted({*part.predicted, *part.measured}, key=lambda k: (isinstance(k, str), k))
     lines: dict[str, dict] = {"predicted": part.predicted, "measured": part.measured}
     cells = ([label, *(format_ratio(line.get(k)) for k in ks)] for label, line in lines.items())

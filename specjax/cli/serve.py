@@ -37,6 +37,7 @@ def serve(
     ] = False,
     max_new_tokens: Annotated[int, _server("The budget of a chat that names none.")] = 1024,
     num_draft: flags.NumDraft = None,
+    tree: flags.Tree = None,
     verifier: flags.VerifierName = "block",
 ) -> None:
     """Serve OpenAI's completions and chat API."""
@@ -46,7 +47,7 @@ def serve(
         from specjax.server.service import Service
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise OptionError("The API key must be ASCII text with no spaces, and not empty.")
-    options = flags.Decoding(num_draft, verifier, max_new_tokens).options()
+    options = flags.Decoding(num_draft, verifier, max_new_tokens, tree=tree).options()
     with listening.bound(host, port) as endpoint:
         if api_key is None and not listening.is_loopback(endpoint):
             warnings.warn(

@@ -39,6 +39,12 @@ class Unconstrained:
         """The target's logits for all k + 1 slots."""
         return logits
 
+    def mask_nodes(
+        self, logits: Logits, paths: Int[Array, "batch slots k"], depths: Array
+    ) -> Logits:
+        """The target's logits at the nodes of a tree, each of which follows its own path."""
+        return logits
+
     def is_end(self, tokens: Tokens) -> Bool[Array, "batch slots"]:
         return jnp.zeros(tokens.shape, bool)
 
@@ -71,7 +77,7 @@ class Constrained(Unconstrained):
         """A forced token may be one that the drafter cannot write, so its own logit is ignored."""
 
         def row(c: Constraint, state: PyTree, active: Array, logits: Array, drafts: Array) -> Array:
-            state = jax.tree.map(lambda x: x[slot], _path(c, state, drafts))
+            state = _after(c, state, drafts, slot)
             masked = jnp.where(c.mask(state), jnp.where(c.forced(state) >= 0, 0, logits), -jnp.inf)
             return jnp.where(active, masked, logits)
 
@@ -105,12 +111,18 @@ class Constrained(Unconstrained):
 
         return jnp.where(self._each_row(row, drafts), logits, -jnp.inf)
 
+    def mask_nodes(self, logits: Logits, paths: Array, depths: Array) -> Logits:
+        def row(c: Constraint, state: PyTree, active: Array, paths: Array, depths: Array) -> Array:
+            return jax.vmap(lambda *node: c.mask(_after(c, state, *node)))(paths, depths) | ~active
+
+        return jnp.where(self._each_row(row, paths, depths), logits, -jnp.inf)
+
     def is_end(self, tokens: Tokens) -> Array:
         return self._each_row(lambda c, _, active, row: jax.vmap(c.is_end)(row) & active, tokens)
 
     def advance(self, tokens: Tokens, committed: Array) -> Self:
         def row(c: Constraint, state: PyTree, _: Array, tokens: Array, count: Array) -> PyTree:
-            return jax.tree.map(lambda x: x[count], _path(c, state, tokens))
+            return _after(c, state, tokens, count)
 
         return replace(self, states=self._each_row(row, tokens, committed))
 
@@ -160,6 +172,11 @@ def _path(constraint: Constraint, state: PyTree, tokens: Int[Array, " n"]) -> Py
     """The states after 0 to n of the tokens, along a new first axis."""
     last, earlier = short_scan(lambda s, token: (constraint.advance(s, token), s), state, tokens)
     return jax.tree.map(lambda xs, x: jnp.concatenate([xs, x[None]]), earlier, last)
+
+
+def _after(constraint: Constraint, state: PyTree, tokens: Int[Array, " n"], count: Array) -> PyTree:
+    """The state after so many of the tokens."""
+    return jax.tree.map(lambda x: x[count], _path(constraint, state, tokens))
 
 
 def _edit_row(c: Constraint, state: PyTree, active: Array, slots: tuple[Array, ...]) -> PyTree:

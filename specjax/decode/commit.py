@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode.drafting import Drafts, room
+from specjax.decode.drafting import Drafts, Path, room
 from specjax.decode.inputs import RoundInputs
 from specjax.decode.scoring import Judgement, Scores
 from specjax.decode.state import Counts, Info, State, Status, constraint_of, rows_of
@@ -19,18 +19,18 @@ Tokens = Int[Array, "batch slots"]
 
 @jax.named_scope("commit")
 def commit(
-    inputs: RoundInputs, drafts: Drafts, scores: Scores, judgement: Judgement, state: State
+    inputs: RoundInputs, drafts: Drafts | Path, scores: Scores, judgement: Judgement, state: State
 ) -> tuple[State, Info]:
     """Appends the kept tokens, and brings the caches, the constraint and the policy up to them."""
-    info, status = _decide(inputs.options, judgement, state)
+    info, status = _decide(inputs.options, drafts, judgement, state)
     lengths, block = state.lengths + info.committed, scores.block
     # The newest token stays out of the caches, since it opens the next round.
     positions = jnp.where(block.positions < lengths[:, None] - 1, block.positions, PADDING)
     span, drafter = Span(block.tokens, positions, scores.output.hidden), inputs.drafter
     unverified = (0, 0), (0, inputs.options.num_draft - drafts.tokens.shape[1])
-    overlaps = jnp.pad(judgement.evidence.overlaps, unverified)
+    overlaps = jnp.pad(judgement.overlaps, unverified)
     outcome = Outcome(drafts.counts, info.counts.accepted, info.committed, overlaps)
-    policy = state.pace and state.pace.update(rows_of(state), drafts.summary, outcome)
+    policy = state.pace and drafts.teach(state.pace, rows_of(state), outcome)
     state = _append(state, info, scores, judgement)._replace(
         lengths=lengths,
         status=status,
@@ -43,13 +43,15 @@ def commit(
     return inputs.target.placement.by_rows(state), info
 
 
-def _decide(options: Options, judgement: Judgement, state: State) -> tuple[Info, Array]:
+def _decide(
+    options: Options, drafts: Drafts | Path, judgement: Judgement, state: State
+) -> tuple[Info, Array]:
     """The accepted drafts and the next token, up to an end token or the room; and the status."""
-    evidence, verdict = judgement.evidence, judgement.verdict
+    verdict = judgement.verdict
     slots = jnp.arange(judgement.valid.shape[1], dtype=jnp.int32)[None]
-    accepted = jnp.clip(verdict.num_accepted, 0, evidence.num_drafted).astype(jnp.int32)
-    drafts = jnp.pad(evidence.draft_tokens, ((0, 0), (0, 1)))
-    tokens = jnp.where(slots < accepted[:, None], drafts, verdict.next_token[:, None])
+    accepted = jnp.clip(verdict.num_accepted, 0, drafts.counts).astype(jnp.int32)
+    padded = jnp.pad(drafts.tokens, ((0, 0), (0, 1)))
+    tokens = jnp.where(slots < accepted[:, None], padded, verdict.next_token[:, None])
 
     def is_end(tokens: Tokens) -> Bool[Array, "batch slots"]:
         stops = (tokens[..., None] == options.stop_tokens[:, None]).any(-1)
@@ -65,18 +67,18 @@ def _decide(options: Options, judgement: Judgement, state: State) -> tuple[Info,
         int(Status.LENGTH): committed == space,
     }
     status = jnp.select(list(endings.values()), list(endings), int(Status.RUNNING))
-    drafted = jnp.minimum(evidence.num_drafted, _leading(~is_end(evidence.draft_tokens)) + 1)
+    drafted = jnp.minimum(drafts.counts, _leading(~is_end(drafts.tokens)) + 1)
     judged = jnp.minimum(drafted, committed)
     counts = Counts(
         rounds=(committed > 0).astype(jnp.int32),
-        drafted=drafted,
+        drafted=drafted + drafts.off_the_path,
         accepted=jnp.minimum(accepted, committed),
         judged=judged,
-        overlap=jnp.where(slots[:, :-1] < judged[:, None], evidence.overlaps, 0).sum(-1),
+        overlap=jnp.where(slots[:, :-1] < judged[:, None], judgement.overlaps, 0).sum(-1),
         distance=jnp.zeros(len(committed), jnp.float32),
     )
     if judgement.emitted is not None:
-        distances = jnp.abs(judgement.emitted - evidence.target_probs).sum(-1) / 2
+        distances = jnp.abs(judgement.emitted - judgement.probs).sum(-1) / 2
         counts = counts._replace(distance=distances.sum(-1, where=kept))
     info = Info(jnp.where(kept, tokens, 0).astype(jnp.int32), committed, counts)
     return info, jnp.where(state.done, state.status, status).astype(jnp.int32)
@@ -94,7 +96,7 @@ def _append(state: State, info: Info, scores: Scores, judgement: Judgement) -> S
         return jnp.take_along_axis(values, info.tokens[..., None], -1)[..., 0]
 
     logits, emitted = scores.output.logits.astype(jnp.float32), judgement.emitted
-    drawn_from = judgement.evidence.target_probs if emitted is None else emitted
+    drawn_from = judgement.probs if emitted is None else emitted
     normalizer = jax.nn.logsumexp(logits, -1)
     if top := state.top_tokens.shape[-1]:
         top_logits, top_tokens = jax.lax.top_k(logits, top)

@@ -11,7 +11,8 @@ from specjax.decode.inputs import RoundInputs
 from specjax.decode.state import State, constraint_of, rows_of
 from specjax.draft import Context, Proposal
 from specjax.draft.protocol import FixedSteps, Unrolled
-from specjax.policies import DraftSummary
+from specjax.policies import DraftPolicy, DraftSummary, Outcome, Rows
+from specjax.policies.protocol import TreeShape
 from specjax.sampling import Keys, Options, adjust, distribution
 
 
@@ -32,6 +33,13 @@ class Drafts(NamedTuple):
         summary = DraftSummary(proposal.counts, confidence, jnp.zeros_like(confidence, bool), steps)
         return cls(proposal.tokens, proposal.probs, proposal.counts, summary)
 
+    @property
+    def off_the_path(self) -> int:
+        return 0
+
+    def teach(self, policy: DraftPolicy, rows: Rows, outcome: Outcome) -> DraftPolicy:
+        return policy.update(rows, self.summary, outcome)
+
     def valid_prefix(self) -> Self:
         """Ends each row at a token that has no probability, as after a NaN, and zeroes the rest."""
         slots, at = jnp.arange(self.tokens.shape[1])[None], self.tokens[..., None]
@@ -45,6 +53,20 @@ class Drafts(NamedTuple):
         )
 
 
+class Path(NamedTuple):
+    """The way that the target took through a tree, which is committed as `Drafts` are."""
+
+    tokens: Int[Array, "batch slots"]
+    counts: Int[Array, " batch"]
+    """The levels at which the tree offered the target any draft."""
+    off_the_path: Int[Array, " batch"]
+    """How many more drafts the tree had."""
+    shape: TreeShape
+
+    def teach(self, policy: DraftPolicy, rows: Rows, outcome: Outcome) -> DraftPolicy:
+        return policy.after_tree(rows, self.shape, outcome)
+
+
 @jax.named_scope("draft")
 def draft(inputs: RoundInputs, state: State) -> tuple[Drafts, State]:
     """Asks the drafter for as many drafts as each row has room for."""
@@ -52,7 +74,7 @@ def draft(inputs: RoundInputs, state: State) -> tuple[Drafts, State]:
     if inputs.drafter is None or k == 0:
         tokens, counts = jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32)
         return Drafts.of(Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts)), state
-    context = _context(inputs, state)
+    context = context_of(inputs, state)
     proposal, draft_state = inputs.drafter.propose(state.draft, context)
     shapes = proposal.tokens.shape, proposal.probs.shape, proposal.counts.shape
     if shapes != ((batch, k), (batch, k, vocab), (batch,)):
@@ -72,7 +94,7 @@ def room(state: State, options: Options) -> Int[Array, " batch"]:
     return jnp.where(state.done, 0, jnp.minimum(budget, space).clip(0))
 
 
-def _context(inputs: RoundInputs, state: State) -> Context:
+def context_of(inputs: RoundInputs, state: State) -> Context:
     k, sampler, kind = inputs.options.num_draft, _Sampler(inputs, state), Context
     if inputs.target.placement.platform == "gpu":
         kind = Unrolled if state.policy.unroll else FixedSteps

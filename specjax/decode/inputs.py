@@ -12,7 +12,9 @@ from specjax.decode.state import State
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.models import Model, Target, as_target
+from specjax.models.model import Description
 from specjax.ops.replay import UNDO, Recurrence
+from specjax.policies import DraftPolicy
 from specjax.sampling import Options
 from specjax.verify.lossy import Lossy
 
@@ -49,14 +51,16 @@ class RoundInputs(NamedTuple):
         if is_recurrent and drafter is not None and options.num_draft >= UNDO:
             raise OptionError(f"With recurrent layers, num_draft must be at most {UNDO - 1}.")
         inputs = cls(target, drafter, verifier, options.for_rows(len(state.lengths)))
+        if inputs.options.tree:
+            check_tree(target, verifier, None if drafter is None else state.pace)
         return inputs.with_num_draft(0) if drafter is None else inputs
 
     def emitted(self, evidence: verify.Evidence) -> Array | None:
         """The distributions that a lossy verifier draws from, or None if it does not say."""
         return jax.vmap(self.verifier.emitted)(evidence) if has_emitted(self.verifier) else None
 
-    def with_num_draft(self, num_draft: int) -> Self:
-        return self._replace(options=replace(self.options, num_draft=num_draft))
+    def with_num_draft(self, num_draft: int, tree: int = 0) -> Self:
+        return self._replace(options=replace(self.options, num_draft=num_draft, tree=tree))
 
 
 def has_emitted(verifier: verify.Verifier) -> TypeGuard[Lossy]:
@@ -68,6 +72,22 @@ def check_options(options: object) -> Options:
     if not isinstance(options, Options):
         raise OptionError(f"options must be a specjax.Options, not {options!r}.")
     return options
+
+
+def check_tree(
+    target: Target | Description,
+    verifier: verify.Verifier | None = None,
+    policy: DraftPolicy | str | None = None,
+) -> None:
+    """Refuses a target, a verifier or a policy that cannot take trees."""
+    if reason := target.why_no_trees:
+        raise OptionError(f"Leave out tree, which {target.name} cannot take: {reason}.")
+    if verifier is not None and not verifier.exact:
+        raise OptionError("A tree is checked by an exact rule, so it takes no lossy verifier.")
+    if isinstance(policy, DraftPolicy) and not policy.tree_shapes:
+        raise OptionError(
+            "This draft policy has no tree_shapes. Leave out tree, or give it to specjax.auto too."
+        )
 
 
 def check_bias(options: Options, vocab_size: int) -> None:

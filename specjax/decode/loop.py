@@ -11,10 +11,11 @@ from jaxtyping import Array, ArrayLike, Bool, Int, UInt32
 
 from specjax import ops
 from specjax.constraints import Constraint
+from specjax.decode.inputs import RoundInputs
 from specjax.decode.prefill import empty_state, read_prompts
-from specjax.decode.round import step
-from specjax.decode.state import State, Status, rows_of
-from specjax.decode.widths import capped
+from specjax.decode.round import one_round
+from specjax.decode.state import State, Status
+from specjax.decode.widths import choose_form, forms_of
 from specjax.draft import Drafter
 from specjax.draft.protocol import accepts_row_views
 from specjax.models import Target
@@ -26,8 +27,8 @@ from specjax.verify import Verifier
 class _Loop(NamedTuple):
     rounds: Int[Array, ""]
     state: State
-    width: Int[Array, ""]
-    """The next round's. Were each loop to compute it, rounding could leave a round to none."""
+    form: Int[Array, ""]
+    """The index of the next round's. Were each loop to compute it, rounding could skip a round."""
 
 
 def advance(
@@ -40,41 +41,30 @@ def advance(
 ) -> State:
     """Runs `step` up to `rounds` times, but stops when a row ends, so that it can be refilled.
 
-    Where the policy chooses among widths, the rounds of each run in a loop of their own until it
-    chooses another. A GPU's host then waits once a round, where `step` would test every width.
+    Where the policy chooses among forms, the rounds of each run in a loop of their own until it
+    chooses another. A GPU's host then waits once a round, where `step` would test every form.
     """
-    ended, widths = state.done.sum(), capped(state.policy.draft_widths, options.num_draft)
-
-    def next_width(state: State) -> Int[Array, ""]:
-        chosen = state.policy.choose_width(rows_of(state), widths) if widths[1:] else 0
-        return jnp.array(widths)[(jnp.array(widths[:-1], jnp.int32) < chosen).sum()]
+    inputs = RoundInputs.checked(target, drafter, verifier, options, state)
+    ended, forms = state.done.sum(), forms_of(inputs, state)
 
     def unfinished(loop: _Loop) -> Bool[Array, ""]:
         return (loop.rounds < rounds) & (loop.state.done.sum() == ended)
 
-    def one_round(width: int, loop: _Loop) -> _Loop:
-        # Given only its widest, capped at this one, the policy has no choice and keeps max_drafts.
-        own = loop.state.policy.draft_widths
-        state = _with_widths(loop.state, tuple(sorted(own)[-1:]))
-        state, _ = step(target, drafter, verifier, replace(options, num_draft=width), state)
-        state = _with_widths(state, own)
-        return _Loop(loop.rounds + 1, state, next_width(state))
+    def run(index: int, loop: _Loop) -> _Loop:
+        state, _ = one_round(inputs.with_num_draft(*forms[index]), loop.state)
+        return _Loop(loop.rounds + 1, state, choose_form(forms, state))
 
-    def suits(width: int, loop: _Loop) -> Bool[Array, ""]:
-        return unfinished(loop) & (loop.width == width)
+    def suits(index: int, loop: _Loop) -> Bool[Array, ""]:
+        return unfinished(loop) & (loop.form == index)
 
-    def each_width(loop: _Loop) -> _Loop:
-        for width in widths:
-            loop = lax.while_loop(partial(suits, width), partial(one_round, width), loop)
+    def each_form(loop: _Loop) -> _Loop:
+        for index in range(len(forms)):
+            loop = lax.while_loop(partial(suits, index), partial(run, index), loop)
         return loop
 
-    loop = _Loop(jnp.int32(0), state, next_width(state))
-    loop = lax.while_loop(unfinished, each_width, loop) if widths[1:] else each_width(loop)
+    loop = _Loop(jnp.int32(0), state, choose_form(forms, state))
+    loop = lax.while_loop(unfinished, each_form, loop) if forms[1:] else each_form(loop)
     return target.placement.by_rows(loop.state)
-
-
-def _with_widths(state: State, widths: tuple[int, ...]) -> State:
-    return state._replace(pace=state.pace and replace(state.pace, draft_widths=widths))
 
 
 class NewRow(NamedTuple):

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, Key, PyTree
 from specjax import draft
 from specjax.constraints import Constraint
 from specjax.constraints.batch import Constrained, check_constraint
-from specjax.decode.inputs import check_bias, check_options
+from specjax.decode.inputs import check_bias, check_options, check_tree
 from specjax.decode.state import Counts, State, Status
 from specjax.draft.choice import Choice
 from specjax.draft.protocol import layers_of, rewinder
@@ -90,6 +90,8 @@ def init(
     if not isinstance(policy, DraftPolicy | None):
         raise OptionError(f"policy must be a DraftPolicy, such as specjax.auto's, not {policy!r}.")
     check_pytrees(policy=policy)
+    if options.tree:
+        check_tree(model, policy=None if drafter is None else policy)
     tokens, lengths = jnp.asarray(tokens, jnp.int32)[:, :capacity], jnp.asarray(lengths, jnp.int32)
     constraints = _row_constraints(constraint, len(lengths), model.vocab_size)
     keys = _row_keys(keys, len(lengths))

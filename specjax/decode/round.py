@@ -5,8 +5,10 @@ from specjax.decode.drafting import Drafts, draft
 from specjax.decode.inputs import RoundInputs
 from specjax.decode.scoring import score, verify
 from specjax.decode.state import Info, State
-from specjax.decode.widths import at_chosen_width, at_narrowest_width
+from specjax.decode.trees import draft_tree, score_tree, verify_tree
+from specjax.decode.widths import at_narrowest_width, in_chosen_form
 from specjax.draft.choice import Choice
+from specjax.draft.tree import Tree
 from specjax.models import Model
 from specjax.sampling import Options
 from specjax.verify import Verifier
@@ -20,6 +22,7 @@ def step(
     The drafter proposes up to k tokens from its distributions q. One pass of the target gives its
     own distribution p in all k + 1 slots. The verifier keeps some of the drafts and draws one more
     token, so each running row gains 1 to k + 1 tokens that are distributed as the target's own.
+    With `options.tree`, the drafts form a tree of depth k, and one path through it is kept.
     Without a drafter this is plain decoding. Rows that have ended do not change.
 
     The function is pure. Under `jax.jit`, donate `state`, or each round copies the caches.
@@ -51,13 +54,17 @@ def step(
         >>> state.lengths.tolist()
         [10]
     """
-
-    def one_round(inputs: RoundInputs, state: State) -> tuple[State, Info]:
-        drafts, state = draft(inputs, state)
-        return at_narrowest_width(verify_and_commit, inputs, drafts, state)
-
     inputs = RoundInputs.checked(target, drafter, verifier, options, state)
-    return at_chosen_width(one_round, inputs, state)
+    return in_chosen_form(one_round, inputs, state)
+
+
+def one_round(inputs: RoundInputs, state: State) -> tuple[State, Info]:
+    """A round in the one form that its options give."""
+    if inputs.options.tree:
+        tree, state = draft_tree(inputs, state)
+        return verify_and_commit_tree(inputs, tree, state)
+    drafts, state = draft(inputs, state)
+    return at_narrowest_width(verify_and_commit, inputs, drafts, state)
 
 
 def verify_and_commit(inputs: RoundInputs, drafts: Drafts, state: State) -> tuple[State, Info]:
@@ -66,3 +73,10 @@ def verify_and_commit(inputs: RoundInputs, drafts: Drafts, state: State) -> tupl
     scores = score(inputs, drafts, state)
     judgement = verify(inputs, drafts, scores, state)
     return commit(inputs, drafts, scores, judgement, state)
+
+
+def verify_and_commit_tree(inputs: RoundInputs, tree: Tree, state: State) -> tuple[State, Info]:
+    """The same for a tree."""
+    scores = score_tree(inputs, tree, state)
+    path, scores, judgement = verify_tree(inputs, tree, scores, state)
+    return commit(inputs, path, scores, judgement, state)

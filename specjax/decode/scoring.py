@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.drafting import Drafts
 from specjax.decode.inputs import RoundInputs
@@ -24,9 +24,12 @@ class Scores(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """What the verifier was shown of each row, and what it decided."""
+    """What the verifier decided of each row, and by what."""
 
-    evidence: Evidence
+    probs: Float[Array, "batch k+1 vocab"]
+    """The target's distribution in each slot."""
+    overlaps: Float[Array, "batch k"]
+    """Each slot's chance of acceptance."""
     verdict: Verdict
     valid: Bool[Array, "batch k+1"]
     """Whether the target read each slot, and its logits there describe a distribution."""
@@ -37,8 +40,7 @@ class Judgement(NamedTuple):
 @jax.named_scope("score")
 def score(inputs: RoundInputs, drafts: Drafts, state: State) -> Scores:
     """The target reads each row's newest token and then its drafts, but no forbidden one."""
-    newest = state.lengths[:, None] - 1
-    last = jnp.take_along_axis(state.tokens, newest, 1, mode="clip")
+    newest, last = state.lengths[:, None] - 1, newest_tokens(state)[:, None]
     slots = jnp.arange(drafts.tokens.shape[1] + 1, dtype=jnp.int32)[None]
     allowed = jnp.hstack([jnp.ones_like(last, bool), constraint_of(state).allows(drafts.tokens)])
     live = allowed & (slots <= drafts.counts[:, None]) & ~state.done[:, None]
@@ -53,11 +55,20 @@ def verify(inputs: RoundInputs, drafts: Drafts, scores: Scores, state: State) ->
     slots = jnp.arange(scores.block.tokens.shape[1], dtype=jnp.int32)
     logits = constraint_of(state).mask_target(scores.output.logits, drafts.tokens)
     logits = adjust(logits, options, state.history, drafts.tokens, slots)
-    valid = jnp.isfinite(peak(logits)) & (scores.block.positions < PADDING)
-    logits = jnp.where(valid[..., None], logits, 0)  # so that no verifier meets a NaN
+    logits, valid = where_valid(logits, scores.block)
     probs = distribution(logits, options)
     logits = logits if verifier.exact else permitted(logits, probs, options)
     greedy = options.temperature == 0
     evidence = Evidence(drafts.tokens, drafts.counts, drafts.probs, probs, logits, greedy)
     verdict = jax.vmap(lambda *row: verifier(*row))(Keys(state.keys, state.lengths), evidence)
-    return Judgement(evidence, verdict, valid, inputs.emitted(evidence))
+    return Judgement(probs, evidence.overlaps, verdict, valid, inputs.emitted(evidence))
+
+
+def newest_tokens(state: State) -> Int[Array, " batch"]:
+    return jnp.take_along_axis(state.tokens, state.lengths[:, None] - 1, 1, mode="clip")[:, 0]
+
+
+def where_valid(logits: Array, block: Block) -> tuple[Array, Bool[Array, "batch tokens"]]:
+    """The logits with zeros where they describe no distribution, so no verifier meets a NaN."""
+    valid = jnp.isfinite(peak(logits)) & (block.positions < PADDING)
+    return jnp.where(valid[..., None], logits, 0), valid

@@ -1,8 +1,8 @@
-"""Runs a stage of the round at one of the widths that the draft policy has it compiled for."""
+"""Runs a round, or a stage of it, in one of the forms that the draft policy has it compiled for."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,24 +13,49 @@ from specjax.decode.inputs import RoundInputs
 from specjax.decode.state import Counts, Info, State, rows_of
 
 Result = tuple[State, Info]
+Run = Callable[[Array | int, State], Result]
+"""Its first argument is always 0."""
 
 
-def capped(widths: Sequence[int], num_draft: int) -> list[int]:
-    """A policy's widths within `num_draft`, in rising order. With none, it is the only width."""
-    return sorted({min(width, num_draft) for width in widths or [num_draft]})
+class Form(NamedTuple):
+    """A round as it is compiled: a chain of so many drafts, or a tree that is no deeper."""
+
+    num_draft: int
+    tree: int = 0
 
 
-def at_chosen_width(
+def forms_of(inputs: RoundInputs, state: State) -> list[Form]:
+    """The policy's chains in rising order and then its trees, all within the options."""
+    k, tree, policy = inputs.options.num_draft, inputs.options.tree, state.policy
+    chains = [Form(width) for width in _capped(policy.draft_widths, k)]
+    if not (tree and k):
+        return chains
+    if not policy.tree_shapes:
+        return [Form(min(k, tree), tree)]
+    return chains + [Form(min(depth, k, tree), min(n, tree)) for n, depth in policy.tree_shapes]
+
+
+def choose_form(forms: Sequence[Form], state: State) -> Int[Array, ""]:
+    """The index of the form that the policy chooses for the next round."""
+    widths, rows = [form.num_draft for form in forms if not form.tree], rows_of(state)
+    index = _first_at_least(widths, state.policy.choose_width(rows, widths) if widths[1:] else 0)
+    if not 0 < len(widths) < len(forms):
+        return index
+    tree = jnp.clip(state.policy.choose_tree(rows), 0, len(forms) - len(widths))
+    return jnp.where(tree > 0, len(widths) - 1 + tree, index).astype(jnp.int32)
+
+
+def in_chosen_form(
     one_round: Callable[[RoundInputs, State], Result], inputs: RoundInputs, state: State
 ) -> Result:
-    """Runs a round with the number of slots that the policy chooses."""
+    """Runs a round in the form that the policy chooses."""
 
-    def run(width: int, _: Array | int, state: State) -> Result:
-        return one_round(inputs.with_num_draft(width), state)
+    def run(form: Form, _: Array | int, state: State) -> Result:
+        return one_round(inputs.with_num_draft(*form), state)
 
-    widths = capped(state.policy.draft_widths, inputs.options.num_draft)
-    chosen = state.policy.choose_width(rows_of(state), widths) if widths[1:] else 0
-    return _run_one(run, widths, chosen, state, inputs.options.num_draft)
+    forms = forms_of(inputs, state)
+    runs = [functools.partial(run, form) for form in forms]
+    return _run_one(runs, choose_form(forms, state), state, inputs.options.num_draft)
 
 
 def at_narrowest_width(
@@ -49,32 +74,34 @@ def at_narrowest_width(
         return stage(inputs, Drafts(tokens, probs, drafts.counts + zero, drafts.summary), state)
 
     k = inputs.options.num_draft
-    return _run_one(run, capped([*state.policy.verify_widths, k], k), drafts.counts.max(), state, k)
+    widths = _capped([*state.policy.verify_widths, k], k)
+    runs = [functools.partial(run, width) for width in widths]
+    return _run_one(runs, _first_at_least(widths, drafts.counts.max()), state, k)
 
 
-def _run_one(
-    run: Callable[[int, Array | int, State], Result],
-    widths: Sequence[int],
-    needed: Int[Array, ""] | int,
-    state: State,
-    num_draft: int,
-) -> Result:
-    """Calls `run(width, 0, state)` with the first width that is at least `needed`.
+def _capped(widths: Sequence[int], num_draft: int) -> list[int]:
+    """A policy's widths within `num_draft`, in rising order. With none, it is the only width."""
+    return sorted({min(width, num_draft) for width in widths or [num_draft]})
 
-    Each width has a loop of one turn or none, since `lax.switch` would copy the caches.
-    """
 
-    def body(width: int, index: Array | int, result: Result) -> Result:
-        state, info = run(width, index, result[0])
-        return state, info._replace(tokens=jnp.pad(info.tokens, ((0, 0), (0, num_draft - width))))
+def _first_at_least(widths: Sequence[int], needed: Array | int) -> Int[Array, ""]:
+    return (jnp.array(widths[:-1], jnp.int32) < needed).sum(dtype=jnp.int32)
+
+
+def _run_one(runs: Sequence[Run], chosen: Int[Array, ""], state: State, num_draft: int) -> Result:
+    """Each has a loop of one turn or none, since `lax.switch` would copy the caches."""
+
+    def body(run: Run, index: Array | int, result: Result) -> Result:
+        state, info = run(index, result[0])
+        missing = (0, 0), (0, num_draft + 1 - info.tokens.shape[1])
+        return state, info._replace(tokens=jnp.pad(info.tokens, missing))
 
     batch = len(state.lengths)
     tokens, committed = jnp.zeros((batch, num_draft + 1), jnp.int32), jnp.zeros(batch, jnp.int32)
     result = state, Info(tokens, committed, Counts.zeros(batch))
-    if len(widths) == 1:
-        return body(widths[0], 0, result)
-    needed = jnp.clip(needed, 0, widths[-1])
-    for narrower, width in itertools.pairwise([-1, *widths]):
-        turns = ((narrower < needed) & (needed <= width)).astype(jnp.int32)
-        result = lax.fori_loop(jnp.int32(0), turns, functools.partial(body, width), result)
+    if len(runs) == 1:
+        return body(runs[0], 0, result)
+    for index, run in enumerate(runs):
+        turns = (chosen == index).astype(jnp.int32)
+        result = lax.fori_loop(jnp.int32(0), turns, functools.partial(body, run), result)
     return result

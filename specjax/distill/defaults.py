@@ -10,6 +10,7 @@ from typing import Any
 from specjax.distill.budget import DEFAULT_MINUTES, Budget
 from specjax.distill.models import Models, count_weights
 from specjax.distill.settings import Settings
+from specjax.draft.pairing import respelling_for
 
 SCALED = "part", "optimizer", "learning_rate", "held_out", "shard_size", "speculate"
 """A resumed run keeps these as it recorded them, unless they are given."""
@@ -68,6 +69,7 @@ def _method(
     if given.get("learning_rate") is None:
         # Adapters can neither mend a cut nor learn the embeddings of new tokens.
         is_changed = settings.layers or models.target.vocab_size > models.draft.vocab_size
+        is_changed = is_changed or respelling_for(models.target, models.draft) is not None
         part = given.get("part") or ("adapters" if on_cpu and not is_changed else "all")
         chosen |= {"part": part, "learning_rate": _RATES[part]}
         if part == "adapters":

@@ -285,7 +285,7 @@ def _prepare(corpus: Corpus, student: Student, budget: Budget, display: Display)
         f"{corpus.folder} (the limit is {corpus.store.cache_limit / 1e9:g} GB)."
     )
     if settings.layers:  # first, so that the data gets its share of the time that is really left
-        student.draft = _cut(corpus, student.draft, settings.layers, display)
+        student.draft = _cut(corpus, student.over_target_tokens(), settings.layers, display)
     deadline = budget.writing_deadline(corpus.store.seconds)
     return _write_data(corpus, wanted, unit, deadline, display)
 

@@ -9,8 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from specjax import ops
+from specjax.draft.growth import Expansion, Level, TreeContext, grow
 from specjax.draft.protocol import Context, FixedSteps, Proposal, Span
 from specjax.draft.steps import from_the_end, one_by_one, starting
+from specjax.draft.tree import Tree
 from specjax.errors import ModelError
 from specjax.models import Head, Pretrained
 from specjax.models.checking import check_weights
@@ -81,17 +83,37 @@ class BlockDrafter:
 
         def predict(_: PyTree, tokens: Array, positions: Array, drafting: Array) -> PyTree:
             slot = (positions - context.lengths + 1)[0]
-            own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, slot, 1, 1), slots)
-            given = self.head, tokens[:, None], own, drafting[:, None]
-            logits, confidence = self.head.placement.map_rows(_after, *given)
-            if self._config.draft_vocab < self._config.vocab_size:
-                logits = over_vocabulary(logits, self.head.tokens, context.vocab_size)
-            return logits, confidence
+            given = slots, slot, tokens[:, None], drafting[:, None], context.vocab_size
+            return jax.tree.map(lambda x: x[:, 0], self._slot_after(*given))
 
         limits = jnp.where(drafting, jnp.minimum(context.limits, count), 0)
         context = context._replace(limits=limits, worth=lambda confidence, slot, able: able)
         unknown = jnp.zeros(len(limits), jnp.float32) if self._config.confidence else None
         return one_by_one(context, predict, unknown, confidence_in=lambda x: x)[0], state
+
+    def _propose_tree(self, state: Caches, context: TreeContext) -> tuple[Tree, Caches]:
+        """All nodes of a depth share a row of the pass. The Markov head reads each one's token."""
+        chain, count = context.chain, min(context.chain.num_draft, self._config.drafts)
+        slots, state = self._pass(state, chain, chain.limits > 0, count)
+
+        def expand(carry: tuple[()], level: Level) -> Expansion:
+            tokens = level.own(level.tree.tokens(level.newest))
+            logits, _ = self._slot_after(slots, level.depth, tokens, level.live, chain.vocab_size)
+            return Expansion(logits, carry)
+
+        chain = chain._replace(limits=jnp.minimum(chain.limits, count))
+        return grow(context._replace(chain=chain), expand, ())[0], state
+
+    def _slot_after(
+        self, slots: Slots, slot: Array, previous: Array, live: Array, vocab_size: int
+    ) -> tuple[Logits, Array | None]:
+        """One slot's logits and confidence, after each of some `previous` tokens of a row."""
+        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, slot, 1, 1), slots)
+        own = jax.tree.map(lambda x: x.repeat(previous.shape[1], 1), own)
+        logits, confidence = self.head.placement.map_rows(_after, self.head, previous, own, live)
+        if self._config.draft_vocab < self._config.vocab_size:
+            logits = over_vocabulary(logits, self.head.tokens, vocab_size)
+        return logits, confidence
 
     def _pass_if_wanted(
         self, caches: Caches, context: Context, drafting: Bool[Array, " batch"], count: int
@@ -133,11 +155,11 @@ def _draft(head: Head, embedded: States, positions: Array, caches: Caches) -> tu
 
 def _after(
     head: Head, previous: Array, slot: Slots, live: Array
-) -> tuple[Logits, Float[Array, " batch"] | None]:
+) -> tuple[Logits, Float[Array, "batch n"] | None]:
     """One slot's logits, and its confidence if the drafter has a head for that."""
     network = head.config.network(head.weights)
-    logits = network.after(previous, *slot, live)[:, 0]
+    logits = network.after(previous, *slot, live)
     if not network.config.confidence:
         return logits, None
     markov = network.predecessors.take(previous) if network.config.markov_rank else None
-    return logits, jax.nn.sigmoid(network.log_odds(slot.states, markov))[:, 0]
+    return logits, jax.nn.sigmoid(network.log_odds(slot.states, markov))

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import jax
+
 from specjax.draft.assistant import AssistantDrafter
 from specjax.draft.block import BlockDrafter
 from specjax.draft.eagle import EagleDrafter
 from specjax.draft.lookup import Lookup, WithLookup
 from specjax.draft.model import ModelDrafter
 from specjax.draft.mtp import MtpDrafter
-from specjax.draft.pairing import check_pair
+from specjax.draft.pairing import check_pair, respelling_for
 from specjax.draft.protocol import Drafter
 from specjax.errors import OptionError
 from specjax.models import Head, Model, Pretrained, Target
@@ -21,6 +23,7 @@ from specjax.models.heads.dflash2 import Dflash2Config
 from specjax.models.heads.eagle import EagleConfig
 from specjax.models.heads.mtp import MtpConfig
 from specjax.models.protocol import UserModel
+from specjax.models.respelt import Respelt
 from specjax.models.shipped import MTP, mtp_of
 from specjax.models.shortlist import for_drafting
 
@@ -53,7 +56,7 @@ def drafter(choice: object, target: Model) -> Drafter | None:
 
     Raises:
         OptionError: If the choice is none of those.
-        ModelError: If it has another tokenizer than the target, or is another target's head.
+        ModelError: If it is another target's head, or its tokenizer cannot be bridged.
 
     Examples:
         >>> import specjax
@@ -66,7 +69,8 @@ def drafter(choice: object, target: Model) -> Drafter | None:
         choice = mtp_of(target)
     if isinstance(choice, Model):
         check_pair(target, choice)
-        return ModelDrafter(for_drafting(_beside(choice, target)))
+        model, table = for_drafting(_beside(choice, target)), respelling_for(target, choice)
+        return ModelDrafter(model if table is None else Respelt(model, jax.device_put(table)))
     if isinstance(choice, Head):
         check_pair(target, choice)
         assert isinstance(target, Pretrained)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import field, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
+from specjax.draft.growth import TreeContext, propose_tree
 from specjax.draft.protocol import (
     Context,
     Drafter,
@@ -18,7 +20,9 @@ from specjax.draft.protocol import (
     drafts_at_once,
     rewinder,
 )
+from specjax.draft.tree import Tree
 from specjax.errors import OptionError
+from specjax.ops.caches import read_rows
 from specjax.pytrees import pytree
 from specjax.sampling.values import is_whole
 
@@ -33,6 +37,14 @@ SEPARATOR = -1
 """It stands between the texts in a memory, and matches no token."""
 _WITH_MODEL = 4
 """Beside a draft model, a match must be this long to be likelier than the model's own draft."""
+_CONTINUATIONS = 8
+"""The matches that a tree is made from. Shorter and earlier ones would add little."""
+
+
+class _Copies(NamedTuple):
+    tokens: Int[Array, "batch n k"]
+    counts: Int[Array, "batch n"]
+    confidence: Float[Array, "batch n k"]
 
 
 @pytree
@@ -101,24 +113,53 @@ class Lookup:
 
     def propose(self, state: tuple[()], context: Context) -> tuple[Proposal, tuple[()]]:
         """Copies what followed each row's best match, as drafts that are certain."""
-        text, ends = context.tokens, context.lengths
-        if self.memory is not None:
-            before = jnp.broadcast_to(self.memory, (len(text), len(self.memory)))
-            text, ends = jnp.hstack([before, text]), ends + len(self.memory)
-        matched, after = jax.vmap(_match)(text, ends)
+        text, ends = self._text(context)
+        runs, after = jax.vmap(_runs)(text, ends), jnp.arange(1, text.shape[1] + 1, dtype=jnp.int32)
+        matched = runs.max(-1, keepdims=True)
+        after = jnp.where((runs == matched) & (runs > 0), after[None], 0).max(-1, keepdims=True)
+        copies = self._copies(context, matched, after)
+        tokens, counts, confidence = (x[:, 0] for x in copies)
+        probs = jax.nn.one_hot(tokens, context.vocab_size)
+        return Proposal(tokens, probs, counts, confidence, free=jnp.ones(len(tokens), bool)), state
+
+    def _propose_tree(self, state: tuple[()], context: TreeContext) -> tuple[Tree, tuple[()]]:
+        """Copies what followed several matches. One that is a token longer has twice the weight."""
+        chain = context.chain
+        runs = jax.vmap(_runs)(*self._text(chain))
+        lateness = jnp.linspace(0, 0.5, runs.shape[1], dtype=jnp.float32)[None]
+        _, found = lax.top_k(runs + lateness, min(_CONTINUATIONS, context.size, runs.shape[1]))
+        matched = jnp.take_along_axis(runs, found, 1)
+        tokens, counts, confidence = self._copies(chain, matched, found + 1)
+        shares = jax.nn.softmax(jnp.log(2) * matched, where=counts > 0)
+        chances = jnp.where(
+            jnp.arange(chain.num_draft)[None, None] < counts[..., None], confidence, 0
+        )
+        copies = Tree.along(tokens, chances.at[..., 0].multiply(shares).astype(jnp.float32))
+        return Tree.root(len(runs), chain.num_draft).merged(copies, context.size), state
+
+    def _text(self, context: Context) -> tuple[Array, Array]:
+        """What each row searches, and where that ends."""
+        if self.memory is None:
+            return context.tokens, context.lengths
+        before = jnp.broadcast_to(self.memory, (len(context.tokens), len(self.memory)))
+        return jnp.hstack([before, context.tokens]), context.lengths + len(self.memory)
+
+    def _copies(
+        self, context: Context, matched: Int[Array, "batch n"], after: Int[Array, "batch n"]
+    ) -> _Copies:
+        """From the length of each match, and the position after it."""
+        text, ends = self._text(context)
         # A copy that reaches the end of the row goes on into its own draft.
-        period = jnp.maximum(ends - after, 1)
-        slots = jnp.arange(context.num_draft, dtype=jnp.int32)[None]
-        tokens = jnp.take_along_axis(text, after[:, None] + slots % period[:, None], 1)
-        counts = jnp.where(matched >= self.min_match, context.limits, 0)
+        period = jnp.maximum(ends[:, None] - after, 1)
+        slots = jnp.arange(context.num_draft, dtype=jnp.int32)[None, None]
+        tokens = read_rows(text, after[..., None] + slots % period[..., None])
+        counts = jnp.where(matched >= self.min_match, context.limits[:, None], 0)
         if self.memory is not None:  # a copy ends where its text does
             within = jnp.cumprod(tokens != SEPARATOR, -1).sum(-1, dtype=jnp.int32)
             tokens, counts = tokens.clip(0), jnp.minimum(counts, within)
         # Each draft that is kept makes the match longer, and a longer match more often goes on.
-        lengths = matched[:, None] + slots
-        confidence = _BEST_CHANCE * lengths / (lengths + _HALFWAY)
-        probs = jax.nn.one_hot(tokens, context.vocab_size)
-        return Proposal(tokens, probs, counts, confidence, free=jnp.ones(len(tokens), bool)), state
+        lengths = matched[..., None] + slots
+        return _Copies(tokens, counts, _BEST_CHANCE * lengths / (lengths + _HALFWAY))
 
     def commit(self, state: tuple[()], span: Span) -> tuple[()]:
         """Does nothing."""
@@ -142,8 +183,8 @@ def _recalls(part: object) -> bool:
     return isinstance(part, Lookup) and part.memory is not None
 
 
-def _match(tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> tuple[Array, Array]:
-    """The length of the best match, and the position after it."""
+def _runs(tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> Int[Array, " capacity"]:
+    """The length of the match that ends at each position."""
     ends = jnp.arange(len(tokens), dtype=jnp.int32)
     padded = jnp.pad(tokens, (_LONGEST, 0), constant_values=SEPARATOR)
     suffix = lax.dynamic_slice_in_dim(padded, length, _LONGEST)
@@ -152,8 +193,7 @@ def _match(tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> tuple[Arr
     for back in reversed(range(_LONGEST)):
         earlier = padded[_LONGEST - back : len(padded) - back]
         runs = jnp.where((earlier == suffix[_LONGEST - 1 - back]) & (earlier >= 0), runs, back)
-    runs = jnp.where((ends < length - 1) & (jnp.roll(tokens, -1) != SEPARATOR), runs, 0)
-    return runs.max(), jnp.where((runs == runs.max()) & (runs > 0), ends + 1, 0).max()
+    return jnp.where((ends < length - 1) & (jnp.roll(tokens, -1) != SEPARATOR), runs, 0)
 
 
 @pytree
@@ -192,6 +232,11 @@ class WithLookup:
         drafted, state = self.other.propose(state, rest)
         drafted = Proposal(drafted.tokens, drafted.probs, drafted.counts, *drafted.hints)
         return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(found, a, b), copied, drafted), state
+
+    def _propose_tree(self, state: PyTree, context: TreeContext) -> tuple[Tree, PyTree]:
+        """A tree has room for the drafts of both."""
+        drafted, state = propose_tree(self.other, state, context)
+        return drafted.merged(propose_tree(self.lookup, (), context)[0], context.size), state
 
     def commit(self, state: PyTree, span: Span) -> PyTree:
         return self.other.commit(state, span)

@@ -7,9 +7,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from specjax import ops
+from specjax.draft.growth import Expansion, Level, TreeContext, around_a_chain, grow
 from specjax.draft.protocol import Context, Proposal, Span, Unrolled
 from specjax.draft.steps import from_the_end, one_by_one, starting
-from specjax.models import Model, Pretrained
+from specjax.draft.tree import Tree
+from specjax.models import Model, Pretrained, as_target
+from specjax.models.respelt import Respelt
 from specjax.models.shortlist import Trimmed
 from specjax.ops import PADDING
 from specjax.pytrees import pytree
@@ -36,7 +39,8 @@ class ModelDrafter:
 
     @property
     def _accepts_row_views(self) -> bool:
-        return isinstance(self.model, Pretrained | Trimmed)
+        own = self.model.model if isinstance(self.model, Respelt) else self.model
+        return isinstance(own, Pretrained | Trimmed)
 
     def init(self, batch: int, capacity: int) -> DraftState:
         cache = self.model.init_cache(batch, min(capacity, self.model.context_length))
@@ -48,10 +52,35 @@ class ModelDrafter:
         return self._read(state, span.tokens, jnp.where(live, span.positions, PADDING))[1]
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
+        draft = self._without_loops if isinstance(context, Unrolled) else self._with_loops
+        return draft(*self._within_reach(state, context))
+
+    def _propose_tree(self, state: DraftState, context: TreeContext) -> tuple[Tree, DraftState]:
+        """No node stays in the cache, so the next round's first pass reads the kept path."""
+        model = self.model if isinstance(self.model, Trimmed) else as_target(self.model)
+        if model.why_no_trees:
+            return around_a_chain(self, state, context)
+        state, chain = self._within_reach(state, context.chain)
+        if not isinstance(chain, Unrolled):
+            goals = jnp.where(chain.limits > 0, chain.lengths - _first_width(chain), 0)
+            state = self._catch_up(state, chain.tokens, goals)
+        logits, state, chain = self._first_pass(state, chain)
+
+        def expand(cache: PyTree, level: Level) -> Expansion:
+            output = model.read_block(level.block(chain.lengths - 1), cache)
+            return Expansion(level.own(output.logits), output.cache)
+
+        def first(cache: PyTree, _: Level) -> Expansion:
+            return Expansion(logits[:, None], cache)
+
+        tree, cache = grow(context._replace(chain=chain), expand, state.cache, first=first)
+        return tree, state._replace(cache=cache)
+
+    def _within_reach(self, state: DraftState, context: Context) -> tuple[DraftState, Context]:
+        """Forgets what a row has rolled back, and drafts nothing past the model's context."""
         limits = jnp.clip(self.model.context_length - context.lengths + 1, 0, context.limits)
         state = state._replace(filled=jnp.clip(context.lengths - 1, 0, state.filled))
-        draft = self._without_loops if isinstance(context, Unrolled) else self._with_loops
-        return draft(state, context._replace(limits=limits))
+        return state, context._replace(limits=limits)
 
     def commit(self, state: DraftState, span: Span) -> DraftState:
         filled = jnp.minimum(_ends(span.positions, state), state.filled)
@@ -78,28 +107,27 @@ class ModelDrafter:
         return drafts, state
 
     def _without_loops(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
-        """The first pass reads all that the last round committed, whoever drafted it.
-
-        Only rounds with no drafter at all can leave a row further behind than that. It then gains
-        a pass's width in each round, and drafts again once it has caught up.
-        """
-        lengths = context.lengths
-        width = max(context.num_draft + 2, min(_WIDE_PASS, _CHEAP_TOKENS // len(lengths)))
-        at = jnp.minimum(state.filled, lengths - width)[:, None] + jnp.arange(width)[None]
-        unread = (at >= state.filled[:, None]) & (at < self.model.context_length)
-
-        def first(state: DraftState, *_: Array) -> tuple[Array, DraftState]:
-            tokens = jnp.take_along_axis(context.tokens, at, 1, mode="clip")
-            logits, state = self._read(state, tokens, jnp.where(unread, at, PADDING))
-            return logits[:, -1], state
-
         def predict(state: DraftState, token: Array, position: Array, drafting: Array) -> PyTree:
             positions = jnp.where(drafting, position, PADDING)
             logits, state = self._read(state, token[:, None], positions[:, None])
             return logits[:, 0], state
 
-        context = context._replace(limits=jnp.where(at[:, -1] == lengths - 1, context.limits, 0))
-        return one_by_one(context, predict, state, first)
+        logits, state, context = self._first_pass(state, context)
+        return one_by_one(context, predict, state, lambda state, *_: (logits, state))
+
+    def _first_pass(self, state: DraftState, context: Context) -> tuple[Array, DraftState, Context]:
+        """Reads all that the last round committed, whoever drafted it, for the first slot's logits.
+
+        Only rounds with no drafter at all can leave a row further behind than that. It then gains
+        a pass's width in each round, and drafts again once it has caught up.
+        """
+        lengths, width = context.lengths, _first_width(context)
+        at = jnp.minimum(state.filled, lengths - width)[:, None] + jnp.arange(width)[None]
+        unread = (at >= state.filled[:, None]) & (at < self.model.context_length)
+        tokens = jnp.take_along_axis(context.tokens, at, 1, mode="clip")
+        logits, state = self._read(state, tokens, jnp.where(unread, at, PADDING))
+        limits = jnp.where(at[:, -1] == lengths - 1, context.limits, 0)
+        return logits[:, -1], state, context._replace(limits=limits)
 
     def _catch_up(self, state: DraftState, tokens: Array, goals: Array) -> DraftState:
         """Reads the tokens of the rounds that it sat out."""
@@ -114,6 +142,10 @@ class ModelDrafter:
     def _read(self, state: DraftState, tokens: Array, positions: Array) -> tuple[Array, DraftState]:
         logits, cache = self.model(tokens, positions, state.cache)
         return logits, DraftState(cache, _ends(positions, state))
+
+
+def _first_width(context: Context) -> int:
+    return max(context.num_draft + 2, min(_WIDE_PASS, _CHEAP_TOKENS // len(context.lengths)))
 
 
 def _ends(positions: Array, state: DraftState) -> Array:

@@ -28,4 +28,4 @@ class MtpDrafter(EagleDrafter):
 
     def _logits(self, states: Array, live: Array, vocab_size: int) -> Array:
         """On a mesh, the compiler shares this product out as the target's head is."""
-        return ops.linear(states, self.output, live, Fused())[:, 0, :vocab_size]
+        return ops.linear(states, self.output, live, Fused())[..., :vocab_size]

@@ -10,13 +10,15 @@ from specjax.models.checkpoint import Checkpoint
 from specjax.models.config import TARGET_FINGERPRINT, HeadConfig
 from specjax.models.model import Description, Loaded
 from specjax.models.protocol import UserModel
+from specjax.text.respelling import Respelling, respelling
+from specjax.text.tokenizer import Conflict
 
 _PADDED_SHARE = 0.01
 """The share of a vocabulary that may be padding or added tokens. Qwen's sizes differ by 0.1%."""
 
 
 def check_pair(target: Model | Description, draft: Model | Head | Description) -> None:
-    """Refuses a head that is another target's, or a draft whose ids mean other tokens.
+    """Refuses a head that is another target's, or a draft that cannot be given the target's text.
 
     Padded embeddings and tokens that only one of the two has are harmless.
     """
@@ -29,13 +31,29 @@ def check_pair(target: Model | Description, draft: Model | Head | Description) -
             raise ModelError(f"The head {small.name} needs a target from specjax.load.")
         check_shapes(big, small)
         _check_origin(big, small.name, small.config)
-    one, other = big.tokenizer, small.tokenizer
-    if one and other and (conflict := one.conflict_with(other)):
-        token, ours, theirs = conflict
-        raise ModelError(
-            f"{small.name} cannot draft for {big.name}: their tokenizers differ (id {token} is "
-            f"{ours!r} to the target and {theirs!r} to the draft). Use a draft of the same family."
-        )
+    if not (conflict := _conflict(big, small)):
+        return
+    if isinstance(small, UserModel) or not (small.is_head or small.config.recurrent):
+        return
+    token, ours, theirs = conflict
+    raise ModelError(
+        f"{small.name} cannot draft for {big.name}: their tokenizers differ (id {token} is "
+        f"{ours!r} to the target and {theirs!r} to the draft), which neither a head nor a model "
+        "with recurrent layers can bridge. Use a draft of the same family."
+    )
+
+
+def respelling_for(target: Model | Description, draft: Model | Description) -> Respelling | None:
+    """How a draft spells the target's tokens, or None if its ids mean the same."""
+    big, small = _known(target), _known(draft)
+    if not (big.tokenizer and small.tokenizer and _conflict(big, small)):
+        return None
+    return respelling(big.tokenizer, small.tokenizer, big.vocab_size)
+
+
+def _conflict(target: Description | UserModel, draft: Description | UserModel) -> Conflict | None:
+    one, other = target.tokenizer, draft.tokenizer
+    return one.conflict_with(other) if one and other else None
 
 
 def _known(model: Model | Head | Description) -> Description | UserModel:

@@ -230,6 +230,11 @@ def drafts_at_once(drafter: Drafter | None) -> int | None:
     return getattr(drafter, "_drafts_at_once", None)
 
 
+def tree_proposer(drafter: Drafter) -> Callable[[PyTree, PyTree], PyTree] | None:
+    """For a drafter that can branch: its `propose` for a tree, which takes a `TreeContext`."""
+    return getattr(drafter, "_propose_tree", None)
+
+
 def rewinder(drafter: Drafter | None) -> Callable[[PyTree, ArrayLike], PyTree] | None:
     """For a drafter that reads for itself what it was not given: how to keep so many tokens only.
 

@@ -75,12 +75,24 @@ def one_by_one(
     loop = _Loop(jnp.int32(0), starting(context), from_the_end(context, 1), empty, zeros, carry)
     if first is not None:
         loop, steps = extend(first, loop), steps - 1
-    if isinstance(context, FixedSteps):
-        unroll = isinstance(context, Unrolled) and context.num_draft <= _MOST_UNROLLED
-        loop = lax.fori_loop(0, steps, lambda _, loop: extend(predict, loop), loop, unroll=unroll)
-    else:
-        loop = lax.while_loop(lambda x: x.drafting.any(), functools.partial(extend, predict), loop)
+    loop = take_steps(
+        context, steps, lambda x: x.drafting, functools.partial(extend, predict), loop
+    )
     return loop.proposal._replace(confidence=loop.confidence), loop.carry
+
+
+def take_steps(
+    context: Context,
+    steps: int,
+    drafting: Callable[[Carry], Array],
+    step: Callable[[Carry], Carry],
+    loop: Carry,
+) -> Carry:
+    """A GPU takes all the steps. Any other device stops once no row is `drafting`."""
+    if not isinstance(context, FixedSteps):
+        return lax.while_loop(lambda loop: drafting(loop).any(), step, loop)
+    unroll = isinstance(context, Unrolled) and context.num_draft <= _MOST_UNROLLED
+    return lax.fori_loop(0, steps, lambda _, loop: step(loop), loop, unroll=unroll)
 
 
 def from_the_end(context: Context, back: int) -> Int[Array, " batch"]:

@@ -22,11 +22,13 @@ def generate(target: Model, prompt: Prompt, **options: Unpack[Settings]) -> Comp
     Args:
         target: A model from `load`.
         prompt: Raw text, a list of chat messages, or a list of token ids.
-        draft: A smaller model with the same tokenizer, a head such as EAGLE-3, or "mtp" for the
-            target's own MTP layer; "lookup"; a list of one of the former and "lookup"; or a
-            `Drafter`. None decodes plainly.
+        draft: A smaller model, a head such as EAGLE-3, or "mtp" for the target's own MTP layer;
+            "lookup"; a list of one of the former and "lookup"; or a `Drafter`. None decodes
+            plainly.
         num_draft: Tokens drafted in each round. By default "auto": as many as pay, down to none.
             It may also be a `DraftPolicy`.
+        tree: Check a tree of this many drafts, no deeper than `num_draft`. Under "auto" it allows
+            trees up to this size, which are then used only where they pay.
         verifier: "block" (the default), "rejection" or "coupled", which are exact; "top-k:3",
             "lenience:0.5", "gap:0.6" or "typical:0.09", which change the output and draft 4 tokens
             a round by default; or a `Verifier`.

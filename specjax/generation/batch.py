@@ -206,7 +206,8 @@ class DeviceBatch:
 
     def _as_compiled(self, options: Options, num_draft: int | None = None) -> Options:
         num_draft = self._num_draft if num_draft is None else num_draft
-        return replace(options, num_draft=num_draft, top_logprobs=self._sizes.top_width)
+        tree = options.tree if num_draft and self._drafter is not None else 0
+        return replace(options, num_draft=num_draft, tree=tree, top_logprobs=self._sizes.top_width)
 
     def _arguments(
         self, options: Options, state: State, rounds: int, num_draft: int | None = None

@@ -12,7 +12,7 @@ from specjax.constraints import Constraint
 from specjax.constraints.batch import largest
 from specjax.constraints.grammar import Grammar
 from specjax.constraints.reasoning import AfterReasoning
-from specjax.decode.inputs import has_emitted
+from specjax.decode.inputs import check_tree, has_emitted
 from specjax.generation.capacity import bucket, longest, top_bucket
 from specjax.generation.policies import JobPolicy, job_policy
 from specjax.generation.request import Request
@@ -21,11 +21,11 @@ from specjax.models import Model, Target, as_target
 from specjax.policies import DraftPolicy
 from specjax.pytrees import check_pytrees
 from specjax.sampling import Options
-from specjax.sampling.options import stack
+from specjax.sampling.options import stack, tree_size
 
 
 class Decoding(NamedTuple):
-    """The target with the options `draft`, `num_draft` and `verifier`, checked."""
+    """The target with the options `draft`, `num_draft`, `tree` and `verifier`, checked."""
 
     model: Model
     """As the user gave it."""
@@ -33,6 +33,7 @@ class Decoding(NamedTuple):
     drafter: draft.Drafter | None
     verifier: verify.Verifier
     policy: DraftPolicy | str | None
+    tree: int
 
     @classmethod
     def of(cls, model: Model, settings: Mapping[str, Any]) -> Self:
@@ -42,7 +43,9 @@ class Decoding(NamedTuple):
             verify.verifier(settings.get("verifier", "block")),
         )
         check_pytrees(target=target, draft=drafter, verifier=verifier)
-        return cls(model, target, drafter, verifier, policy)
+        if tree := tree_size(settings.get("tree")):
+            check_tree(target, verifier, None if drafter is None else policy)
+        return cls(model, target, drafter, verifier, policy, tree)
 
     def rows(self, wanted: int) -> int:
         """A batch of more than one row is rounded up, so that a mesh can divide it."""
@@ -53,7 +56,7 @@ class Decoding(NamedTuple):
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves((self.drafter, self.policy))]
         rule = getattr(getattr(self.verifier, "judge", None), "__name__", None)
         kinds = [type(each).__name__ for each in (self.drafter, self.verifier, self.policy)]
-        return shapes, kinds, rule
+        return shapes, kinds, rule, self.tree
 
     def is_like(self, other: Self) -> bool:
         """Whether the models differ only in their weights."""
@@ -62,7 +65,7 @@ class Decoding(NamedTuple):
     def make_policy(self, rows: int) -> JobPolicy:
         if self.drafter is None:
             return JobPolicy()
-        return job_policy(self.policy, self.model, self.drafter, rows)
+        return job_policy(self.policy, self.model, self.drafter, rows, self.tree)
 
     def known_stats(self) -> dict[str, object]:
         """Those that decoding does not count."""

@@ -18,7 +18,7 @@ from specjax.generation.worker import Version, Worker
 from specjax.models import Model
 from specjax.sampling.values import check_whole
 
-_OF_THE_ENGINE = "draft", "num_draft", "verifier"
+_OF_THE_ENGINE = "draft", "num_draft", "tree", "verifier"
 _SAME: Any = object()
 """The default of `update`'s draft, since None stands for no draft."""
 
@@ -35,8 +35,9 @@ class Engine:
         target: A model from `load`, or any `Model`. Its mesh must be on one host.
         batch_size: The number of requests that are decoded at once.
         max_waiting: How many more may wait for a row.
-        **options: Those of `generate`. `draft`, `num_draft` and `verifier` hold for all requests,
-            and the others are their defaults. A `seed` is combined with each request's number.
+        **options: Those of `generate`. `draft`, `num_draft`, `tree` and `verifier` hold for all
+            requests, and the others are their defaults. A `seed` is combined with each request's
+            number.
 
     Raises:
         OptionError: If an option is unknown or out of range.
@@ -83,7 +84,7 @@ class Engine:
 
         Args:
             prompt: As `generate` takes it.
-            **options: Those of `generate`, but for `draft`, `num_draft`, `verifier` and `cache`.
+            **options: Those of `generate`, but for `cache` and those that hold for all requests.
 
         Returns:
             The request, to stream, wait for or cancel.

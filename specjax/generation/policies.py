@@ -7,17 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.decode.inputs import check_tree
 from specjax.draft import Drafter, drafter
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
-from specjax.generation.calibration import calibration, most_drafts, stored_costs
+from specjax.generation.calibration import (
+    calibration,
+    most_drafts,
+    stored_costs,
+    stored_tree_costs,
+    tree_calibration,
+)
 from specjax.generation.timing import policy_class
 from specjax.machine import allocating
-from specjax.models import Model, as_target
+from specjax.models import Model, Target, as_target
 from specjax.policies import DraftPolicy
 from specjax.policies.costs import Costs
 from specjax.policies.learning import LearningPolicy
+from specjax.policies.protocol import TreeShape
 from specjax.pytrees import check_pytrees
+from specjax.sampling.options import tree_size
 from specjax.sampling.values import check_whole
 
 AUTO = "auto"
@@ -25,7 +34,7 @@ _LARGEST_BATCH = 2**16
 """Far more rows than any device decodes at once. Timing them would take hours."""
 
 
-def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
+def auto(target: Model, draft: Choice, batch_size: int = 1, tree: int | None = None) -> DraftPolicy:
     """Makes the draft policy of `num_draft="auto"`, which drafts as many tokens as pay.
 
     A draft is worth its chance of being committed times the time that a token has lately taken. It
@@ -42,6 +51,7 @@ def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
         target: A model from `load`, or any `Model`.
         draft: Any value of `generate`'s `draft`.
         batch_size: The number of rows that will be decoded together.
+        tree: Also allow trees of up to this many drafts, where they pay. Give `Options` the same.
 
     Returns:
         A pytree for `init`'s `policy`. It drafts no more than `options.num_draft`, so set that to
@@ -64,15 +74,31 @@ def auto(target: Model, draft: Choice, batch_size: int = 1) -> DraftPolicy:
     check_whole("batch_size", batch_size, least=1)
     if batch_size > _LARGEST_BATCH:
         raise OptionError(f"batch_size must be at most {_LARGEST_BATCH}, not {batch_size!r:.80}.")
+    size = tree_size(tree)
     if isinstance(jnp.zeros(()), jax.core.Tracer):
         raise OptionError("specjax.auto times the models, so call it outside jax.jit.")
     model, chosen = as_target(target), drafter(draft, target)
     check_pytrees(target=model, draft=chosen)
+    if size:
+        check_tree(model)
     if chosen is None:
         return DraftPolicy()
     with allocating(f"timing a batch of {batch_size}", "Lower batch_size."):
-        costs = calibration(model, model.placement.put(chosen), int(batch_size))
-    return policy_class(model).start(costs).before_opening()
+        given = model, model.placement.put(chosen), int(batch_size)
+        costs, shapes = calibration(*given), _tree_shapes(*given, size)
+        return _policy(model, costs, shapes, tree_calibration(*given, shapes) if shapes else None)
+
+
+def _tree_shapes(target: Target, drafter: Drafter, batch: int, size: int) -> tuple[TreeShape, ...]:
+    k = most_drafts(batch, target.placement.platform, drafter)
+    return policy_class(target).trees_for(size, k) if size else ()
+
+
+def _policy(
+    target: Target, costs: Costs, shapes: tuple[TreeShape, ...], seconds: np.ndarray | None
+) -> LearningPolicy:
+    policy = policy_class(target).start(costs).before_opening()
+    return policy if seconds is None else policy.with_trees(shapes, seconds)
 
 
 class JobPolicy(NamedTuple):
@@ -99,17 +125,21 @@ class JobPolicy(NamedTuple):
 
 
 def job_policy(
-    choice: str | DraftPolicy | None, model: Model, drafter: Drafter, batch: int
+    choice: str | DraftPolicy | None, model: Model, drafter: Drafter, batch: int, tree: int = 0
 ) -> JobPolicy:
     """Resolves a value of `num_draft`, and leaves `auto`'s measuring for later."""
     if isinstance(choice, str) and POLICIES[choice] is auto:
         target = as_target(model)
-        costs = stored_costs(target, target.placement.put(drafter), batch)
+        given = target, target.placement.put(drafter), batch
+        costs, shapes = stored_costs(*given), _tree_shapes(*given, tree)
+        trees = stored_tree_costs(*given, shapes) if shapes else None
+        measured = costs is not None and (trees is not None or not shapes)
+        if shapes and trees is None:
+            trees = np.ones((len(shapes), 2), np.float32)
         k = most_drafts(batch, target.placement.platform, drafter)
         ones = Costs(*(np.ones(shape, np.float32) for shape in (2, 2, (k + 1, 2))))
-        measure = cast(Callable[[], LearningPolicy], lambda: auto(model, drafter, batch))
-        first = policy_class(target).start(costs or ones).before_opening()
-        return JobPolicy(first, measure, costs is not None)
+        measure = cast(Callable[[], LearningPolicy], lambda: auto(model, drafter, batch, tree))
+        return JobPolicy(_policy(target, costs or ones, shapes, trees), measure, measured)
     policy = POLICIES[choice](model, drafter, batch) if isinstance(choice, str) else choice
     check_pytrees(policy=policy)
     return JobPolicy(policy)

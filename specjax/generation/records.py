@@ -23,7 +23,7 @@ from specjax.generation.record_format import FORMAT_VERSION as FORMAT_VERSION
 from specjax.generation.record_format import OPENING, BrokenLineError, Check, RecordFormat
 from specjax.text.chat import Messages
 
-SPEED_ONLY = "draft", "lookup", "num_draft"
+SPEED_ONLY = "draft", "lookup", "num_draft", "tree"
 """Under an exact verifier, these change the speed and not the distribution."""
 
 _STATS = "new_tokens", "rounds", "accepted", "judged", "overlap", "lossy", "decode_seconds"

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 import numpy as np
 
 from specjax.constraints import Constraint
-from specjax.decode.inputs import LOSSY_POLICY, check_bias
+from specjax.decode.inputs import LOSSY_POLICY, check_bias, check_tree
 from specjax.draft.choice import Choice
 from specjax.errors import OptionError
 from specjax.generation.cache import PromptCache, RowCache
@@ -58,6 +58,7 @@ class Settings(TypedDict, total=False):
 
     draft: Choice
     num_draft: int | str | DraftPolicy
+    tree: int | None
     verifier: Verifier | str
     max_new_tokens: int | PerPrompt[int]
     min_new_tokens: int | PerPrompt[int]
@@ -82,7 +83,7 @@ class Settings(TypedDict, total=False):
     constraint: Constraint | PerPrompt[Constraint | None] | None
 
 
-_SHARED = "draft", "num_draft", "verifier", "top_logprobs", "cache"
+_SHARED = "draft", "num_draft", "tree", "verifier", "top_logprobs", "cache"
 
 
 def check_names(settings: Mapping[str, Any], prompts: int) -> None:
@@ -134,12 +135,14 @@ def row_options(row: Mapping[str, Any], target: Described) -> Options:
     for name in NUMBERS:
         if isinstance(value := row.get(name), list | tuple | set) or getattr(value, "ndim", False):
             raise OptionError(f"{name} takes one number. Use specjax.PerPrompt for one a prompt.")
-    names = *NUMBERS, "logit_bias", "num_draft", "top_logprobs"
+    names = *NUMBERS, "logit_bias", "num_draft", "top_logprobs", "tree"
     given = {name: row[name] for name in names if name in row}
     if chosen_policy(row):
         given.pop("num_draft", None)
     options = Options(**given, stop_tokens=_stop_tokens(row.get("stop_tokens"), target)).checked()
     check_bias(options, target.vocab_size)
+    if options.tree:
+        check_tree(target, verifier(row.get("verifier", "block")))
     _check_possible(options, target.vocab_size)
     return options
 

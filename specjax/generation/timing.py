@@ -35,7 +35,7 @@ _SHORT, _LONG = 64, 500
 _ACCELERATOR_TOKENS, _LONGEST = 2**15, 2**13
 """An accelerator's long context is this many tokens over the batch, 5 GB of cache for an 8B pair,
 and at most that many in a row."""
-_REPEATS = 6
+REPEATS = 6
 """Noise only adds time, so the fastest timing is kept. A slow spell often outlasts three."""
 
 Stage = Callable[[State], tuple[Drafts | None, State]]
@@ -48,22 +48,18 @@ def policy_class(target: Target) -> type[LearningPolicy]:
 
 def measure(target: Target, drafter: Drafter, batch: int, k: int) -> Costs:
     """The costs of greedy rounds of up to k drafts."""
-    placement, long = target.placement, _long_context(target, drafter, batch)
+    long = _long_context(target, drafter, batch)
     capacity = min(long + k + 1, target.context_length)
     contexts = np.clip((_SHORT, long), 1, max(1, capacity - k - 1))
-    size, what = _state_bytes(target, drafter, batch, capacity), f"timing a batch of {batch}"
-    placement.hosts.each(require_memory, size, what, "Lower batch_size.", placement.device)
-    state, widths = _start(target, drafter, batch, capacity), policy_class(target).widths(k)
+    state, widths = state_to_time(target, drafter, batch, capacity), policy_class(target).widths(k)
     drafting, verifying = _stages(target, drafter, sorted(set(widths)), state)
 
     def timed(context: int, stage: Stage) -> tuple[float, int]:
         """The seconds, and the most draft steps that a row took."""
         nonlocal state
-        rows = [np.full(batch, x, np.int32) for x in (context, Status.RUNNING)]
-        lengths, status = map(jnp.asarray, placement.put(rows, placement.row_specs(rows)))
-        state = jax.block_until_ready(state._replace(cache=ops.restarted(state.cache)))
+        state = running_at(target, state, context)
         start = perf_counter()
-        made, state = jax.block_until_ready(stage(state._replace(lengths=lengths, status=status)))
+        made, state = jax.block_until_ready(stage(state))
         seconds, taken = perf_counter() - start, 0 if made is None else fetch(made.summary.steps)
         return seconds, int(np.max(taken).clip(max=1 if drafts_at_once(drafter) else None))
 
@@ -74,18 +70,33 @@ def measure(target: Target, drafter: Drafter, batch: int, k: int) -> Costs:
     # The first call lets a drafter read the context. Widths take turns, so that a
     # slow spell singles none out.
     k_steps = functools.partial(drafting, target, drafter)
-    drafts = [min(timed(c, k_steps) for _ in range(1 + _REPEATS)) for c in contexts]
+    drafts = [min(timed(c, k_steps) for _ in range(1 + REPEATS)) for c in contexts]
     (short, long), ends = contexts, [0, k]
     tried = [*((short, count) for count in range(k + 1)), *((long, count) for count in ends)]
-    turns = [[timed(c, with_drafts(count))[0] for c, count in tried] for _ in range(_REPEATS)]
+    turns = [[timed(c, with_drafts(count))[0] for c, count in tried] for _ in range(REPEATS)]
     at_short, at_long = np.split(np.min(turns, 0), [k + 1])
     # What a longer context adds is attention, which is linear in the drafts.
     added = np.interp(range(k + 1), ends, at_long - at_short[ends])
     passes = np.stack([at_short, at_short + added], 1)
     # A model takes no step past the end of its context, and lookup takes none at all.
     steps = [seconds / taken for seconds, taken in drafts if taken] or [drafts[0][0] / k]
-    step = _rising(np.array([steps[0], steps[-1]]))
-    return Costs(contexts.astype(np.float32), step, _rising(np.maximum(passes, np.min(turns))))
+    step = rising(np.array([steps[0], steps[-1]]))
+    return Costs(contexts.astype(np.float32), step, rising(np.maximum(passes, np.min(turns))))
+
+
+def state_to_time(target: Target, drafter: Drafter, batch: int, capacity: int) -> State:
+    size, what = _state_bytes(target, drafter, batch, capacity), f"timing a batch of {batch}"
+    placement = target.placement
+    placement.hosts.each(require_memory, size, what, "Lower batch_size.", placement.device)
+    return _start(target, drafter, batch, capacity)
+
+
+def running_at(target: Target, state: State, context: int) -> State:
+    """A state to time, with every row so long."""
+    rows = [np.full(len(state.lengths), x, np.int32) for x in (context, Status.RUNNING)]
+    lengths, status = map(jnp.asarray, target.placement.put(rows, target.placement.row_specs(rows)))
+    state = state._replace(cache=ops.restarted(state.cache), lengths=lengths, status=status)
+    return jax.block_until_ready(state)
 
 
 def _long_context(target: Target, drafter: Drafter, batch: int) -> int:
@@ -121,7 +132,7 @@ def _stages(
     return drafting.result(), {width: each.result() for width, each in verifying.items()}
 
 
-def _rising(seconds: np.ndarray) -> np.ndarray:
+def rising(seconds: np.ndarray) -> np.ndarray:
     """Noise only adds time, so nothing costs more than a wider pass or a longer context did."""
     for axis in range(seconds.ndim):
         seconds = np.flip(np.minimum.accumulate(np.flip(seconds, axis), axis), axis)
@@ -141,19 +152,19 @@ def _start(target: Target, drafter: Drafter, batch: int, capacity: int) -> State
     return target.placement.by_rows(state._replace(tokens=texts))
 
 
-def _inputs(target: Target, drafter: Drafter, k: int, state: State) -> RoundInputs:
+def greedy_inputs(target: Target, drafter: Drafter, k: int, state: State) -> RoundInputs:
     batch, capacity = state.tokens.shape
     options = Options(num_draft=k, max_new_tokens=capacity).for_rows(batch)
     return RoundInputs(target, drafter, verify.verifier("block"), options)
 
 
 def _draft(target: Target, drafter: Drafter, k: int, state: State) -> tuple[Drafts, State]:
-    return target.placement.by_rows(draft(_inputs(target, drafter, k, state), state))
+    return target.placement.by_rows(draft(greedy_inputs(target, drafter, k, state), state))
 
 
 def _verify(target: Target, drafter: Drafter, width: int, count: Array, state: State) -> State:
     tokens = state.tokens.take(np.arange(width), axis=1, mode="wrap")
     probs, counts = jax.nn.one_hot(tokens, target.vocab_size), jnp.full(len(tokens), count)
-    inputs = _inputs(target, drafter, width, state)
+    inputs = greedy_inputs(target, drafter, width, state)
     drafts = Drafts.of(Proposal(tokens, probs, counts))
     return verify_and_commit(inputs, drafts, state)[0]._replace(tokens=state.tokens)

@@ -16,7 +16,7 @@ from specjax.draft.lookup import WithLookup
 from specjax.draft.model import ModelDrafter
 from specjax.errors import OptionError
 from specjax.figures import panels
-from specjax.generation import PromptCache, Stats, generate
+from specjax.generation import Completion, PromptCache, Stats, generate
 from specjax.generation.api import checked_job
 from specjax.generation.calibration import calibration
 from specjax.generation.completion import total
@@ -26,9 +26,12 @@ from specjax.generation.settings import Settings, is_lossy
 from specjax.machine import device_name
 from specjax.measure.comparison import check_comparable
 from specjax.models import Model, as_target
+from specjax.models.respelt import Respelt
+from specjax.placement import fetch
 from specjax.policies.costs import Costs, steps_for
 from specjax.sampling.options import MAX_NUM_DRAFT
 from specjax.sampling.values import is_whole
+from specjax.text.respelling import NONE
 
 FORMAT_VERSION = 1
 
@@ -59,6 +62,9 @@ class Candidate:
         measured: The speed-up that was timed, for each `num_draft` tried and for "auto".
         potential: The best predicted speed-up if distillation raised alpha to 0.6. None if alpha
             is that high already, or if the drafter is not a draft model.
+        shared_vocabulary: For a draft with another tokenizer, the share of the target's tokens that
+            it has too. It can draft no others. None for any other drafter.
+        shared_text: The same share of the tokens that the target wrote in the trial.
 
     Examples:
         >>> import specjax
@@ -74,6 +80,8 @@ class Candidate:
     predicted: dict[int, float]
     measured: dict[int | str, float]
     potential: float | None
+    shared_vocabulary: float | None = None
+    shared_text: float | None = None
 
     @property
     def speedup(self) -> float:
@@ -196,7 +204,7 @@ def plan(
         seconds: No prompt is started after this much decoding. Compiling does not count.
         progress: A function that is given a line of text before each prompt.
         **options: Those of `generate`, but for `draft`, `num_draft`, `cache`, `PerPrompt` values
-            and lossy verifiers. `max_new_tokens` is 24 by default.
+            and lossy verifiers. `max_new_tokens` is 24 by default. `tree` applies to "auto" alone.
 
     Returns:
         A `Plan`, with a `Candidate` for each drafter, and advice.
@@ -225,28 +233,30 @@ def plan(
     say, placement = progress or (lambda line: None), as_target(target).placement
     costs = {name: calibration(target, placement.put(part), 1) for name, part in drafters.items()}
 
-    plain: list[Stats] = []
+    plain: list[Completion] = []
     runs: dict[str, Runs] = {name: defaultdict(list) for name in drafts}
     spent = 0.0
     while spent < seconds and len(plain) < len(prompts):
         say(f"Decoding prompt {len(plain) + 1} in each way.")
         prompt, start = prompts[len(plain)], perf_counter()
-        plain.append(generate(target, prompt, **given).stats)
-        spent -= plain[-1].compile_seconds
+        plain.append(generate(target, prompt, **given))
+        spent -= plain[-1].stats.compile_seconds
         for name, part in drafters.items():
             # The runs share a cache, so the prompt is read once.
             shared: dict[str, Any] = given | {"draft": part, "cache": PromptCache()}
             for k in ks:
-                runs[name][k].append(generate(target, prompt, num_draft=k, **shared).stats)
+                own = shared if k == AUTO else shared | {"tree": None}
+                runs[name][k].append(generate(target, prompt, num_draft=k, **own).stats)
                 spent -= runs[name][k][-1].compile_seconds
         spent += perf_counter() - start
 
-    base, device = total(plain), device_name(placement.device)
-    candidates = {n: _candidate(drafters[n], costs[n], runs[n], base) for n in drafts}
+    base, device = total(out.stats for out in plain), device_name(placement.device)
+    text = [token for out in plain for token in out.tokens]
+    candidates = {n: _candidate(drafters[n], costs[n], runs[n], base, text) for n in drafts}
     return Plan(candidates=candidates, prompts=len(plain), plain=base, device=device)
 
 
-def _candidate(part: Drafter, costs: Costs, runs: Runs, plain: Stats) -> Candidate:
+def _candidate(part: Drafter, costs: Costs, runs: Runs, plain: Stats, text: list[int]) -> Candidate:
     """Acceptance comes from the runs at fixed k, since "auto" verifies only the likelier drafts."""
     totals = {k: total(stats) for k, stats in runs.items()}
     fixed = total(stats for k, stats in totals.items() if k != AUTO)
@@ -264,12 +274,17 @@ def _candidate(part: Drafter, costs: Costs, runs: Runs, plain: Stats) -> Candida
     alpha, ks = min(fixed.alpha or 0, 1), range(1, len(passes))
     model = part.other if isinstance(part, WithLookup) else part
     trainable = isinstance(model, ModelDrafter) and alpha < _DISTILLED
+    shared = None
+    if isinstance(model, ModelDrafter) and isinstance(model.model, Respelt):
+        shared = np.asarray(fetch(model.model.table.twins)) != NONE
     return Candidate(
         alpha=fixed.alpha,
         cost=float(step / passes[0]),
         predicted={k: predicted(alpha, k) for k in ks},
         measured={k: s.tokens_per_second / plain.tokens_per_second for k, s in totals.items()},
         potential=max(predicted(_DISTILLED, k) for k in ks) if trainable else None,
+        shared_vocabulary=None if shared is None else float(shared.mean()),
+        shared_text=None if shared is None else float(shared[text].mean()),
     )
 
 

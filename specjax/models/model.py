@@ -82,6 +82,12 @@ class Description:
     def is_head(self) -> bool:
         return isinstance(self.config, HeadConfig)
 
+    @property
+    def why_no_trees(self) -> str | None:
+        if not self.config.recurrent:
+            return None
+        return "its recurrent layers would need a state for each branch"
+
     def require_model(self) -> None:
         """Refuses a head where a whole model is needed."""
         if isinstance(self.config, HeadConfig):
@@ -218,6 +224,13 @@ class Pretrained(Loaded):
         """Whether a prompt can be read through a view of one row of a batch's cache."""
         return self.mesh is None
 
+    @property
+    def why_no_trees(self) -> str | None:
+        """Why it cannot read a tree of drafts, if it cannot."""
+        if self.attention == "pallas":
+            return 'the TPU\'s kernel takes no mask. Load it with attention="xla"'
+        return self.description.why_no_trees
+
     def _decoding_cache(self, batch: int, capacity: int) -> Cache:
         """Decoding never goes back far, so here a sliding window's layer keeps little more."""
         return self._empty_cache(batch, capacity, rings=True)
@@ -342,9 +355,16 @@ class Pretrained(Loaded):
         """The cache as if only the kept tokens of the last pass had been read.
 
         A chain's are at their positions already, and the next pass writes over the others. A
-        recurrent layer learns here which tokens it need not be able to undo.
+        tree's kept path moves there from its `indices`. A recurrent layer learns here which tokens
+        it need not be able to undo.
         """
-        return ops.commit(cache, kept.chain_positions("commit_block"))
+        if kept.indices is not None:
+            move = ops.move
+            if self.mesh is not None:
+                specs = row_specs(self.mesh, (cache, kept.indices, kept.positions))
+                move = jax.shard_map(move, mesh=self.mesh, in_specs=specs, out_specs=specs[0])
+            cache = move(cache, kept.indices, kept.positions)
+        return ops.commit(cache, kept.positions)
 
     def __repr__(self) -> str:
         sizes = self.mesh.shape.items() if self.mesh else ()

@@ -33,6 +33,8 @@ class Model(Protocol):
       recurrent state. It is called after each pass and returns the cache. `kept.tokens` and
       `kept.positions` are those of the pass, with each rejected token at `PADDING`. Such a model
       can be a target but not a draft, and gains nothing from a `PromptCache`.
+    - `read_tree(block, cache)` and `move(cache, sources, targets)`, to take trees of drafts.
+      docs/extending.md describes them.
 
     Examples:
         >>> from typing import NamedTuple
@@ -135,12 +137,20 @@ class UserModel(Wrapper[Model]):
     def rewinds(self) -> bool:
         return getattr(self.model, "rewinds", not hasattr(self.model, "commit_block"))
 
+    @property
+    def why_no_trees(self) -> str | None:
+        missing = [name for name in ("read_tree", "move") if not hasattr(self.model, name)]
+        return f"it has no {' and no '.join(missing)}" if missing else None
+
     def __call__(
         self, tokens: Tokens, positions: Positions, cache: PyTree
     ) -> tuple[Logits, PyTree]:
         return self.model(tokens, positions, cache)
 
     def read_block(self, block: Block, cache: PyTree, layers: tuple[int, ...] = ()) -> Output:
+        if not (block.is_chain or layers or self.why_no_trees):
+            logits, cache = self.model.read_tree(block, cache)  # type: ignore[attr-defined]
+            return Output(logits, (), cache)
         positions = block.chain_positions(f"The model {self.name}")
         if not layers:
             logits, cache = self.model(block.tokens, positions, cache)
@@ -154,6 +164,8 @@ class UserModel(Wrapper[Model]):
         return self.init_cache(batch, capacity)
 
     def commit_block(self, cache: PyTree, kept: Block) -> PyTree:
+        if kept.indices is not None:
+            cache = self.model.move(cache, kept.indices, kept.positions)  # type: ignore[attr-defined]
         return getattr(self.model, "commit_block", lambda cache, kept: cache)(cache, kept)
 
 

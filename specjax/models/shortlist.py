@@ -10,7 +10,7 @@ from specjax.errors import ModelError
 from specjax.files import check_version, read_json, write_json
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.decoder import Cache
-from specjax.models.model import Description, Pretrained
+from specjax.models.model import Description, Output, Pretrained
 from specjax.models.protocol import Model, Wrapper
 from specjax.ops import Block
 from specjax.pytrees import pytree
@@ -23,11 +23,19 @@ FORMAT_VERSION = 1
 class Trimmed(Wrapper[Pretrained]):
     """A model that gives every token outside its shortlist no probability, and saves their cost."""
 
+    @property
+    def why_no_trees(self) -> str | None:
+        return self.model.why_no_trees
+
     def __call__(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
+        output = self.read_block(Block(tokens, positions), cache)
+        return output.logits, output.cache
+
+    def read_block(self, block: Block, cache: Cache) -> Output:
         assert self.model.shortlist is not None
         kept, head = self.model.shortlist
-        output = self.model.read_block(Block(tokens, positions), cache, head=head)
-        return over_vocabulary(output.logits, kept, self.vocab_size), output.cache
+        output = self.model.read_block(block, cache, head=head)
+        return output._replace(logits=over_vocabulary(output.logits, kept, self.vocab_size))
 
 
 def over_vocabulary(logits: Array, kept: Array, vocab_size: int) -> Array:

@@ -13,6 +13,7 @@ from specjax.ops.states import (
     copy_row,
     earliest,
     lend_row,
+    move,
     reads_only_live,
     restarted,
     return_row,

@@ -62,13 +62,14 @@ class Block(NamedTuple):
         own = visible(at, at, None) if self.mask is None else self.mask
         return own & (self.positions[:, None] > reach)
 
-    def sees(self, length: int, window: int | None) -> Mask:
+    def sees(self, length: int, window: int | None, ring: int | None = None) -> Mask:
         """Which of the first `length` entries of the cache each token sees, once all are stored."""
-        at, cached = self.cache_indices, jnp.arange(length)[None]
+        at = self.cache_indices
+        cached = held(at, length, ring)
         reach = self.positions[..., None] - (window or PADDING)
         context = (cached < at.min(-1, keepdims=True))[:, None] & (cached[:, None] > reach)
-        own = self.among_itself(window)
-        seen = jax.vmap(lambda row, at, own: row.at[:, at].set(own, mode="drop"))(context, at, own)
+        put = jax.vmap(lambda row, at, own: row.at[:, at].set(own, mode="drop"))
+        seen = put(context, in_ring(at, ring), self.among_itself(window))
         return seen | (at >= PADDING)[..., None]  # or padding's softmax would be NaN
 
     def padded(self, count: int) -> "Block":

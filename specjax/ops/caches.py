@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
+from specjax.errors import ModelError
 from specjax.mesh import Axes
 from specjax.ops import definition
 from specjax.ops.block import PADDING, Block, Mask, Positions, in_ring, visible
 from specjax.ops.definition import Attended, Attention, PerHead, Projections, split
 from specjax.pytrees import pytree
+
+Rows = Shaped[Array, "batch capacity *entry"]
 
 _QUERY_PARTS, _FEWEST_QUERIES = 4, 128
 """Training attends in up to four parts, which saves 3/8 of the scores. Each is compiled apart."""
@@ -63,11 +66,15 @@ class LayerState:
         """Hears that no pass will start again at or before these positions, except at 0."""
         return self
 
+    def move(self, sources: Positions, targets: Positions) -> Self:
+        """Moves entries down to other indices, in rising order. A target at `PADDING` is none."""
+        raise ModelError(f"A cache of the kind {type(self).__name__} cannot hold a tree.")
+
     def restarted(self) -> Self:
         """Lets a pass start anywhere, for the sake of timing it. Its results mean nothing."""
         return self
 
-    def row_view(self, row: Array) -> "LayerCache | None":
+    def row_view(self, row: Array) -> "LayerState | None":
         """One row as the cache of a batch of one, if that is cheaper here than a copy."""
         return None
 
@@ -147,6 +154,10 @@ class KeyValues(LayerCache):
         attended = _over_prefix(over, _prefixes(capacity), block, how)
         return attended, replace(self, keys=keys, values=values)
 
+    def move(self, sources: Positions, targets: Positions) -> Self:
+        keys, values = (_write(x, _read(x, sources), targets) for x in (self.keys, self.values))
+        return replace(self, keys=keys, values=values)
+
 
 @pytree
 class Pieces(LayerCache):
@@ -169,19 +180,34 @@ class Pieces(LayerCache):
     def attend(self, qkv: Array, block: Block, how: Attention) -> tuple[Attended, Self]:
         (_, kv_heads, _, size), at = self.keys[0].shape, in_ring(block.cache_indices, how.ring)
         new = _finite_values(split(qkv, block.positions, kv_heads, size, how), self.values[0].dtype)
-        ends = list(itertools.accumulate(piece.shape[2] for piece in self.keys))
-        places = [
-            jnp.where((start <= at) & (at < end), at - start, PADDING)
-            for start, end in itertools.pairwise([0, *ends])
-        ]
-        keys = tuple(map(_write_scattered, self.keys, itertools.repeat(new.keys), places))
-        values = tuple(map(_write_scattered, self.values, itertools.repeat(new.values), places))
+        ends = self._ends
+        keys, values = self._put(self.keys, new.keys, at), self._put(self.values, new.values, at)
 
         def over(length: int) -> Attended:
             count = ends.index(length) + 1
             return definition.attend_to_cache(new.queries, keys[:count], values[:count], block, how)
 
         return _over_prefix(over, ends, block, how), replace(self, keys=keys, values=values)
+
+    def move(self, sources: Positions, targets: Positions) -> Self:
+        def moved(pieces: tuple[PerHead, ...]) -> tuple[PerHead, ...]:
+            places = self._places(sources)
+            holds = [(at < PADDING)[:, None, :, None] for at in places]
+            return self._put(pieces, jnp.select(holds, list(map(_read, pieces, places))), targets)
+
+        return replace(self, keys=moved(self.keys), values=moved(self.values))
+
+    @property
+    def _ends(self) -> list[int]:
+        return list(itertools.accumulate(piece.shape[2] for piece in self.keys))
+
+    def _places(self, at: Positions) -> list[Positions]:
+        """The indices within each piece, with `PADDING` for those that lie in another."""
+        spans = itertools.pairwise([0, *self._ends])
+        return [jnp.where((start <= at) & (at < end), at - start, PADDING) for start, end in spans]
+
+    def _put(self, pieces: tuple[PerHead, ...], new: PerHead, at: Positions) -> tuple[PerHead, ...]:
+        return tuple(map(_write_scattered, pieces, itertools.repeat(new), self._places(at)))
 
 
 @pytree
@@ -239,10 +265,19 @@ def _finite_values(new: Projections, dtype: DTypeLike) -> Projections:
     return Projections(new.queries, keys, values)
 
 
-def write_rows(buffer: Float[Array, "batch capacity *entry"], new: Array, at: Positions) -> Array:
+def write_rows(buffer: Rows, new: Array, at: Positions) -> Array:
     """Stores each token's entry at its index. The cost grows with the tokens only, on a TPU too."""
     where = jnp.arange(len(buffer))[:, None], _distinct(at)
     return buffer.at[where].set(new.astype(buffer.dtype), mode="drop", unique_indices=True)
+
+
+def read_rows(buffer: Rows, at: Positions) -> Array:
+    """The entry at each index. One past the end gives the last."""
+    return jax.vmap(lambda row, at: row.take(at, axis=0, mode="clip"))(buffer, at)
+
+
+def _read(cache: PerHead, at: Positions) -> PerHead:
+    return jax.vmap(lambda row, at: row.take(at, axis=1, mode="clip"))(cache, at)
 
 
 def _write(cache: Array, new: Array, at: Array) -> Array:

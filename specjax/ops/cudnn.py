@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from specjax.machine import Device
 from specjax.mesh import Axes
 from specjax.ops.block import PADDING, Block, Positions, held, in_ring, visible
-from specjax.ops.caches import CacheShape, LayerCache, OneRow, write_rows
+from specjax.ops.caches import CacheShape, LayerCache, OneRow, read_rows, write_rows
 from specjax.ops.definition import Attended, Attention, split
 from specjax.ops.flash import flash_attention
 from specjax.ops.flash_decoding import TILE
@@ -68,7 +68,6 @@ class CudnnCache(LayerCache):
         """Given a `row`, the inputs are a batch of one, and are that row's.
 
         The kernel takes whole arrays, so the other rows ask the same queries, of their first key.
-        A NaN spoils the tokens from its index on, whatever a block's own mask says.
         """
         positions = block.cache_indices
         tokens, (batch, capacity, kv_heads, size) = positions.shape[1], self.keys.shape
@@ -78,12 +77,13 @@ class CudnnCache(LayerCache):
         # align its first query with the first key.
         alone = tokens == 1 and how.window is None
         mask = None if alone else visible(at, held(at, capacity, how.ring), how.window)[:, None]
-        mask = mask if block.is_chain else block.sees(capacity, how.window)[:, None]
+        mask = mask if block.is_chain else block.sees(capacity, how.window, how.ring)[:, None]
         new = split(qkv, block.positions, kv_heads, size, how)
         if row is not None:
             positions = jnp.where(jnp.arange(batch)[:, None] == row, positions, PADDING)
             new = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), new)
-        new, first_bad = guard(new, positions, self.first_bad, self.keys.dtype)
+        among = None if block.is_chain else block.among_itself(None)
+        new, first_bad = guard(new, positions, self.first_bad, self.keys.dtype, among)
         keys = _write(self.keys, new.keys, in_ring(positions, how.ring))
         values = _write(self.values, new.values, in_ring(positions, how.ring))
         last = jnp.where(positions < limit, positions, 0).max(-1).astype(jnp.int32)
@@ -91,6 +91,10 @@ class CudnnCache(LayerCache):
         out = self.kernel(how.scale, new.queries, keys, values, lengths, mask)
         out = (out if row is None else out[row]).reshape(len(qkv), tokens, -1)
         return out.astype(jnp.float32), replace(self, keys=keys, values=values, first_bad=first_bad)
+
+    def move(self, sources: Positions, targets: Positions) -> Self:
+        keys, values = (_write(x, read_rows(x, sources), targets) for x in (self.keys, self.values))
+        return replace(self, keys=keys, values=values)
 
     def kernel(self, scale: float, queries: Array, keys: Array, *others: PyTree) -> Array:
         """As `flash_attention`."""

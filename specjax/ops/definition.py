@@ -122,7 +122,7 @@ def attend_to_cache(
     """Attends to the start of a cache. A long chain's queries go a chunk at a time."""
     (batch, count, tokens, _), length = queries.shape, sum(piece.shape[2] for piece in keys)
     if not block.is_chain:
-        return attend(queries, keys, values, block.sees(length, how.window), how)
+        return attend(queries, keys, values, block.sees(length, how.window, how.ring), how)
 
     def chunk(queries: Array, positions: Array) -> Array:
         mask = visible(positions, held(block.positions, length, how.ring), how.window)

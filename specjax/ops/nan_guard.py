@@ -11,7 +11,7 @@ it is enough that the last layer remembers where it was, and spoils the queries 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.ops.block import PADDING, Positions
+from specjax.ops.block import PADDING, Mask, Positions
 from specjax.ops.caches import CacheShape
 from specjax.ops.definition import Projections
 
@@ -29,16 +29,29 @@ def empty_record(shape: CacheShape) -> FirstBad:
 
 
 def guard(
-    new: Projections, positions: Positions, first_bad: FirstBad, dtype: jnp.dtype
+    new: Projections,
+    positions: Positions,
+    first_bad: FirstBad,
+    dtype: jnp.dtype,
+    among: Mask | None = None,
 ) -> tuple[Projections, FirstBad]:
-    """Safe projections, as [batch, tokens, heads, size] in `dtype`, and the updated record."""
+    """Safe projections, as [batch, tokens, heads, size] in `dtype`, and the updated record.
+
+    In a block with a mask `among` its own tokens, a bad one spoils only those that see it. It is
+    not recorded, since no round keeps it.
+    """
     queries, keys, values = (x.swapaxes(1, 2) for x in new)
     largest = min(_LARGEST, float(jnp.finfo(dtype).max))
     good_keys, good_values = jnp.abs(keys) <= largest, jnp.abs(values) <= largest
     good = jnp.repeat(good_keys & good_values, queries.shape[2] // keys.shape[2], 2)
     if first_bad is not None:
         at = positions[..., None].astype(jnp.int32)
-        found = jnp.where(good.all((2, 3))[..., None], PADDING, at).min(1, keepdims=True)
+        is_good = good.all((2, 3))
+        if among is None:
+            found = jnp.where(is_good[..., None], PADDING, at).min(1, keepdims=True)
+        else:
+            found, is_good = jnp.full_like(first_bad, PADDING), is_good | (positions >= PADDING)
+            good &= (is_good[:, None] | ~among).all(-1)[..., None, None]
         # A write at or before the recorded position rolls it back.
         first_bad = jnp.where(at.min(1, keepdims=True) > first_bad, first_bad, found)
         good &= ((at < first_bad) | (at >= PADDING))[..., None]

@@ -25,6 +25,7 @@ _HANDLERS = (
     "rms_norm",
     "experts",
     "attention",
+    "move",
     "delta_rule",
     "take_rows",
     "sparse",

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from specjax.errors import ModelError
 from specjax.ops import native
-from specjax.ops.block import PADDING, Block
+from specjax.ops.block import PADDING, Block, Positions
 from specjax.ops.caches import CacheShape, LayerCache, OneRow
 from specjax.ops.definition import Attended, Attention
 from specjax.ops.leaves import array_type, holds_floats
@@ -106,6 +106,18 @@ class Panels(LayerCache):
 
     def store(self, kv: Array, block: Block, how: Attention, *row: Array) -> Self:
         return self.attend(kv, block, how, *row)[1]
+
+    def move(self, sources: Positions, targets: Positions) -> Self:
+        self._check()
+        if sources.shape != targets.shape or sources.shape[:-1] != self.keys.shape[:1]:
+            raise ValueError(f"A cache of {len(self.keys)} rows got indices of {sources.shape}.")
+        arrays, code = (self.keys, self.values), native.format_code(self.keys.dtype)
+        call = jax.ffi.ffi_call(
+            "specjax_move", arrays, input_output_aliases={0: 0, 1: 1}, vmap_method="sequential"
+        )
+        indices = (at.astype(jnp.int32) for at in (sources, targets))
+        keys, values = call(*arrays, *indices, isa=self.isa, format=code)
+        return replace(self, keys=keys, values=values)
 
     def _check(self) -> None:
         """The kernels trust their operands, and would write past the end of other arrays."""

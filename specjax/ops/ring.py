@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.ops.block import PADDING, Block
+from specjax.ops.block import PADDING, Block, Positions, in_ring
 from specjax.ops.caches import LayerCache, OneRow, copy_whole_row
 from specjax.ops.definition import Attended, Attention
 from specjax.pytrees import pytree
@@ -56,18 +56,21 @@ class Ring(LayerCache):
         inner = self.inner.copy_row(source, row, jnp.minimum(length, ring_size(self.window)))
         return replace(self, inner=inner, written=copy_whole_row(self.written, source, row))
 
+    def move(self, sources: Positions, targets: Positions) -> Self:
+        size = ring_size(self.window) if self.wraps else None
+        return replace(self, inner=self.inner.move(in_ring(sources, size), in_ring(targets, size)))
+
     def attend(
         self, qkv: Array, block: Block, how: Attention, *row: Array
     ) -> tuple[Attended, Self]:
         """Given a `row`, the inputs are a batch of one, and are that row's."""
         if self.wraps:
-            block.chain_positions("A sliding window's ring")
             how = how._replace(ring=ring_size(self.window))
             if qkv.shape[1] > self._reach:  # it would write over keys that its first tokens see
                 raise ValueError(f"A ring takes {self._reach} tokens at most, not {qkv.shape[1]}.")
         attended, inner = self.inner.attend(qkv, block, how, *row)
-        first = block.positions.min(-1)
-        end = jnp.where(block.positions < PADDING, block.positions + 1, 0).max(-1).astype(jnp.int32)
+        at = block.cache_indices
+        first, end = at.min(-1), jnp.where(at < PADDING, at + 1, 0).max(-1).astype(jnp.int32)
         if row:
             is_own = jnp.arange(len(self.written)) == row[0]
             first, end = jnp.where(is_own, first, PADDING), jnp.where(is_own, end, 0)

@@ -24,6 +24,11 @@ def commit(tree: PyTree, kept: Positions) -> PyTree:
     return jax.tree.map(lambda x: x.commit(kept) if _is_state(x) else x, tree, is_leaf=_is_state)
 
 
+def move(tree: PyTree, sources: Positions, targets: Positions) -> PyTree:
+    """Moves entries of every layer's cache, as `LayerState.move` does."""
+    return jax.tree.map(lambda state: state.move(sources, targets), tree, is_leaf=_is_state)
+
+
 def restarted(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.restarted() if _is_state(x) else x, tree, is_leaf=_is_state)
 

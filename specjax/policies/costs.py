@@ -18,6 +18,8 @@ class Costs(NamedTuple):
     """The rest of the round, with 0 to k drafts in each row."""
     later: Float[ArrayLike, "*batch"] = np.float32(1)
     """The steps that each later draft takes: 1, or 0 if the drafter makes a block in one pass."""
+    trees: Float[Array | np.ndarray, "*batch shapes 2"] | None = None
+    """A whole round with a tree of each shape, if trees are allowed."""
 
 
 def steps_for(later: ArrayLike, drafts: ArrayLike) -> Array:
@@ -25,18 +27,20 @@ def steps_for(later: ArrayLike, drafts: ArrayLike) -> Array:
     return (drafts > 0) * (1 + later * (drafts - 1))  # type: ignore[operator,return-value]
 
 
+def costs_at(costs: Costs, lengths: Int[Array, " batch"]) -> tuple[Array, Array]:
+    """The cost of a draft step and of each number of verified drafts, at each row's length."""
+    draft, verify = (at_length(costs.contexts, x, lengths) for x in (costs.draft, costs.verify))
+    return draft, verify
+
+
 @jax.vmap
-def costs_at(costs: Costs, length: Int[Array, ""]) -> tuple[Array, Array]:
-    """The cost of a draft step and of each number of verified drafts, at each row's length.
+def at_length(contexts: ArrayLike, seconds: ArrayLike, length: Int[Array, ""]) -> Array:
+    """Attention makes a cost linear in the context.
 
-    Attention makes a cost linear in the context. Past the long context all widths are taken to grow
-    alike, since their own slopes would magnify the noise in the timings.
+    Past the long context all widths are taken to grow alike, since their own slopes would magnify
+    the noise in the timings.
     """
-    (short, long), draft, verify, _ = map(jnp.asarray, costs)
+    (short, long), seconds = jnp.asarray(contexts), jnp.asarray(seconds)
     share = jnp.maximum(length - short, 0) / jnp.maximum(long - short, 1)
-
-    def at(seconds: Array) -> Array:
-        slope = seconds[..., 1] - seconds[..., 0]
-        return seconds[..., 0] + share.clip(max=1) * slope + (share - 1).clip(0) * slope.mean()
-
-    return at(draft), at(verify)
+    slope = seconds[..., 1] - seconds[..., 0]
+    return seconds[..., 0] + share.clip(max=1) * slope + (share - 1).clip(0) * slope.mean()

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
 from specjax.policies.costs import Costs, costs_at, steps_for
-from specjax.policies.protocol import DraftPolicy, DraftSummary, Outcome, Rows
+from specjax.policies.protocol import DraftPolicy, DraftSummary, Outcome, Rows, TreeShape
+from specjax.policies.trees import TreeRecord
 
 _LEVELS = 5
 """Confidence is calibrated in this many equal bins, few enough for one completion to fill."""
@@ -45,10 +46,16 @@ class LearningPolicy(DraftPolicy):
     tokens: Float[Array, " batch"]
     opened: Bool[Array, " batch"]
     """False until a row has had the plain round that it is to open with."""
+    trees: TreeRecord | None = None
 
     @staticmethod
     def widths(max_drafts: int) -> tuple[int, ...]:
         """The numbers of drafts that the target's pass is compiled for. 0 is plain decoding."""
+        raise NotImplementedError
+
+    @staticmethod
+    def trees_for(size: int, max_drafts: int) -> tuple[TreeShape, ...]:
+        """The shapes that a round is compiled for, if trees of up to this size are allowed."""
         raise NotImplementedError
 
     @classmethod
@@ -67,6 +74,21 @@ class LearningPolicy(DraftPolicy):
             tokens=jnp.float32(_PRIOR_TOKENS),
             opened=jnp.bool_(True),
         )
+
+    def with_trees(self, shapes: tuple[TreeShape, ...], seconds: np.ndarray) -> Self:
+        """The same policy, which may also choose trees whose rounds take so long."""
+        costs = self.costs._replace(trees=seconds)
+        return replace(self, tree_shapes=shapes, costs=costs, trees=TreeRecord.empty())
+
+    def choose_tree(self, rows: Rows) -> Int[Array, ""]:
+        assert self.trees is not None
+        chosen = self.trees.choose(self.costs, self.tree_shapes, rows)
+        return jnp.where(self.is_opening(rows), 0, chosen)
+
+    def after_tree(self, rows: Rows, shape: TreeShape, outcome: Outcome) -> Self:
+        assert self.trees is not None
+        trees = self.trees.after_tree(shape, outcome)
+        return replace(self, trees=trees, opened=self.opened | rows.running)
 
     def is_opening(self, rows: Rows) -> Bool[Array, ""]:
         """Whether every running row is yet to open. Such a round drafts and teaches nothing.
@@ -121,6 +143,7 @@ class LearningPolicy(DraftPolicy):
             seconds=jnp.where(committed > 0, _DECAY * self.seconds + spent, self.seconds),
             tokens=jnp.where(committed > 0, _DECAY * self.tokens + committed, self.tokens),
             opened=self.opened | rows.running,
+            trees=self.trees and self.trees.after_chain(outcome, committed > 0),
         )
 
     def calibrated(

@@ -18,7 +18,8 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
 from specjax.policies.costs import Costs, costs_at
 from specjax.policies.learning import LearningPolicy
-from specjax.policies.protocol import DraftSummary, Rows
+from specjax.policies.protocol import DraftSummary, Rows, TreeShape
+from specjax.policies.trees import within
 from specjax.pytrees import register_distinct
 
 _SHARE_IN_A_BATCH = 0.8
@@ -32,6 +33,10 @@ class PerDraftPolicy(LearningPolicy):
     @staticmethod
     def widths(max_drafts: int) -> tuple[int, ...]:
         return 0, max_drafts // 2, max_drafts
+
+    @staticmethod
+    def trees_for(size: int, max_drafts: int) -> tuple[TreeShape, ...]:
+        return within(size, max_drafts, [(2, 2), (1, 1)])
 
     @classmethod
     def start(cls, costs: Costs) -> Self:

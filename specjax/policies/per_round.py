@@ -15,7 +15,8 @@ from jaxtyping import Array, Int
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
 from specjax.policies.costs import Costs, costs_at, steps_for
 from specjax.policies.learning import LearningPolicy
-from specjax.policies.protocol import DraftSummary, Outcome, Rows
+from specjax.policies.protocol import DraftSummary, Outcome, Rows, TreeShape
+from specjax.policies.trees import within
 from specjax.pytrees import register_distinct
 
 
@@ -26,6 +27,11 @@ class PerRoundPolicy(LearningPolicy):
     def widths(max_drafts: int) -> tuple[int, ...]:
         """A round takes as many draft steps as it is wide, so it has a finer choice."""
         return 0, max_drafts // 4, max_drafts // 2, max_drafts
+
+    @staticmethod
+    def trees_for(size: int, max_drafts: int) -> tuple[TreeShape, ...]:
+        """Levels cost more than nodes here, so there is also a broad and shallow one."""
+        return within(size, max_drafts, [(2, 2), (1, 2), (1, 1)])
 
     @classmethod
     def start(cls, costs: Costs) -> Self:

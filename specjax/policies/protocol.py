@@ -10,6 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.pytrees import register_distinct
 from specjax.sampling import Options
 
+TreeShape = tuple[int, int]
+"""A tree's number of drafts, and its greatest depth."""
+
 
 class Rows(NamedTuple):
     """The batch at the start of a round, as a `DraftPolicy` sees it.
@@ -105,6 +108,8 @@ class DraftPolicy:
             narrowest that holds every row's drafts is run.
         unroll: Whether a GPU's draft steps are unrolled into one CUDA graph. Without it, a round
             compiles sooner, and a draft model catches up at once after rounds with no drafts.
+        tree_shapes: The size and the depth of each tree that a round is also compiled for, if
+            `options.tree` allows any. `choose_tree` picks one.
 
     Examples:
         This policy stops drafting after a draft that the drafter is unsure of.
@@ -127,6 +132,7 @@ class DraftPolicy:
     draft_widths: tuple[int, ...] = field(default=(), metadata={"static": True})
     verify_widths: tuple[int, ...] = field(default=(), metadata={"static": True})
     unroll: bool = field(default=True, metadata={"static": True})
+    tree_shapes: tuple[TreeShape, ...] = field(default=(), metadata={"static": True})
 
     @property
     def max_drafts(self) -> int:
@@ -144,6 +150,17 @@ class DraftPolicy:
             One of the widths.
         """
         return jnp.int32(widths[-1])
+
+    def choose_tree(self, rows: Rows) -> Int[Array, ""]:
+        """Chooses whether the next round checks a tree, for the whole batch.
+
+        Args:
+            rows: The batch.
+
+        Returns:
+            0 for a chain, or the place of one of `tree_shapes`, counted from 1.
+        """
+        return jnp.int32(len(self.tree_shapes))
 
     def should_draft(
         self,
@@ -184,6 +201,19 @@ class DraftPolicy:
             rows: The batch as it was before the round.
             drafts: What was drafted.
             outcome: What became of it.
+
+        Returns:
+            The policy for the next round, with arrays of the same shapes and types.
+        """
+        return self
+
+    def after_tree(self, rows: Rows, shape: TreeShape, outcome: Outcome) -> Self:
+        """Learns from a round that checked a tree, in the place of `update`.
+
+        Args:
+            rows: The batch as it was before the round.
+            shape: The tree's size and depth.
+            outcome: What became of the path that the target took. Each level counts as one draft.
 
         Returns:
             The policy for the next round, with arrays of the same shapes and types.

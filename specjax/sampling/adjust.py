@@ -30,15 +30,26 @@ def adjust(
     slots: Int[Array, " slots"],
 ) -> Logits:
     """The logits of some slots of a round, where slot s follows the history and s drafts."""
+    return adjust_after(logits, options, history, drafts[:, None], slots[None])
+
+
+def adjust_after(
+    logits: Logits,
+    options: Options,
+    history: History,
+    paths: Int[Array, "batch slots_or_1 k"],
+    depths: Int[Array, "batch_or_1 slots"],
+) -> Logits:
+    """The same where each slot follows a path of its own, as far as its depth."""
     logits = logits.astype(jnp.float32)
-    written = (history.lengths - history.prompt_lengths)[:, None] + slots[None]
+    written = (history.lengths - history.prompt_lengths)[:, None] + depths
     early = written < options.min_new_tokens[:, None]
 
     def adjusted() -> Logits:
         vocab = logits.shape[-1]
         bias = options.logit_bias
         biased = logits + _tally(bias.tokens, bias.values, vocab)[:, None]
-        penalized = _penalize(biased, options, *_counts(history, drafts, slots, vocab))
+        penalized = _penalize(biased, options, *_counts(history, paths, depths, vocab))
         stops = _tally(options.stop_tokens, jnp.ones(options.stop_tokens.shape), vocab) > 0
         return jnp.where(early[..., None] & stops[:, None], -jnp.inf, penalized)
 
@@ -58,15 +69,15 @@ def _penalize(
     return logits - counts * frequency - jnp.where(counts > 0, presence, 0)
 
 
-def _counts(history: History, drafts: Array, slots: Array, vocab: int) -> tuple[Array, Array]:
+def _counts(history: History, paths: Array, depths: Array, vocab: int) -> tuple[Array, Array]:
     """Which tokens the prompt has, and how often the output has each before each slot."""
     at = jnp.arange(history.tokens.shape[1])[None]
     in_prompt = at < history.prompt_lengths[:, None]
     prompted = _tally(history.tokens, in_prompt, vocab) > 0
     committed = _tally(history.tokens, ~in_prompt & (at < history.lengths[:, None]), vocab)
-    before = jnp.arange(drafts.shape[1])[None, None] < slots[None, :, None]
-    drafts, before = jnp.broadcast_arrays(drafts[:, None], before)
-    drafted = _tally(drafts, before, vocab)
+    before = jnp.arange(paths.shape[-1])[None, None] < depths[..., None]
+    paths, before = jnp.broadcast_arrays(paths, before)
+    drafted = _tally(paths, before, vocab)
     return prompted[:, None], committed[:, None] + drafted
 
 

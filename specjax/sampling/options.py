@@ -13,6 +13,8 @@ from specjax.sampling.values import Value, count, is_whole, real
 
 MAX_NUM_DRAFT = 64
 """Far more than pays. A round holds two distributions over the vocabulary for each slot."""
+MAX_TREE = 255
+"""Published trees have up to about 100 nodes. A round holds a distribution for each."""
 
 NUMBERS = (
     "max_new_tokens",
@@ -34,8 +36,8 @@ class Options:
     """How `init` and `step` decode.
 
     It is a pytree, so new values compile nothing, and may be traced. Each number may also be an
-    array with one for each row. Only `num_draft` and `top_logprobs` are shapes. The bias and the
-    penalties apply first, and then the temperature and the three filters in their order here.
+    array with one for each row. Only `num_draft`, `top_logprobs` and `tree` are shapes. The bias
+    and the penalties apply first, and then the temperature and the three filters in their order.
 
     Attributes:
         temperature: Divides the logits. 0 is greedy.
@@ -52,6 +54,8 @@ class Options:
         stop_tokens: Ids that end a row. Negative ids pad the rows of a [batch, n] array.
         num_draft: Tokens drafted in each round, or the most that a draft policy may choose.
         top_logprobs: How many of the target's likeliest tokens to record at each position.
+        tree: Check a tree of this many drafts, no deeper than `num_draft`. Under a draft policy it
+            is the most. 0 or None keeps to chains.
 
     Examples:
         >>> import specjax
@@ -73,6 +77,7 @@ class Options:
     stop_tokens: Value = ()
     num_draft: int = field(default=4, metadata={"static": True})
     top_logprobs: int = field(default=0, metadata={"static": True})
+    tree: int = field(default=0, metadata={"static": True})
 
     def checked(self) -> "Options":
         """Checks the options. Traced values cannot be checked, and pass.
@@ -108,6 +113,7 @@ class Options:
             stop_tokens=values.stop_tokens(self.stop_tokens),
             num_draft=int(self.num_draft),
             top_logprobs=int(self.top_logprobs),
+            tree=tree_size(self.tree),
         )
 
     def for_rows(self, batch: int) -> "Options":
@@ -131,6 +137,14 @@ class Options:
             return jnp.broadcast_to(array, shape)
 
         return jax.tree.map_with_path(spread, self.checked())
+
+
+def tree_size(given: object) -> int:
+    """Checks a value of the option `tree`."""
+    size = 0 if given is None else given
+    if not is_whole(size) or not 0 <= size <= MAX_TREE:
+        raise OptionError(f"tree must be a whole number from 0 to {MAX_TREE}, not {given!r:.80}.")
+    return int(size)
 
 
 def stack(rows: Sequence[Options]) -> Options:

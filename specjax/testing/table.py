@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from specjax.ops import Block
+from specjax.ops.caches import read_rows, write_rows
 from specjax.pytrees import pytree
 from specjax.sampling import Options
 from specjax.testing.basics import Law
@@ -35,6 +37,17 @@ class Table:
         cache = cache.at[jnp.arange(len(cache))[:, None], positions].set(tokens, mode="drop")
         before = jnp.take_along_axis(cache, jnp.maximum(positions - 1, 0), 1, mode="clip")
         return self.logits[before, tokens], cache
+
+    def read_tree(self, block: Block, cache: Array) -> tuple[Array, Array]:
+        at, previous = block.cache_indices, jnp.maximum(block.positions - 1, 0)
+        is_parent = block.among_itself(None) & (block.positions[:, None] == previous[..., None])
+        parents = jnp.take_along_axis(at, is_parent.argmax(-1), 1)
+        cache = write_rows(cache, block.tokens, at)
+        before = read_rows(cache, jnp.where(is_parent.any(-1), parents, previous))
+        return self.logits[before, block.tokens], cache
+
+    def move(self, cache: Array, sources: Array, targets: Array) -> Array:
+        return write_rows(cache, read_rows(cache, sources), targets)
 
 
 def toy_model(seed: int, vocab_size: int = 4, context_length: int = 128) -> Table:

@@ -27,7 +27,10 @@ def spellings(
     steps = set(re.findall(r'"type": "(\w+)"', decoder)) - {"Sequence", "Fuse", "Strip"}
     sentencepiece = steps and steps <= {"Replace", "Metaspace", "ByteFallback"}
     if steps != {"ByteLevel"} and not sentencepiece:
-        raise ModelError("A grammar needs a byte-level or a SentencePiece tokenizer.")
+        raise ModelError(
+            "Grammars, and drafts with another tokenizer, need a byte-level or a SentencePiece "
+            "tokenizer."
+        )
 
     def to_bytes(token: str) -> bytes:
         if not sentencepiece and {*token} <= _BYTES.keys():

@@ -120,7 +120,7 @@ class Tokenizer:
             ModelError: If the template is not valid Jinja, or passes a limit on time or size.
         """
         if isinstance(prompt, str):
-            ids, start = self._encode(prompt, add_special_tokens=True), self._start_tokens
+            ids, start = self._encode(prompt, add_special_tokens=True), self.opening_tokens
             return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
         options = ChatOptions(template_args, continue_final_message, allow_special, now)
         return self.chats.prompt(prompt, options)
@@ -212,7 +212,7 @@ class Tokenizer:
         return None if first is None else Conflict(first, mine[first], theirs[first])
 
     @functools.cached_property
-    def _start_tokens(self) -> list[int]:
+    def opening_tokens(self) -> list[int]:
         """What the tokenizer puts before any text. A text that spells them gets them once."""
         ids, bare = self._encode("a", add_special_tokens=True), self._dummy_prefix
         return ids[: ids.index(bare[0])] if bare else []

@@ -27,11 +27,16 @@ class Coupled:
 
     def draw(self, keys: Keys, slot: Int[Array, ""], probs: Float[Array, " vocab"]) -> Array:
         """Samples a token with the noise of the slot's position in the text."""
+        # With e ~ Exp(1), -log(e) is Gumbel noise, so argmax(p / e) is argmax(log p + g).
+        scores = jnp.where(probs > 0, probs / self.waits(keys, slot, len(probs)), -1)
+        return scores.argmax().astype(jnp.int32)
+
+    def waits(self, keys: Keys, slot: Int[Array, ""], vocab: int) -> Float[Array, " vocab"]:
+        """The noise of the slot's position, as an exponential variable for each token."""
         key = Keys(keys.row, keys.length + slot).key(Purpose.POSITION)
         # With the 23 bits of `random.uniform`, a large vocabulary's rare tokens come too seldom.
-        uniform = (jax.random.bits(key, probs.shape, jnp.uint32).astype(jnp.float32) + 0.5) * 2**-32
-        # With e ~ Exp(1), -log(e) is Gumbel noise, so argmax(p / e) is argmax(log p + g).
-        return jnp.where(probs > 0, probs / -jnp.log1p(-uniform), -1).argmax().astype(jnp.int32)
+        uniform = (jax.random.bits(key, (vocab,), jnp.uint32).astype(jnp.float32) + 0.5) * 2**-32
+        return -jnp.log1p(-uniform)
 
     def __call__(self, keys: Keys, evidence: Evidence) -> Verdict:
         slots = jnp.arange(len(evidence.target_probs), dtype=jnp.int32)

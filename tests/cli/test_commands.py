@@ -145,6 +145,8 @@ def test_bench_has_prompts_of_its_own(run, tiny):
         (["generate", "--quantize", "int3", "Hi"], "--quantize"),
         (["generate", "--target", "./nowhere", "Hi"], "no folder"),
         (["generate", "--draft", "other", "Hi"], "tokenizers differ"),
+        (["generate", "--tree", "999", "Hi"], "tree must be"),
+        (["generate", "--target", "other", "--tree", "3", "Hi"], "recurrent layers"),
         (["bench", "--prompts", "nowhere.jsonl"], "Cannot read nowhere.jsonl"),
         (["bench", "--prompts", "long.txt"], "long.txt, line 2: .*context"),
         (["generate", "--prompts", "long.txt", "--out", "long.txt/o"], "Cannot write long.txt/o"),
@@ -154,7 +156,7 @@ def test_bench_has_prompts_of_its_own(run, tiny):
     ],
 )
 def test_errors_come_before_any_weights_are_read(run, monkeypatch, tmp_path, arguments, message):
-    checkpoints.write_tokenizer(checkpoints.write_llama(tmp_path / "other"), shift=1)
+    checkpoints.write_tokenizer(checkpoints.write_hybrid(tmp_path / "other"), shift=1)
     (tmp_path / "long.txt").write_text("short\n" + "x" * 600)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pair, "read_model", lambda *_: pytest.fail("weights were read"))

@@ -114,9 +114,3 @@ def test_a_context_made_of_its_required_fields_still_fits_the_vocabulary():
     state = specjax.init(jax.random.key(0), counter(), wider, [[1]], [1], options)
     _, info = jax.eval_shape(lambda: specjax.step(counter(), wider, "block", options, state))
     assert info.tokens.shape == (1, 5)
-
-
-def test_a_draft_with_another_tokenizer(tiny, tmp_path):
-    folder = checkpoints.write_tokenizer(checkpoints.write_llama(tmp_path), shift=1)
-    with pytest.raises(specjax.ModelError, match=r"tokenizers differ \(id \d+"):
-        specjax.generate(tiny("llama"), "Hi", draft=specjax.load(folder))

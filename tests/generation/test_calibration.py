@@ -69,4 +69,4 @@ def test_a_cache_that_cannot_be_written_only_warns(tiny, home, monkeypatch):
     parts = tiny("llama"), drafter("lookup", None), 1
     with pytest.warns(UserWarning, match="Cannot write"):
         first = calibration.calibration(*parts)
-    assert calibration.calibration(*parts) is first
+    assert calibration.calibration(*parts).verify is first.verify

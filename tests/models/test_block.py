@@ -11,9 +11,9 @@ from specjax import ops
 from specjax.models import as_target
 from specjax.ops.caches import CacheShape
 from specjax.ops.definition import Attention
-from specjax.testing import toy_model
 from tests.support.accelerators import gpu, on_a_gpu
 from tests.support.rollout import logits_of
+from tests.support.table import Recurrent
 
 PAD = ops.PADDING
 PARENTS = [None, 0, 0, 1, 2, 2, 3, 6, 7, 8, 9, 10, 11]
@@ -121,8 +121,6 @@ def test_the_tpus_kernel_refuses_one():
         jax.eval_shape(attend)
 
 
-def test_a_users_model_and_a_commit_refuse_one(tiny):
+def test_a_users_model_with_no_read_tree_refuses_one():
     with pytest.raises(specjax.ModelError, match=r"The model \w+ cannot take a block"):
-        as_target(toy_model(0)).read_block(OWN_BLOCKS[1], ())
-    with pytest.raises(specjax.ModelError, match="commit_block"):
-        tiny("llama", "jax").commit_block((), OWN_BLOCKS[0])
+        as_target(Recurrent(np.eye(4))).read_block(OWN_BLOCKS[1], ())

@@ -51,7 +51,7 @@ def test_heads_of_64_take_no_more_room_on_a_tpu():
     assert cache.entries.shape == (1, 256, 8, 128)
 
 
-def unguarded(parts, positions, first_bad, dtype):
+def unguarded(parts, positions, first_bad, dtype, among=None):
     return Projections(*(x.swapaxes(1, 2).astype(dtype) for x in parts)), first_bad
 
 

@@ -18,7 +18,7 @@ from specjax.distill.parts import PARTS, Arrays, with_adapters
 from specjax.distill.settings import Settings
 from specjax.distill.students import protocol
 from specjax.distill.students.protocol import Parameters, Student, Tensors
-from specjax.draft.pairing import check_pair
+from specjax.draft.pairing import check_pair, respelling_for
 from specjax.errors import ModelError, OptionError
 from specjax.models.decoder import Decoder
 from specjax.models.model import Description, Pretrained, Shortlist
@@ -28,6 +28,7 @@ from specjax.ops import fused
 from specjax.ops.flash_segments import fastest_segments
 from specjax.ops.pointwise import apply
 from specjax.placement import fetch
+from specjax.text.respelling import NONE, Respelling
 
 
 class ModelStudent(Student[Pretrained]):
@@ -77,9 +78,8 @@ class ModelStudent(Student[Pretrained]):
         return digest.hexdigest()[:16]
 
     def initial_parameters(self, shortlist: np.ndarray | None) -> Parameters:
-        if shortlist is None and self.draft.shortlist:  # a draft that was trimmed stays so
-            own = np.asarray(self.draft.shortlist.tokens)
-            shortlist = own[own < self.target.vocab_size]
+        if shortlist is None:  # a draft that was trimmed stays so
+            shortlist = self._given_shortlist()
         part, config = PARTS[self.settings.part], self.draft.config
         weights = part.initial(config, self._given_weights(), self.settings.seed)
         return Parameters(weights, None if shortlist is None else jnp.asarray(shortlist))
@@ -122,6 +122,11 @@ class ModelStudent(Student[Pretrained]):
     def to_draft(self, parameters: Parameters) -> Pretrained:
         return self._build(self._whole(parameters), parameters.shortlist, self.description)
 
+    def over_target_tokens(self) -> Pretrained:
+        if respelling_for(self.target, self.draft) is None:
+            return self.draft
+        return self._build(self._given_weights(), self._given_shortlist(), self.description)
+
     def as_decoded(self, draft: Pretrained) -> Pretrained:
         """The command line decodes with an int8 draft wherever it has the CPU kernels."""
         return draft if self.target.backend == "jax" else self._copy(draft, "int8")
@@ -136,11 +141,26 @@ class ModelStudent(Student[Pretrained]):
             tensors[HEAD] = np.asarray(weights["head.weight"]).astype(jnp.dtype(dtype))
         return tensors
 
+    def _given_shortlist(self) -> np.ndarray | None:
+        """In the target's ids."""
+        if self.draft.shortlist is None:
+            return None
+        own = np.asarray(self.draft.shortlist.tokens)
+        if table := respelling_for(self.target, self.draft):
+            return np.flatnonzero(np.isin(table.twins, own)).astype(np.int32)
+        return own[own < self.target.vocab_size]
+
     def _given_weights(self) -> Arrays:
-        """On the host, with an embedding for each of the target's tokens. New ones are the mean."""
+        """On the host, with an embedding for each of the target's tokens.
+
+        A token that was only added starts as the mean of all.
+        """
         draft, vocab_size = self.draft, self.target.vocab_size
         weights = {name: draft.unpacked(name) for name in draft.tensors()}
+        table = respelling_for(self.target, draft)
         for name in {"embedding.weight", draft.config.head_name}:
+            if table is not None:
+                weights[name] = _respelt_rows(weights[name], table)
             if len(rows := weights[name][:vocab_size]) < vocab_size:
                 rows = np.concatenate([rows, np.tile(rows.mean(0), (vocab_size - len(rows), 1))])
             weights[name] = rows
@@ -172,3 +192,11 @@ class ModelStudent(Student[Pretrained]):
             return model
         head = protocol.for_decoder(weights[model.config.head_name][np.asarray(kept)], *storage)
         return replace(model, shortlist=Shortlist(jnp.array(kept), head))
+
+
+def _respelt_rows(rows: np.ndarray, table: Respelling) -> np.ndarray:
+    """A token that both vocabularies have keeps its row. Any other gets the mean of its pieces'."""
+    sums = np.zeros((len(table.pieces), rows.shape[1]), np.float32)
+    for column in table.pieces.T:
+        sums[column != NONE] += rows[column[column != NONE]]
+    return sums / (table.pieces != NONE).sum(-1, keepdims=True, dtype=np.float32)

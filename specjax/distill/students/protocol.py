@@ -119,6 +119,10 @@ class Student(ABC, Generic[Draft]):
         """Those weights once the target's have changed, since a head may borrow some."""
         return fixed
 
+    def over_target_tokens(self) -> Draft:
+        """The given draft in a form that reads the target's ids as they are."""
+        return self.draft
+
     def as_decoded(self, draft: Draft) -> Draft:
         """A draft in the format that it is measured in."""
         return draft

@@ -137,6 +137,8 @@ def _check(
     check_comparable("sweep", prompts, options)
     if any(options.get(name) is not None for name in constraints.OPTIONS):
         raise OptionError("sweep measures free text, with no json_schema, regex or constraint.")
+    if options.get("tree"):
+        raise OptionError("A sweep compares the verifiers of chains, so it takes no tree.")
     if "verifier" in options:
         raise OptionError("sweep tries several verifiers. Give verifiers.")
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):

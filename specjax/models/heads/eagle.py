@@ -86,13 +86,19 @@ class Network(nnx.Module):
         self, embedded: States, before: States, positions: Positions, cache: PyTree
     ) -> tuple[States, PyTree]:
         """The state at each embedded token, from the state `before` it."""
-        config, layer, live = self.config, self.layer, positions < ops.PADDING
+        block = ops.Block(jnp.zeros_like(positions), positions)  # a layer reads no token ids
+        return self.read(embedded, before, block, cache)
+
+    def read(
+        self, embedded: States, before: States, block: ops.Block, cache: PyTree
+    ) -> tuple[States, PyTree]:
+        """The same for any block, such as a tree."""
+        config, layer, live = self.config, self.layer, block.positions < ops.PADDING
         normed = apply(self.state_norm.operation(config), before)
         assert layer.attention_norm is not None
         embedded = apply(layer.attention_norm.operation(config), embedded)
         qkv = layer.qkv(jnp.concatenate([embedded, normed], -1), live, Fused())
         residual = normed if config.normed_residual else before
-        block = ops.Block(jnp.zeros_like(positions), positions)  # a layer reads no token ids
         x, cache = layer.finish(residual, qkv, block, live, cache)
         return apply(self.norm.operation(config), x) if config.normed_output else x, cache
 

@@ -52,7 +52,13 @@ class Network(nnx.Module):
         self, embedded: States, before: States, positions: Positions, cache: PyTree
     ) -> tuple[States, PyTree]:
         """The state at each embedded token, from the state `before` it."""
-        live, block = positions < ops.PADDING, ops.Block(jnp.zeros_like(positions), positions)
+        return self.read(embedded, before, ops.Block(jnp.zeros_like(positions), positions), cache)
+
+    def read(
+        self, embedded: States, before: States, block: ops.Block, cache: PyTree
+    ) -> tuple[States, PyTree]:
+        """The same for any block, such as a tree."""
+        live = block.positions < ops.PADDING
         both = self._normed(self.token_norm, embedded), self._normed(self.state_norm, before)
         x, cache = self.layer(self.fc(jnp.concatenate(both, -1), live, Fused()), block, live, cache)
         return self._normed(self.norm, x), cache

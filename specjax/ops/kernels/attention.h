@@ -174,8 +174,13 @@ class Head {
     for (int64_t i = 0; i < padded; i += kLanes) {
       const Floats weights = first(length - i, exp((load(at(i)) - peak) * job_.scale), 0.0f);
       store(at(i), weights);
-      totals += weights;
+      totals += first(query.masked - origin - i, weights, 0.0f);
     }
+    // Each of a block's weights joins the lane of its position, and not of its index. A node of a
+    // tree then sums as it would in a chain, to the bit.
+    for (int64_t i = start_; job_.mask && i < start_ + job_.tokens; ++i)
+      if (job_.mask[query.token * job_.tokens + i - start_] && is_live(job_, i))
+        totals[uint32_t(job_.positions[i]) % kLanes] += *at(job_.indices[i] - origin);
     return sum(totals) + (job_.sinks ? __builtin_expf(job_.sinks[head] - peak * job_.scale) : 0);
   }
 

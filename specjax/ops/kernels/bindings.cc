@@ -93,11 +93,11 @@ ffi::Error delta_rule(Floats inputs, Floats recent, Ints plan, Floats norm_scale
 
 // The cache's results alias its operands, so it is updated in place.
 ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm,
-                     ffi::AnyBuffer, ffi::AnyBuffer, Ints row, Floats sinks, Ints indices, ffi::Buffer<ffi::PRED> mask,
-                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> keys,
-                     ffi::Result<ffi::AnyBuffer> values, std::string_view isa, int32_t format,
-                     float scale, float magnitude, float cap, float epsilon, int64_t window,
-                     int64_t limit, bool value_norm) {
+                     ffi::AnyBuffer, ffi::AnyBuffer, Ints row, Floats sinks, Ints indices,
+                     ffi::Buffer<ffi::PRED> mask, ffi::Result<Floats> out,
+                     ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                     std::string_view isa, int32_t format, float scale, float magnitude, float cap,
+                     float epsilon, int64_t window, int64_t limit, bool value_norm) {
   const int64_t batch = positions.dimensions()[0], tokens = positions.dimensions()[1];
   const int64_t kv_heads = keys->dimensions()[1], head_size = keys->dimensions()[3];
   const int64_t heads = out->dimensions().back() / head_size, capacity = values->dimensions()[3];
@@ -131,6 +131,18 @@ ffi::Error attention(Floats qkv, Ints positions, Floats frequencies, Floats q_no
                        values->untyped_data(),
                        first,
                        out->typed_data()});
+  });
+}
+
+// In place, as `attention` is.
+ffi::Error move(ffi::AnyBuffer, ffi::AnyBuffer, Ints sources, Ints targets,
+                ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                std::string_view isa, int32_t format) {
+  const auto sizes = keys->dimensions();
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.move({Format(format), sizes[0], sources.dimensions()[1], sizes[1], sizes[3],
+                  values->dimensions()[3], sources.typed_data(), targets.typed_data(),
+                  keys->untyped_data(), values->untyped_data()});
   });
 }
 
@@ -205,6 +217,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, attention, ffi::Ffi::Bind()
     .Attr<std::string_view>("isa").Attr<int32_t>("format").Attr<float>("scale")
     .Attr<float>("magnitude").Attr<float>("cap").Attr<float>("epsilon").Attr<int64_t>("window")
     .Attr<int64_t>("limit").Attr<bool>("value_norm"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_move, move, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>()
+    .Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
+    .Attr<std::string_view>("isa").Attr<int32_t>("format"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take_rows, take_rows, ffi::Ffi::Bind()
     .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>()

@@ -8,11 +8,12 @@
 #include "delta_rule.h"
 #include "experts.h"
 #include "linear.h"
+#include "move.h"
 #include "pack.h"
 
 namespace specjax::SPECJAX_ISA {
 
-extern const Kernels kernels = {kWidth,    linear,     rms_norm, experts,
-                                attention, delta_rule, pack,     take_rows};
+extern const Kernels kernels = {kWidth, linear,     rms_norm, experts,  attention,
+                                move,   delta_rule, pack,     take_rows};
 
 }  // namespace specjax::SPECJAX_ISA

@@ -99,6 +99,14 @@ struct Attention {
   float* out;         // [batch, tokens, heads, head_size]
 };
 
+// Entries of a cache that change their index. One with an index outside the cache stays.
+struct Move {
+  Format format;
+  int64_t batch, tokens, kv_heads, head_size, capacity;
+  const int32_t *sources, *targets;  // [batch, tokens]
+  void *keys, *values;
+};
+
 // The kernels as compiled for one instruction set.
 struct Kernels {
   int width;
@@ -106,6 +114,7 @@ struct Kernels {
   void (*rms_norm)(const float* x, int64_t size, const float* scale, float epsilon, float* out);
   void (*experts)(const Experts&);
   void (*attention)(const Attention&);
+  void (*move)(const Move&);
   void (*delta_rule)(const DeltaRule&);
   void (*pack)(const void* const* rows, Format format, const Matrix& into);
   void (*take_rows)(const Matrix&, const int32_t* ids, int64_t count, float* out);
