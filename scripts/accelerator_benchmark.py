@@ -97,9 +97,11 @@ def _measure(found, target, draft, batches, ks, peaks, deadline):
         (f"batch {size}", report.decoding, decoding.measure, target, draft, size, ks, bandwidth)
         for size in batches
     )
+    branches = not target.why_no_trees
     parts = [
         first,
         ("trace", report.traced, tracing.measure, target, draft, batches[0], k),
+        *[("tree", report.tree, decoding.with_a_tree, target, draft, batches[0], k)] * branches,
         ("long context", report.long, decoding.at_length, target, draft, batches[0], k, bandwidth),
         ("stream", report.stream, decoding.streamed, target, draft, k),
         ("training", report.training, training.measure, draft, target.mesh, peaks["flops"]),

@@ -30,6 +30,7 @@ def main(
     devices: Annotated[list[int], Option(min=1, max=8, help="Repeatable.")] = [1, 4],  # noqa: B006
     batch: Annotated[list[int], Option(min=1, help="Repeatable.")] = [1, 8],  # noqa: B006
     k: Annotated[int, Option(min=1, max=64)] = 4,
+    tree: Annotated[int, Option(min=0, max=255, help="Drafts in a tree of depth k.")] = 0,
     layers: Annotated[int | None, Option(min=1, help="Fewer than the real, to be quick.")] = None,
     capacity: Annotated[int, Option(min=128, max=32768)] = 4096,
     prefill_capacity: Annotated[int, Option(min=128, max=32768)] = 32768,
@@ -63,8 +64,8 @@ def main(
         measures = {
             "layer": lambda rows: _layer(build, rows, capacity, k + 1),
             "plain": lambda rows: _inspect(build().round(rows, capacity, 0), loops=1),
-            "round": lambda rows: _inspect(build().round(rows, capacity, k), loops=1),
-            "auto": lambda rows: _inspect(build().round(rows, capacity, None), loops=2),
+            "round": lambda rows: _inspect(build().round(rows, capacity, k, tree), loops=1),
+            "auto": lambda rows: _inspect(build().round(rows, capacity, None, tree), loops=2),
             "prefill": lambda rows: _inspect(build().prefill(rows, prefill_capacity)),
             "start": lambda rows: _start(build(), rows, capacity),
             "train": lambda _: _inspect(build().train_step()),

@@ -41,7 +41,7 @@ _LONGEST_PROMPT, _NEW = 1002, 48
 """It crosses 1,024, where plain attention reads more of its cache, and wraps a window's ring."""
 
 
-def greedy(dtype: str, num_draft: int | str, name: str = "tiny target") -> dict:
+def greedy(dtype: str, num_draft: int | str, name: str = "tiny target", tree: int = 0) -> dict:
     """Speculative against plain text. They may part only at a near-tie, as float32 judges it."""
     target = shapes.random_model(name, Storage.choose(dtype, None, "jax"))
     exact = jax.tree.map(lambda x: x.astype(jnp.float32), target)
@@ -51,7 +51,7 @@ def greedy(dtype: str, num_draft: int | str, name: str = "tiny target") -> dict:
     prompts = [noise.integers(target.vocab_size, size=n).tolist() for n in (1, 7, _LONGEST_PROMPT)]
     complete = partial(specjax.generate_batch, target, prompts, max_new_tokens=_NEW)
     with mock.patch.object(policies, "calibration", _as_if_cheap):
-        plain, outs = complete(), complete(draft=draft, num_draft=num_draft)
+        plain, outs = complete(), complete(draft=draft, num_draft=num_draft, tree=tree)
     gap = max(map(partial(_largest_gap, exact), prompts * 2, plain + outs))
     accepted = sum(out.stats.accepted for out in outs)
     expect(gap <= _NEAR_TIE[dtype], f"A greedy token is {gap:.2g} below the best logit.")
@@ -178,6 +178,7 @@ CHECKS = {
     "greedy with a window": partial(greedy, "bfloat16", 2, "tiny window"),
     "greedy with experts": partial(greedy, "bfloat16", 2, "tiny experts"),
     "greedy with recurrent layers": partial(greedy, "bfloat16", 2, "tiny hybrid"),
+    "greedy with a tree": partial(greedy, "bfloat16", 2, "tiny window", tree=7),
     "block drafter": block_drafter,
     "attention": attention,
     "eight bits": partial(quantized, "int8"),

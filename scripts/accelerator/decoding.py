@@ -20,6 +20,8 @@ _NEW = CAPACITY - CONTEXT
 _LONG_CONTEXT, _ON_A_CPU = 7680, 768
 """With its new tokens, the first fits the capacity that a GPU gives a row unasked."""
 _RATE = 0.7
+_TREE, _TREE_TOKENS = 15, 64
+"""A tree that fills a pass of 16 tokens, and enough tokens to time its round."""
 _WARM = 8
 """Enough tokens that `auto` measures its costs and compiles the rounds that draft."""
 
@@ -70,6 +72,21 @@ def with_a_block(target, head, batch: int) -> dict:
     k, plain = head.config.drafts, complete(target, batch)
     runs = zip(RATES, _at_each_rate(target, head, batch, k), strict=True)
     return {"batch": batch, "synthetic": [_figures(rate, k, run, plain) for rate, run in runs]}
+
+
+def with_a_tree(target, draft, batch: int, k: int) -> dict:
+    """The seconds of a round with a tree, and with a chain that is as deep."""
+
+    def round_seconds(tree: int) -> float:
+        options = {"draft": draft, "num_draft": k, "tree": tree, "temperature": 1.0, "seed": 0}
+        options |= {"stop_tokens": [], "batch_size": batch, "max_new_tokens": _TREE_TOKENS}
+        for _ in range(2):  # the first builds the CUDA graphs
+            outs = specjax.generate_batch(target, [list(range(CONTEXT))] * batch, **options)
+        stats = total(out.stats for out in outs)
+        return stats.decode_seconds / stats.rounds
+
+    seconds = {"chain_seconds": round_seconds(0), "tree_seconds": round_seconds(_TREE)}
+    return {"batch": batch, "k": k, "tree": _TREE} | seconds
 
 
 def at_length(target, draft, batch: int, k: int, bandwidth: float) -> dict:

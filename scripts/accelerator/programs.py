@@ -56,20 +56,25 @@ class Pair:
             self.draft = replace(self._placed(head), **held)
         self.drafter = specjax.draft.drafter(self.draft, self.target)
 
-    def round(self, batch: int, capacity: int, k: int | None) -> Lowered:
+    def round(self, batch: int, capacity: int, k: int | None, tree: int = 0) -> Lowered:
         """Rounds of k drafts, or with None of "auto". Greedy and sampled are one program."""
         automatic, k = k is None, most_drafts(batch, "gpu", self.drafter) if k is None else k
         costs = Costs(*(np.ones(s, np.float32) for s in (2, 2, (k + 1, 2)))) if automatic else None
         drafter = self.drafter if k else None
-        return self._rounds(drafter, batch, capacity, k, costs and PerRoundPolicy.start(costs))
+        policy = costs and PerRoundPolicy.start(costs)
+        if policy and tree:
+            trees = policy.trees_for(tree, k)
+            policy = policy.with_trees(trees, np.ones((len(trees), 2), np.float32))
+        return self._rounds(drafter, batch, capacity, k, policy, tree)
 
     def opening(self, batch: int, capacity: int) -> Lowered:
         """The plain round that writes "auto"'s first token."""
         return self._rounds(self.drafter, batch, capacity, 0, None)
 
-    def _rounds(self, drafter, batch, capacity, k, policy) -> Lowered:
+    def _rounds(self, drafter, batch, capacity, k, policy, tree=0) -> Lowered:
         state = self._state(drafter, batch, capacity, policy)
-        options, rounds = self._placed((specjax.Options(num_draft=k).for_rows(batch), np.int32(1)))
+        options = specjax.Options(num_draft=k, tree=tree).for_rows(batch)
+        options, rounds = self._placed((options, np.int32(1)))
         verifier = specjax.verify.verifier("block")
         program = jitted_advance.lower(self.target, drafter, verifier, options, state, rounds)
         return self._lowered(program, state)

@@ -30,6 +30,14 @@ def block(run: dict) -> str:
     return f"A DSpark of {rows[0]['k']} drafts, over plain, by synthetic acceptance: {speeds}."
 
 
+def tree(run: dict) -> str:
+    chain, seconds = run["chain_seconds"], run["tree_seconds"]
+    return (
+        f"A tree of {run['tree']} and depth {run['k']}: {1e3 * seconds:.2f} ms a round. It pays if "
+        f"it keeps {seconds / chain:.2f} times the tokens of a chain as deep."
+    )
+
+
 def long(run: dict) -> str:
     (row,) = run["synthetic"]
     return (

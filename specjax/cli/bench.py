@@ -42,7 +42,8 @@ def bench(
         report = measure.bench(model, tasks, draft=draft, progress=advance, **options)
     if as_json:
         return output.print_json(report.as_dict() | pair.describe() | {"options": options})
-    print(f"Target {model}\nDraft  {draft}, k = {options['num_draft']}")
+    tree = f", tree of {options['tree']}" if options["tree"] else ""
+    print(f"Target {model}\nDraft  {draft}, k = {options['num_draft']}{tree}")
     print(f"Device {report.device}; back end {report.backend}")
     _print_tables(report)
 

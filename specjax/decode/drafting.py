@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from specjax.decode.inputs import RoundInputs
 from specjax.decode.state import State, constraint_of, rows_of
 from specjax.draft import Context, Proposal
-from specjax.draft.protocol import FixedSteps, Unrolled
+from specjax.draft.protocol import FixedSteps, Unrolled, check_shapes
 from specjax.policies import DraftPolicy, DraftSummary, Outcome, Rows
 from specjax.policies.protocol import TreeShape
 from specjax.sampling import Keys, Options, adjust, distribution
@@ -76,9 +76,7 @@ def draft(inputs: RoundInputs, state: State) -> tuple[Drafts, State]:
         return Drafts.of(Proposal(tokens, jnp.zeros((batch, 0, vocab)), counts)), state
     context = context_of(inputs, state)
     proposal, draft_state = inputs.drafter.propose(state.draft, context)
-    shapes = proposal.tokens.shape, proposal.probs.shape, proposal.counts.shape
-    if shapes != ((batch, k), (batch, k, vocab), (batch,)):
-        raise ValueError(f"{batch} rows of {k} drafts over {vocab} tokens cannot be {shapes}.")
+    check_shapes(proposal, context)
     proposal = proposal._replace(counts=jnp.clip(proposal.counts, 0, context.limits))
     edited, forced = constraint_of(state).edit(proposal, context.limits)
     # The steps stay those that the drafter took: a forced token adds a draft, but no step.

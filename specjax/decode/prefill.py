@@ -60,7 +60,8 @@ def init(
         lengths: The length of each prompt.
         options: Those that `step` will be given.
         capacity: The most tokens that a row can hold, prompt included. By default it is the
-            prompts' width plus `options.max_new_tokens`, so give it if that option is traced.
+            prompts' width plus `options.max_new_tokens` and `options.tree`, so give it if the
+            budget is traced.
         policy: Chooses how many drafts each round makes, up to `options.num_draft`. See `auto`. By
             default every round makes that many.
         constraint: Limits what may be written: one for all rows, or a list with one or None for
@@ -238,7 +239,7 @@ def _capacity(
     if given is None:
         if isinstance(options.max_new_tokens, jax.core.Tracer):
             raise OptionError("max_new_tokens is traced, so init needs capacity= for its shapes.")
-        given = tokens.shape[1] + int(options.max_new_tokens.max())
+        given = tokens.shape[1] + int(options.max_new_tokens.max()) + options.tree
     check_whole("capacity", given, least=2)
     return min(int(given), target.context_length)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from specjax.draft.protocol import Context, Drafter, tree_proposer
+from specjax.draft.protocol import Context, Drafter, check_shapes, tree_proposer
 from specjax.draft.steps import from_the_end, take_steps
 from specjax.draft.tree import SURE, Tree, largest
 from specjax.ops import Block
@@ -114,15 +114,15 @@ def around_a_chain(drafter: Drafter, state: PyTree, context: TreeContext) -> tup
 
     chain = context.chain._replace(sample=likeliest)
     proposal, state = drafter.propose(state, chain)
+    check_shapes(proposal, chain)
     tokens = proposal.tokens.astype(jnp.int32).clip(0, chain.vocab_size - 1)
     own = jnp.take_along_axis(proposal.probs, tokens[..., None], -1)[..., 0]
     root = Tree.root(*tokens.shape)
     spine = root.joined(Tree.along(tokens[:, None], _as_chance(own)[:, None]))
     spine = jax.tree.map(lambda x: x[:, :-1], spine)
     parents = spine.keeping(spine.depths < jnp.minimum(proposal.counts, chain.limits)[:, None])
-    return root.joined(_children(parents, proposal.probs, context.size)).best(context.size)[
-        0
-    ], state
+    tree, _ = root.joined(_children(parents, proposal.probs, context.size)).best(context.size)
+    return tree, state
 
 
 def _level(context: Context, tree: Tree, depth: Array, beam: int, inherited: PyTree) -> Level:

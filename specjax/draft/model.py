@@ -59,7 +59,9 @@ class ModelDrafter:
         """No node stays in the cache, so the next round's first pass reads the kept path."""
         model = self.model if isinstance(self.model, Trimmed) else as_target(self.model)
         if model.why_no_trees:
-            return around_a_chain(self, state, context)
+            tree, state = around_a_chain(self, state, context)
+            # The target may leave the chain that is in the cache, so none of it counts as read.
+            return tree, state._replace(filled=jnp.minimum(state.filled, context.chain.lengths))
         state, chain = self._within_reach(state, context.chain)
         if not isinstance(chain, Unrolled):
             goals = jnp.where(chain.limits > 0, chain.lengths - _first_width(chain), 0)

@@ -204,6 +204,8 @@ class Drafter(Protocol):
     def commit(self, state: PyTree, span: Span) -> PyTree:
         """Reads the round's committed tokens but the newest.
 
+        Under `tree`, they need not be a prefix of what `propose` returned.
+
         Args:
             state: As `propose` returned it.
             span: Those tokens.
@@ -211,6 +213,13 @@ class Drafter(Protocol):
         Returns:
             The new state.
         """
+
+
+def check_shapes(proposal: Proposal, context: Context) -> None:
+    batch, k, vocab = len(context.lengths), context.num_draft, context.vocab_size
+    shapes = proposal.tokens.shape, proposal.probs.shape, proposal.counts.shape
+    if shapes != ((batch, k), (batch, k, vocab), (batch,)):
+        raise ValueError(f"{batch} rows of {k} drafts over {vocab} tokens cannot be {shapes}.")
 
 
 def layers_of(drafter: Drafter | None) -> tuple[int, ...]:

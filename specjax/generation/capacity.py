@@ -24,8 +24,8 @@ _MIN_TOP = 8
 
 
 def longest(requests: Sequence[Request]) -> int:
-    """The most tokens that any of them can come to, prompt included."""
-    return max(len(r.tokens) + int(r.options.max_new_tokens) for r in requests)
+    """The most tokens that any of them can come to, prompt and a last tree included."""
+    return max(len(r.tokens) + int(r.options.max_new_tokens) + r.options.tree for r in requests)
 
 
 def bucket(tokens: int, target: Model) -> int:

@@ -21,6 +21,7 @@ from specjax.draft import Drafter, Proposal
 from specjax.draft.protocol import drafts_at_once
 from specjax.machine import free_memory, require_memory
 from specjax.models import Target
+from specjax.models.respelt import shared_tokens
 from specjax.placement import fetch
 from specjax.policies import DraftPolicy
 from specjax.policies.costs import Costs
@@ -149,6 +150,9 @@ def _start(target: Target, drafter: Drafter, batch: int, capacity: int) -> State
     state = empty_state(keys, target, drafter, capacity, policy=DraftPolicy(unroll=False))
     text = np.random.default_rng(0).integers(target.vocab_size, size=capacity, dtype=np.int32)
     texts = (jnp.arange(batch, dtype=jnp.int32)[:, None] + text[None]) % target.vocab_size
+    # Rare tokens have long spellings, which would fill the cache of a draft of another tokenizer.
+    if (shared := shared_tokens(drafter)) is not None:
+        texts = jnp.flatnonzero(shared, size=len(shared))[texts % shared.sum()].astype(jnp.int32)
     return target.placement.by_rows(state._replace(tokens=texts))
 
 

@@ -50,12 +50,12 @@ def measure_trees(
 
 
 def _full_round(target: Target, drafter: Drafter, shape: TreeShape, state: State) -> State:
-    """A round as costly as any: the drafter goes to the full depth, and the target reads each node.
+    """A round in which the drafter goes to the full depth, and the target reads every node.
 
     After random text a drafter is unsure, and would stop early. A `min_p` of 1 makes it sure.
     """
     size, depth = shape
-    inputs = greedy_inputs(target, drafter, depth, state).with_num_draft(depth, size)
+    inputs = greedy_inputs(target, drafter, depth, state).with_num_draft(depth, tree=size)
     sure = replace(inputs.options, min_p=jnp.ones_like(inputs.options.min_p))
     tree, drafted = draft_tree(inputs._replace(options=sure), state)
     nodes = jnp.broadcast_to(jnp.arange(size + 1, dtype=jnp.int32), tree.depths.shape)

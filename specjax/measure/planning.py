@@ -7,6 +7,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal, Unpack, cast
 
+import jax
 import numpy as np
 
 from specjax import theory
@@ -26,12 +27,10 @@ from specjax.generation.settings import Settings, is_lossy
 from specjax.machine import device_name
 from specjax.measure.comparison import check_comparable
 from specjax.models import Model, as_target
-from specjax.models.respelt import Respelt
-from specjax.placement import fetch
+from specjax.models.respelt import shared_tokens
 from specjax.policies.costs import Costs, steps_for
 from specjax.sampling.options import MAX_NUM_DRAFT
 from specjax.sampling.values import is_whole
-from specjax.text.respelling import NONE
 
 FORMAT_VERSION = 1
 
@@ -274,9 +273,7 @@ def _candidate(part: Drafter, costs: Costs, runs: Runs, plain: Stats, text: list
     alpha, ks = min(fixed.alpha or 0, 1), range(1, len(passes))
     model = part.other if isinstance(part, WithLookup) else part
     trainable = isinstance(model, ModelDrafter) and alpha < _DISTILLED
-    shared = None
-    if isinstance(model, ModelDrafter) and isinstance(model.model, Respelt):
-        shared = np.asarray(fetch(model.model.table.twins)) != NONE
+    shared = jax.device_get(shared_tokens(part))
     return Candidate(
         alpha=fixed.alpha,
         cost=float(step / passes[0]),

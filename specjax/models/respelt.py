@@ -8,9 +8,10 @@ other token of the text reaches the draft in its own spelling, as several pieces
 from dataclasses import replace
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from specjax import ops
 from specjax.models.model import Logits
@@ -39,15 +40,6 @@ class RespeltCache(LayerState):
     @property
     def reads_only_live(self) -> bool:
         return ops.reads_only_live(self.inner)
-
-    @property
-    def earliest(self) -> Array | None:
-        """Entries past a row's end are stale, so the search is for the first that is far enough."""
-        if (limit := ops.earliest(self.inner)) is None:
-            return None
-        is_far = self.ends >= limit[:, None]
-        first = jnp.where(is_far.any(-1), is_far.argmax(-1) + 1, self.ends.shape[1])
-        return jnp.where(limit > 0, first, 0).astype(jnp.int32)
 
     def restarted(self) -> Self:
         return replace(self, inner=ops.restarted(self.inner))
@@ -119,10 +111,17 @@ class Respelt(Wrapper[Model]):
                 ends - 1 - turn * width,
             )
             own = lax.dynamic_slice_in_dim(pieces, turn * width, width, 1)
-            logits, cache = self.model(own, jnp.where(at < total, start + at, PADDING), carry[1])
-            return jnp.where((last >= 0)[..., None], read_rows(logits, last), carry[0]), cache
+            earlier, cache = carry
+            logits, cache = self.model(own, jnp.where(at < total, start + at, PADDING), cache)
+            return jnp.where((last >= 0)[..., None], read_rows(logits, last), earlier), cache
 
         carry = jnp.zeros((*ends.shape, self.model.vocab_size), jnp.float32), cache
         if tokens <= _ONE_PASS:
             return read(0, carry)
         return lax.fori_loop(jnp.int32(0), (total.max() + width - 1) // width, read, carry)
+
+
+def shared_tokens(drafter: PyTree) -> Bool[Array, " vocab"] | None:
+    """Which of the target's tokens a drafter's model has too, if it has another tokenizer."""
+    parts = jax.tree.leaves(drafter, lambda part: isinstance(part, Respelt))
+    return next((part.table.twins != NONE for part in parts if isinstance(part, Respelt)), None)

@@ -143,7 +143,7 @@ class LearningPolicy(DraftPolicy):
             seconds=jnp.where(committed > 0, _DECAY * self.seconds + spent, self.seconds),
             tokens=jnp.where(committed > 0, _DECAY * self.tokens + committed, self.tokens),
             opened=self.opened | rows.running,
-            trees=self.trees and self.trees.after_chain(outcome, committed > 0),
+            trees=self.trees and self.trees.after_chain(outcome),
         )
 
     def calibrated(

@@ -19,7 +19,7 @@ from specjax.draft.protocol import TYPICAL_ACCEPTANCE
 from specjax.policies.costs import Costs, costs_at
 from specjax.policies.learning import LearningPolicy
 from specjax.policies.protocol import DraftSummary, Rows, TreeShape
-from specjax.policies.trees import within
+from specjax.policies.trees import full_and_half
 from specjax.pytrees import register_distinct
 
 _SHARE_IN_A_BATCH = 0.8
@@ -36,7 +36,7 @@ class PerDraftPolicy(LearningPolicy):
 
     @staticmethod
     def trees_for(size: int, max_drafts: int) -> tuple[TreeShape, ...]:
-        return within(size, max_drafts, [(2, 2), (1, 1)])
+        return tuple(sorted(set(full_and_half(size, max_drafts))))
 
     @classmethod
     def start(cls, costs: Costs) -> Self:

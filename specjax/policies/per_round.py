@@ -16,7 +16,7 @@ from specjax.draft.protocol import TYPICAL_ACCEPTANCE
 from specjax.policies.costs import Costs, costs_at, steps_for
 from specjax.policies.learning import LearningPolicy
 from specjax.policies.protocol import DraftSummary, Outcome, Rows, TreeShape
-from specjax.policies.trees import within
+from specjax.policies.trees import full_and_half
 from specjax.pytrees import register_distinct
 
 
@@ -31,7 +31,8 @@ class PerRoundPolicy(LearningPolicy):
     @staticmethod
     def trees_for(size: int, max_drafts: int) -> tuple[TreeShape, ...]:
         """Levels cost more than nodes here, so there is also a broad and shallow one."""
-        return within(size, max_drafts, [(2, 2), (1, 2), (1, 1)])
+        full, half = full_and_half(size, max_drafts)
+        return tuple(sorted({half, (size, half[1]), full}))
 
     @classmethod
     def start(cls, costs: Costs) -> Self:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
 from specjax.policies.costs import Costs, at_length, costs_at, steps_for
@@ -64,14 +64,15 @@ class TreeRecord(NamedTuple):
         is_due = (rows.running & (self.in_a_row >= _MOST_IN_A_ROW)).any()
         return jnp.where(~is_due & (trees.max() > _MARGIN * chain), trees.argmax() + 1, 0)
 
-    def after_chain(self, outcome: Outcome, counts: Bool[Array, " batch"]) -> Self:
-        judged, failed = _levels(outcome, counts)
+    def after_chain(self, outcome: Outcome) -> Self:
+        judged, failed = _levels(outcome)
         judged, failed = _DECAY * self.judged + judged, _DECAY * self.failed + failed
         trees = _DECAY * self.tree_failed, _DECAY * self.tree_predicted
         return type(self)(judged, failed, *trees, jnp.zeros_like(self.in_a_row))
 
     def after_tree(self, shape: TreeShape, outcome: Outcome) -> Self:
-        judged, failed = _levels(outcome, outcome.committed > 0)
+        """An empty tree took a round's time too, so its first level counts as failed."""
+        judged, failed = _levels(outcome._replace(verified=outcome.verified.clip(1)))
         return self._replace(
             tree_failed=_DECAY * self.tree_failed + failed,
             tree_predicted=_DECAY * self.tree_predicted + judged * self._in_a_tree(shape),
@@ -88,11 +89,10 @@ class TreeRecord(NamedTuple):
         return self._failure ** ((size / depth) ** _BREADTH_POWER)
 
 
-def within(size: int, max_drafts: int, shares: Sequence[tuple[int, int]]) -> tuple[TreeShape, ...]:
-    """Shapes whose size and depth are the largest allowed, each divided by one of a pair."""
+def full_and_half(size: int, max_drafts: int) -> tuple[TreeShape, TreeShape]:
+    """The largest shape that is allowed, and one of half its size and depth."""
     depth = min(_DEEPEST, max_drafts, size)
-    shapes = ((max(1, size // a), max(1, depth // b)) for a, b in shares)
-    return tuple(dict.fromkeys(shapes))
+    return (size, depth), (max(1, size // 2), max(1, depth // 2))
 
 
 def _tokens(failure: Float[Array, " batch"], depth: int) -> Float[Array, "batch depth+1"]:
@@ -100,9 +100,7 @@ def _tokens(failure: Float[Array, " batch"], depth: int) -> Float[Array, "batch 
     return jnp.cumsum((1 - failure).clip(0)[:, None] ** jnp.arange(depth + 1)[None], -1)
 
 
-def _levels(outcome: Outcome, counts: Bool[Array, " batch"]) -> tuple[Array, Array]:
-    """The levels that a round judged, and how many failed. With no drafts, its first one failed."""
-    judged = jnp.minimum(outcome.verified, outcome.committed).clip(1)
-    failed = judged - jnp.minimum(outcome.accepted, judged)
-    weight = counts.astype(jnp.float32)
-    return weight * judged, weight * failed
+def _levels(outcome: Outcome) -> tuple[Array, Array]:
+    """The levels that a round judged, and how many of them failed."""
+    judged = jnp.minimum(outcome.verified, outcome.committed).astype(jnp.float32)
+    return judged, judged - outcome.accepted.astype(jnp.float32)

@@ -1,7 +1,7 @@
 """How one tokenizer spells each token of another."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +28,8 @@ class Respelling(NamedTuple):
 @functools.lru_cache(4)  # Making one takes seconds, and every call of `generate` asks for it.
 def respelling(target: Tokenizer, draft: Tokenizer, vocab_size: int) -> Respelling:
     """Special tokens have no bytes. They are twins if they have the same name or the same role."""
-    by_bytes = _ids_of(draft.spellings)
-    named = _ids_of({i: name.encode() for i, name in draft.added_tokens.items()})
+    by_bytes = {draft.spellings[i]: i for i in _raw_bytes_first(draft.spellings, draft)}
+    named = {name.encode(): i for i, name in draft.added_tokens.items()}
     texts = {i: name.encode() for i, name in target.added_tokens.items()} | target.spellings
     special = target.added_tokens.keys() - target.spellings.keys()
     roles = dict(zip(target.end_tokens, draft.end_tokens, strict=False))
@@ -37,7 +37,7 @@ def respelling(target: Tokenizer, draft: Tokenizer, vocab_size: int) -> Respelli
     pieces = np.full((vocab_size, LONGEST), NONE, np.int32)
     pieces[:, -1] = 0  # an id that only pads the vocabulary still takes a place in the draft's text
     owners: dict[int, int] = {}
-    for token in sorted(token for token in texts if token < vocab_size):
+    for token in _raw_bytes_first((i for i in texts if i < vocab_size), target):
         twin = (named if token in special else by_bytes).get(texts[token], roles.get(token))
         if twin is not None:
             owners[twin] = token
@@ -50,14 +50,22 @@ def respelling(target: Tokenizer, draft: Tokenizer, vocab_size: int) -> Respelli
     )
 
 
-def _ids_of(texts: Mapping[int, bytes]) -> dict[bytes, int]:
-    """Of two ids with the same bytes the later is kept, as SentencePiece lists raw bytes first."""
-    return {texts[token]: token for token in sorted(texts)}
+def _raw_bytes_first(ids: Iterable[int], tokenizer: Tokenizer) -> list[int]:
+    """Of two ids with the same bytes, the one that the model really writes then comes last."""
+    return sorted(ids, key=lambda token: (token not in tokenizer.raw_bytes, token))
 
 
 def _spell(text: bytes, draft: Tokenizer, by_bytes: Mapping[bytes, int]) -> list[int]:
-    """As the draft's tokenizer would. Part of a character is no text, so it goes byte by byte."""
+    """As the draft's tokenizer would, or else by the longest tokens that fit.
+
+    A tokenizer cannot take part of a character, and SentencePiece adds a space to part of a word.
+    """
     own = draft.encode_continuation(text.decode(errors="replace"))
     if b"".join(draft.spellings.get(token, b"") for token in own) == text:
         return own
-    return [by_bytes[single] for byte in text if (single := bytes([byte])) in by_bytes]
+    pieces = []
+    while text:
+        size = next((n for n in range(len(text), 1, -1) if text[:n] in by_bytes), 1)
+        pieces += [by_bytes[text[:size]]] if text[:size] in by_bytes else []
+        text = text[size:]
+    return pieces

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 from specjax.errors import ModelError
 
+RAW_BYTE = re.compile("<0x([0-9A-F]{2})>")
+
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = sorted({*range(256)} - {*_PRINTABLE})
 _BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
@@ -35,7 +37,7 @@ def spellings(
     def to_bytes(token: str) -> bytes:
         if not sentencepiece and {*token} <= _BYTES.keys():
             return bytes(_BYTES[character] for character in token)
-        if "ByteFallback" in steps and (byte := re.fullmatch("<0x([0-9A-F]{2})>", token)):
+        if "ByteFallback" in steps and (byte := RAW_BYTE.fullmatch(token)):
             return bytes.fromhex(byte[1])
         return (token.replace("▁", " ") if sentencepiece else token).encode()
 

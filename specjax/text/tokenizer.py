@@ -16,7 +16,7 @@ from specjax.text.chat_encoder import ChatEncoder
 from specjax.text.control import ControlTokens
 from specjax.text.messages import Messages
 from specjax.text.reasoning import Markers, markers_in
-from specjax.text.spelling import spellings
+from specjax.text.spelling import RAW_BYTE, spellings
 
 _UNCUT = {"truncation": None, "padding": None}
 """A tokenizer.json may have been saved with the settings of some training run."""
@@ -163,6 +163,11 @@ class Tokenizer:
     def spellings(self) -> dict[int, bytes]:
         """The bytes that each id adds to a text. Special tokens are left out."""
         return spellings(self._vocabulary, self._added_is_text, self._decoder)
+
+    @functools.cached_property
+    def raw_bytes(self) -> set[int]:
+        """SentencePiece's ids for single bytes, which it writes only as a last resort."""
+        return {i for i, token in self._vocabulary.items() if RAW_BYTE.fullmatch(token)}
 
     @functools.cached_property
     def has_dummy_space(self) -> bool:

@@ -107,6 +107,21 @@ def test_a_nan_in_one_branch_spoils_no_other(tmp_path, attention):
     assert out.stats.accepted >= 2
 
 
+class Unbranching(Table):
+    read_tree = property()  # which `hasattr` does not find
+
+
+@pytest.mark.parametrize("kind", [Table, register_distinct(Unbranching)])
+def test_a_draft_model_holds_only_the_path_that_was_kept(kind):
+    options = Options(temperature=1.0, tree=4, num_draft=3, max_new_tokens=30)
+    given = TARGET, draft.drafter(kind(DRAFT.logits), TARGET), BLOCK, options
+    state = rollout(KEY, *given, *repeated(START, 20), 50)
+    read = np.arange(50) < np.asarray(state.draft.filled)[:, None]
+    assert (state.draft.filled >= state.lengths - 5).all()
+    for cache in state.cache, state.draft.cache:
+        assert (cache == state.tokens)[read & (np.arange(50) < 36)].all()
+
+
 TARGET = Table(1.5 * toy_model(0, vocab_size=3).logits)
 DRAFT = Table(TARGET.logits + toy_model(1, vocab_size=3).logits)
 START, ROWS = [0, 1, 2, 2, 1, 0, 1], 8_000

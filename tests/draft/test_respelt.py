@@ -193,3 +193,20 @@ def test_distilling_gives_it_the_targets_vocabulary(wordy, folders, target, tmp_
     old, new = (m.unpacked("embedding.weight") for m in (specjax.load(folders["llama"]), trained))
     np.testing.assert_allclose(new[7:258], old[7:258], atol=1e-6)
     np.testing.assert_allclose(new[3], old[list(b" the")].mean(0), atol=1e-6)
+
+
+def test_sentencepiece_prefers_whole_tokens_to_raw_bytes(wordy, tmp_path):
+    """As in Gemma's vocabulary, the newline comes before the raw bytes."""
+    names = ["\n", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "t", "h", "e", "th"]
+    model = {"type": "BPE", "vocab": {n: i for i, n in enumerate(names)}, "merges": [["t", "h"]]}
+    space = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
+    decoder = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
+    definition = {"version": "1.0", "pre_tokenizer": space, "decoder": decoder}
+    definition["model"] = model | {"byte_fallback": True}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    pieces, words = read_tokenizer(tmp_path), read_tokenizer(wordy)
+    table = respelling(words, pieces, 259)
+    assert [names[i] for i in spelling(table, WORDS["the"])] == ["th", "e"]
+    assert [names[i] for i in spelling(table, WORDS["Ġthe"])] == ["▁", "th", "e"]
+    assert table.twins[ord("\n")] == 0
+    assert respelling(pieces, words, len(names)).twins[[0, 1 + ord("\n")]].tolist() == [10, NONE]

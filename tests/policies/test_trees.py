@@ -36,7 +36,7 @@ def choices(policy, chain_rate, tree_rate):
         trees = [
             lambda s=s: policy.after_tree(ROWS, s, outcome(s[1], tree_rate)).trees for s in SHAPES
         ]
-        chain = policy.trees.after_chain(outcome(7, chain_rate), ROWS.running)
+        chain = policy.trees.after_chain(outcome(7, chain_rate))
         record = jax.lax.switch(chosen, [lambda: chain, *trees])
         return type(policy)(**vars(policy) | {"trees": record}), chosen
 

@@ -41,6 +41,7 @@ def test_it_passes_from_a_bare_checkout(tmp_path):
     assert pair["skipped"] == []
     assert pair["training"]["tokens_per_second"] > 0
     assert [run["k"] for run in pair["block drafter"]["synthetic"]] == [7] * 3
+    assert pair["tree"]["tree_seconds"] > 0
     assert pair["trace"]["kernels"] > 100
     for run in pair["decoding"][0]["synthetic"]:
         expected = specjax.theory.expected_tokens(run["acceptance"], 4)

@@ -50,6 +50,8 @@ def test_with_the_hopper_kernel_a_block_takes_no_more_than_a_token(flags):
     [
         "--program round --batch 8 --k 2",
         "--program round --batch 8 --k 7 --block",
+        "--program round --batch 1 --k 3 --tree 15",
+        "--program round --batch 8 --k 3 --tree 15 --block",
         "--program plain --batch 8 --dtype float32",
         "--program round --batch 1 --k 2 --pair experts",
         "--program plain --batch 8 --pair experts --quantize int8",
