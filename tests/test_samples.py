@@ -7,27 +7,38 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import specjax
 from specjax.distill.data import responses
 from specjax.distill.loop import Loop
 from specjax.generation import calibration
-from tests.support.samples import TARGET, inside, run
+from tests.support.samples import TARGET, inside, new_learner, run
+
+FIRST, *LATER = sorted(Path(__file__).with_name("samples").iterdir())
 
 
-@pytest.fixture(autouse=True, params=sorted(Path(__file__).with_name("samples").iterdir()))
+@pytest.fixture(
+    autouse=True, params=[FIRST, *(pytest.param(p, marks=pytest.mark.real) for p in LATER)]
+)
 def samples(request, tmp_path):
     with inside(shutil.copytree(request.param, tmp_path / "samples")):
         yield
+
+
+def require(name):
+    if not Path(name).exists():
+        pytest.skip(f"That release stored no {name}.")
 
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", ["draft", "head"])
+@pytest.mark.parametrize("name", ["draft", "head", "block"])
 def test_a_runs_checkpoint_holds_the_weights_of_its_export(name, monkeypatch):
     """Getting as far as the loop takes the run's record, its fingerprints and its cache too."""
+    require(name)
 
     class ResumedError(Exception):
         pass
@@ -48,8 +59,9 @@ def test_a_runs_checkpoint_holds_the_weights_of_its_export(name, monkeypatch):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", ["draft", "head"])
+@pytest.mark.parametrize("name", ["draft", "head", "block"])
 def test_a_run_resumes_from_its_checkpoint_and_cache(name, monkeypatch, capsys):
+    require(name)
     monkeypatch.delattr(responses, "respond")
     before = lines(f"{name}/metrics.jsonl")
     run(name, "--steps", "2")
@@ -82,10 +94,26 @@ def test_collected_replies_are_not_asked_for_again(capsys):
 
 
 def test_a_calibration_is_read():
-    (path,) = Path("cache/specjax/calibration").iterdir()
-    costs = calibration._stored(path.stem, k=3)
-    for name in "contexts", "draft", "verify":
-        assert getattr(costs, name).tolist() == json.loads(path.read_text())[name]
+    paths = list(Path("cache/specjax/calibration").iterdir())
+    assert paths
+    for path in paths:
+        stored = json.loads(path.read_text())
+        if "trees" in stored:
+            found = calibration._read(path.stem, {"trees": (2, 2)})
+        else:
+            found = calibration._stored(path.stem, k=3)._asdict()
+        for name in stored.keys() - {"version"}:
+            assert found[name].tolist() == stored[name]
+
+
+def test_a_learner_is_restored():
+    require("learner.safetensors")
+    learner = new_learner()
+    learner.restore("learner.safetensors")
+    learner.save("again.safetensors")
+    old, new = (load_file(f"{name}.safetensors") for name in ("learner", "again"))
+    assert learner.steps == 1
+    assert jax.tree.all(jax.tree.map(np.array_equal, old, new))
 
 
 def test_a_run_resumes_though_its_prompts_are_rendered_otherwise_now(capsys):

@@ -147,3 +147,15 @@ def test_time_start(script, capsys, monkeypatch):
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     script("time_start")()
     assert "| Longer request, to its second round's end | " in capsys.readouterr().out
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("options", "row"),
+    [({"temperature": 1.0}, "fixed tree of 3"), ({"speed": True}, "trees allowed")],
+)
+def test_trees_are_compared_with_chains(script, capsys, options, row):
+    script("compare_trees")(
+        prompts=Path("question.jsonl"), max_new_tokens=16, tree=3, chain=2, **options
+    )
+    assert re.search(rf"\| {row} \|.* [1-4]\.\d\d \|", capsys.readouterr().out)

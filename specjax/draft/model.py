@@ -12,7 +12,7 @@ from specjax.draft.protocol import Context, Proposal, Span, Unrolled
 from specjax.draft.steps import from_the_end, one_by_one, starting
 from specjax.draft.tree import Tree
 from specjax.models import Model, Pretrained, as_target
-from specjax.models.respelt import Respelt
+from specjax.models.protocol import unwrapped
 from specjax.models.shortlist import Trimmed
 from specjax.ops import PADDING
 from specjax.pytrees import pytree
@@ -39,8 +39,7 @@ class ModelDrafter:
 
     @property
     def _accepts_row_views(self) -> bool:
-        own = self.model.model if isinstance(self.model, Respelt) else self.model
-        return isinstance(own, Pretrained | Trimmed)
+        return isinstance(unwrapped(self.model), Pretrained)
 
     def init(self, batch: int, capacity: int) -> DraftState:
         cache = self.model.init_cache(batch, min(capacity, self.model.context_length))

@@ -106,6 +106,11 @@ class Wrapper(Generic[M]):
         return self.model.init_cache(batch, capacity)
 
 
+def unwrapped(model: Model) -> Model:
+    """The model within any wrappers."""
+    return unwrapped(model.model) if isinstance(model, Wrapper) else model
+
+
 @pytree
 class UserModel(Wrapper[Model]):
     """A user's `Model` with all that `Pretrained` offers decoding. Defaults fill what it lacks."""

@@ -33,6 +33,13 @@ def costs_at(costs: Costs, lengths: Int[Array, " batch"]) -> tuple[Array, Array]
     return draft, verify
 
 
+def chain_seconds(costs: Costs, lengths: Int[Array, " batch"]) -> Float[Array, "batch k+1"]:
+    """A whole round with each number of drafts, at each row's length."""
+    draft, verify = costs_at(costs, lengths)
+    counts = jnp.arange(verify.shape[1])[None]
+    return verify + steps_for(jnp.asarray(costs.later)[:, None], counts) * draft[:, None]
+
+
 @jax.vmap
 def at_length(contexts: ArrayLike, seconds: ArrayLike, length: Int[Array, ""]) -> Array:
     """Attention makes a cost linear in the context.

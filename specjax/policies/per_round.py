@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
-from specjax.policies.costs import Costs, costs_at, steps_for
+from specjax.policies.costs import Costs, chain_seconds
 from specjax.policies.learning import LearningPolicy
 from specjax.policies.protocol import DraftSummary, Outcome, Rows, TreeShape
 from specjax.policies.trees import full_and_half
@@ -48,11 +48,7 @@ class PerRoundPolicy(LearningPolicy):
         running, k = rows.running[:, None], jnp.array(widths)
         acceptance = (self.accepted.sum((1, 2)) + TYPICAL_ACCEPTANCE) / (self.steps + 1)
         tokens = jnp.cumsum(acceptance[:, None] ** jnp.arange(max(widths) + 1)[None], -1)[:, k]
-        draft, verify = costs_at(self.costs, rows.lengths)
-        seconds = (
-            verify[:, k]
-            + steps_for(jnp.asarray(self.costs.later)[:, None], k[None]) * draft[:, None]
-        )
+        seconds = chain_seconds(self.costs, rows.lengths)[:, k]
         best = jnp.argmax(tokens.sum(0, where=running) / seconds.sum(0, where=running))
         return k[jnp.where(self.is_opening(rows), 0, best)]
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.draft.protocol import TYPICAL_ACCEPTANCE
-from specjax.policies.costs import Costs, at_length, costs_at, steps_for
+from specjax.policies.costs import Costs, at_length, chain_seconds
 from specjax.policies.protocol import Outcome, Rows, TreeShape
 
 _DEEPEST = 7
@@ -53,10 +53,8 @@ class TreeRecord(NamedTuple):
             running = rows.running[:, None]
             return tokens.sum(0, where=running) / seconds.sum(0, where=running)
 
-        draft, verify = costs_at(costs, rows.lengths)
-        ks = jnp.arange(verify.shape[1])[None]
-        chains = verify + steps_for(jnp.asarray(costs.later)[:, None], ks) * draft[:, None]
-        chain = speed(_tokens(self._failure, verify.shape[1] - 1), chains).max()
+        chains = chain_seconds(costs, rows.lengths)
+        chain = speed(_tokens(self._failure, chains.shape[1] - 1), chains).max()
         luck = (self.tree_failed + _TREE_PRIOR) / (self.tree_predicted + _TREE_PRIOR)
         tokens = [_tokens(luck * self._in_a_tree(shape), shape[1])[:, -1] for shape in shapes]
         assert costs.trees is not None

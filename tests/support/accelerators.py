@@ -24,10 +24,10 @@ class GpuTable(Table):
 class Gpu:
     """A CPU that passes for a GPU, in all but `jax.device_put`."""
 
-    platform, compute_capability, device_kind = "gpu", "8.0", "card"
+    platform, compute_capability, device_kind = "gpu", "9.0", "card"
 
 
-def card(platform="gpu", compute_capability="10.0"):
+def card(platform="gpu", compute_capability="9.0"):
     return SimpleNamespace(platform=platform, compute_capability=compute_capability)
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import specjax
 from specjax.cli import main
 from tests.support.checkpoints import write_llama
 from tests.support.hub import pretending
@@ -20,6 +21,7 @@ COMMANDS = {
     "job": f"generate {_ASK} --draft lookup --seed 0 --out job.jsonl",
     "draft": f"{_TRAIN} --draft {TARGET} --layers 1 --vocab 32 --out draft",
     "head": f"{_TRAIN} --head --unroll 2 --vocab 32 --out head",
+    "block": f"{_TRAIN} --head-type dspark --unroll 2 --anchors 4 --vocab 32 --out block",
     "sweep": f"sweep {_ASK} --draft draft --over verifiers --verifier gap:2 --limit 1 --out sweep",
     "collected": "audit collected.jsonl --model m --prompts prompts.txt",
 }
@@ -41,14 +43,26 @@ def run(name, *flags):
         assert stopped.code == 0
 
 
+def new_learner():
+    return specjax.distill.Learner(specjax.load(TARGET), TARGET, sequence_length=48, top_logprobs=4)
+
+
+def trained_learner():
+    learner = new_learner()
+    learner.update(specjax.load(TARGET), ["Count."], [[1, 2, 3]])
+    return learner
+
+
 def write(folder):
     folder.mkdir()
     write_llama(folder / "target", width=8)
     (folder / "prompts.txt").write_text("".join(f"Count to {n}.\n" for n in range(5)))
     with inside(folder), serving() as server:
-        run("job")
+        run("job", "--tree", "3")
         run("draft", "--steps", "1")
         run("head", "--steps", "1")
+        run("block", "--steps", "1")
+        trained_learner().save("learner.safetensors")
         run("sweep")
         run("collected", "--endpoint", server.url)
     for kept in "distill", "calibration":
