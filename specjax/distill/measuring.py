@@ -15,6 +15,7 @@ from specjax.distill.data.packing import Batch, pack
 from specjax.distill.data.responses import options_for
 from specjax.distill.objective import Labels, Objective, compare_logits
 from specjax.distill.students import Student
+from specjax.draft.pairing import respelling_for
 from specjax.generation.api import checked_job
 from specjax.generation.completion import Piece
 from specjax.generation.reading import read_texts
@@ -46,11 +47,13 @@ def alpha_of(counts: np.ndarray) -> float:
 def measure(
     corpus: Corpus, student: Student, draft: Pretrained | Head, deadline: float = math.inf
 ) -> Measurement:
-    """A model is compared with the scores that exist already. A head's slots need the decoder."""
+    """A model is compared with the scores that exist already.
+
+    A head's slots need the decoder, and so does a model that has another tokenizer.
+    """
     with corpus.store.stages("measuring"):
-        if student.by_slot:
+        if isinstance(draft, Head) or respelling_for(student.target, draft):
             return _by_decoding(corpus, draft, deadline)
-        assert isinstance(draft, Pretrained)
         return corpus.store.agreed(_by_scores(corpus, draft))
 
 

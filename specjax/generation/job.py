@@ -43,7 +43,7 @@ class Job:
         self._shapes = Shapes.of(self._requests, decoding.target) if requests else None
         self._cache = settings.get("cache") if decoding.target.rewinds else None
         self._scheduler: Scheduler | None = None
-        hosts.require_alike("drafts, verifiers or num_draft", decoding.outline)
+        hosts.require_alike("drafts, verifiers, num_draft or tree", decoding.outline)
 
     @property
     def state(self) -> State | None:

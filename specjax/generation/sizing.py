@@ -77,7 +77,7 @@ class Sizes:
 
     def require_room_beside(self, temporary_bytes: int) -> None:
         what = "reading prompts and decoding, beside "
-        self._require(temporary_bytes, what, "max_new_tokens, num_draft")
+        self._require(temporary_bytes, what, "max_new_tokens, num_draft, tree")
 
     def _shapes(self) -> State:
         sizes = self.batch, self.capacity, self.top_width

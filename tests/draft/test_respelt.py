@@ -96,15 +96,27 @@ def test_greedy_text_is_the_targets(target, tiny, shape):
     assert out.stats.drafted
 
 
-@real
-def test_a_draft_that_only_numbers_its_tokens_otherwise_is_always_right(tiny, tmp_path):
-    folder = checkpoints.write_tokenizer(checkpoints.write_llama(tmp_path), shift=1)
+@pytest.fixture
+def renumbered(tmp_path):
+    """The model "llama", with other ids for the same tokens."""
+    folder = checkpoints.write_tokenizer(checkpoints.write_llama(tmp_path / "renumbered"), shift=1)
 
     def renumber(tensors):
         for name in "model.embed_tokens.weight", "lm_head.weight":
             tensors[name][:256] = np.roll(tensors[name][:256], 1, 0)
 
     checkpoints.edit_tensors(folder, renumber)
+    return folder
+
+
+@real
+def test_distilling_measures_the_given_draft_as_it_decodes(folders, renumbered, tmp_path):
+    result = train(folders["llama"], renumbered, tmp_path / "run", steps=1, learning_rate=1e-9)
+    assert min(result.alpha_before, result.alpha_after) > 0.9
+
+
+@real
+def test_a_draft_that_only_numbers_its_tokens_otherwise_is_always_right(tiny, renumbered):
     options = {
         "num_draft": 4,
         "max_new_tokens": 40,
@@ -113,7 +125,7 @@ def test_a_draft_that_only_numbers_its_tokens_otherwise_is_always_right(tiny, tm
     }
     options |= {"temperature": 1.0, "seed": 0}
     for mesh in None, "data=2,model=2":
-        pair = tiny("llama", "jax", mesh=mesh), specjax.load(folder, backend="jax")
+        pair = tiny("llama", "jax", mesh=mesh), specjax.load(renumbered, backend="jax")
         outs = specjax.generate_batch(pair[0], [TEXT, "Hi"], draft=pair[1], **options)
         assert [out.stats.tokens_per_round for out in outs] == [5, 5]
     with gpu():

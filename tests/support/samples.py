@@ -9,6 +9,8 @@ from unittest import mock
 
 import specjax
 from specjax.cli import main
+from specjax.distill import checkpoints
+from specjax.files import read_json, write_json
 from tests.support.checkpoints import write_llama
 from tests.support.hub import pretending
 from tests.support.provider import serving
@@ -71,8 +73,16 @@ def write(folder):
     (folder / "kept").rename(folder / "cache")
     for extra in *folder.rglob("*.png"), *folder.rglob("*.lock"):
         extra.unlink()
-    for mark in folder.rglob("commit_success.txt"):  # Orbax notes the folder's path here
+    forget_paths(folder)
+
+
+def forget_paths(folder):
+    """Orbax notes the folder's path in a mark. That is emptied, and its checksum follows."""
+    for mark in folder.rglob("commit_success.txt"):
         mark.write_text("")
+    for path in folder.rglob(checkpoints._CHECKSUMS):
+        names = read_json(path)
+        write_json(path, {name: checkpoints._checksum(path.parent / name) for name in names})
 
 
 if __name__ == "__main__":
