@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("stand_ins")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SLOW = "accelerators.md", "distill.md", "extending.md", "heads.md", "lossy.md", "speed.md"
-SLOW += "blocks.md", "engine.md", "rollouts.md"
+SLOW += "blocks.md", "engine.md", "rollouts.md", "tokenizers.md", "trees.md"
 """Their examples train, sweep, plan, draw many samples or compile for a mesh or a wide batch."""
 
 

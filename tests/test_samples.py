@@ -54,6 +54,8 @@ def test_a_runs_checkpoint_holds_the_weights_of_its_export(name, monkeypatch):
     (step, restored), export = resumed.value.args, specjax.load(name)
     assert step == 1
     assert specjax.draft.drafter(export, specjax.load(TARGET))
+    if name == "head":  # whose export may also hold a copy of the target's embedding
+        export.weights.pop("embedding.weight", None)
     for ours, stored in zip(jax.tree.leaves(restored), jax.tree.leaves(export), strict=True):
         np.testing.assert_array_equal(ours, stored)
 
