@@ -31,9 +31,8 @@ def check_pair(target: Model | Description, draft: Model | Head | Description) -
             raise ModelError(f"The head {small.name} needs a target from specjax.load.")
         check_shapes(big, small)
         _check_origin(big, small.name, small.config)
-    if not (conflict := _conflict(big, small)):
-        return
-    if isinstance(small, UserModel) or not (small.is_head or small.config.recurrent):
+    can_respell = isinstance(small, UserModel) or not (small.is_head or small.config.recurrent)
+    if can_respell or not (conflict := _conflict(big, small)):
         return
     token, ours, theirs = conflict
     raise ModelError(

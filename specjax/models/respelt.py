@@ -27,7 +27,7 @@ _PIECES_PER_TOKEN = 2
 its room gets no more drafts."""
 _ONE_PASS = 17
 """So many tokens are read in one pass that has room for the longest spellings. It covers every
-round of "auto", so only a prompt runs a loop."""
+round of "auto", so only a prompt or a draft that has fallen behind runs a loop."""
 
 
 @pytree

@@ -272,7 +272,7 @@ def write_rows(buffer: Rows, new: Array, at: Positions) -> Array:
 
 
 def read_rows(buffer: Rows, at: Positions) -> Array:
-    """The entry at each index. One past the end gives the last."""
+    """The entry at each index. An index outside the buffer gives the nearest entry."""
     return jax.vmap(lambda row, at: row.take(at, axis=0, mode="clip"))(buffer, at)
 
 

@@ -20,8 +20,9 @@ from jaxtyping import Array, Float, Int
 
 from specjax.ops import native
 from specjax.ops.block import Positions
+from specjax.ops.caches import read_rows
 from specjax.ops.pointwise import Norm, apply
-from specjax.ops.replay import UNDO, Plan, Recurrence, remember, take_tokens
+from specjax.ops.replay import UNDO, Plan, Recurrence, remember
 
 _CHUNK = 64
 """The paper's chunk. Its work within a chunk is quadratic, and between chunks it is serial."""
@@ -101,7 +102,7 @@ def _in_chunks(
     start, fold, first, end, offset, fresh = (column[:, None] for column in plan)
     at = start + jnp.arange(chunks * size)[None]
     both = jnp.concatenate([jnp.pad(records, ((0, 0), (0, 0), (keys, 0))), x], 1)
-    run = take_tokens(both, jnp.where(at < first, at % UNDO, UNDO + offset + at - first))
+    run = read_rows(both, jnp.where(at < first, at % UNDO, UNDO + offset + at - first))
     # A product would spread a NaN to the tokens before it, so it is taken out and put back.
     is_bad = (at < end) & ~jnp.isfinite(run).all(-1)
     first_bad = jnp.where(is_bad, at, end).min(-1, keepdims=True)
@@ -119,7 +120,7 @@ def _in_chunks(
     (_, states), read = lax.scan(chunk, (states, states), (parts, to_fold), unroll=chunks == 1)
     read = read.transpose(1, 0, 3, 2, 4).reshape(batch, chunks * size, *read.shape[2::2])
     own = first + jnp.arange(tokens)[None] - offset
-    read = apply(norm, take_tokens(read, own - start)).reshape(batch, tokens, -1)
+    read = apply(norm, read_rows(read, own - start)).reshape(batch, tokens, -1)
     read = jnp.where(((own >= first_bad) & (own < end))[..., None], jnp.nan, read)
     return read, jnp.where((first_bad < fold)[..., None, None], jnp.nan, states)
 

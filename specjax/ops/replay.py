@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.ops.block import PADDING, Positions
-from specjax.ops.caches import LayerState, write_rows
+from specjax.ops.caches import LayerState, read_rows, write_rows
 from specjax.pytrees import pytree
 
 UNDO = 20
@@ -88,12 +88,12 @@ class Recurrence(LayerState):
         plan, (_, ring, channels) = self.plan(positions), self.inputs.shape
         taps = weights.reshape(channels, -1).T
         before = plan.first[:, None] + jnp.arange(1 - len(taps), 0)[None]
-        history = jnp.where(before[..., None] < 0, 0, take_tokens(self.inputs, before % ring))
+        history = jnp.where(before[..., None] < 0, 0, read_rows(self.inputs, before % ring))
         joined, y = jnp.concatenate([history, x], 1), jnp.zeros_like(x)
         for tap, weight in enumerate(taps):
             at, offset = jnp.arange(x.shape[1])[None] + tap, plan.offset[:, None]
             at = jnp.where(at - offset < len(taps) - 1, at - offset, at)
-            y += weight[None, None] * take_tokens(joined, at)
+            y += weight[None, None] * read_rows(joined, at)
         is_lost = (plan.first > 0) & (plan.first < self.folded)
         in_order = (plan.first - plan.offset)[:, None] + jnp.arange(x.shape[1])[None]
         is_lost |= ((positions < PADDING) & (positions != in_order)).any(-1)
@@ -104,12 +104,6 @@ class Recurrence(LayerState):
             inputs=remember(self.inputs, x, positions, plan),
         )
         return jnp.where(is_lost[:, None, None], jnp.nan, y), plan, state
-
-
-def take_tokens(x: Float[Array, "batch length ..."], at: Int[Array, "batch tokens"]) -> Array:
-    return x.at[jnp.arange(len(x))[:, None], at.clip(0, x.shape[1] - 1)].get(
-        mode="promise_in_bounds"
-    )
 
 
 def remember(ring: Array, x: Array, positions: Positions, plan: Plan) -> Array:

@@ -15,7 +15,7 @@ from specjax.policies.costs import Costs, at_length, chain_seconds
 from specjax.policies.protocol import Outcome, Rows, TreeShape
 
 _DEEPEST = 7
-"""Few nodes of a best-first tree lie deeper, and a GPU pays for every level in every round."""
+"""As deep as a CPU's longest chain. A GPU pays for every level in every round, used or not."""
 
 _BREADTH_POWER = 0.3
 """A level of w nodes fails with the chance m^(w^0.3). At m = 0.3, that gives a tree of 15 and depth
